@@ -1,0 +1,1 @@
+"""Metrics whose totals merge across partitions."""

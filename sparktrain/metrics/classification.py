@@ -1,0 +1,63 @@
+"""Accuracy, precision, recall, F1, the confusion matrix and the areas under the curves."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from sparktrain.metrics.ranking import ScoreHistogram
+
+MOST_RANKED_CLASSES = 32
+
+
+@dataclass(frozen=True, eq=False)
+class ClassificationTotals:
+    """Weighted totals over any set of rows."""
+
+    confusion: sparse.csr_array  # A row for each true class, and a column for each predicted one.
+    histograms: list[ScoreHistogram]  # For the second of two classes, or else for each class against the rest.
+
+    @classmethod
+    def of(cls, probabilities: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> ClassificationTotals:
+        classes = probabilities.shape[1]
+        confusion = sparse.csr_array((weights, (labels, probabilities.argmax(axis=1))), shape=(classes, classes))
+        ranked = [1] if classes == 2 else range(classes if classes <= MOST_RANKED_CLASSES else 0)
+        histograms = [ScoreHistogram.of(_log_odds(probabilities, k), labels == k, weights) for k in ranked]
+        return cls(confusion, histograms)
+
+    def merge(self, other: ClassificationTotals) -> ClassificationTotals:
+        histograms = [mine.merge(theirs) for mine, theirs in zip(self.histograms, other.histograms, strict=True)]
+        return ClassificationTotals(self.confusion + other.confusion, histograms)
+
+    def metrics(self) -> dict[str, Any]:
+        """With two classes, the metrics are the second one's. With more, they are means over the classes that occur."""
+        confusion = self.confusion.toarray()
+        right, actual, predicted = np.diag(confusion), confusion.sum(axis=1), confusion.sum(axis=0)
+        counted = [1] if len(confusion) == 2 else np.flatnonzero(actual + predicted)
+
+        def mean_ratio(top: np.ndarray, bottom: np.ndarray) -> float:
+            return float((top / np.where(bottom > 0, bottom, 1))[counted].mean())
+
+        metrics: dict[str, Any] = {
+            "accuracy": float(right.sum() / actual.sum()),
+            "precision": mean_ratio(right, predicted),
+            "recall": mean_ratio(right, actual),
+            "f1": mean_ratio(2 * right, actual + predicted),
+        }
+        if self.histograms:
+            usable = [histogram for histogram in self.histograms if histogram.has_both_classes]
+            metrics["auc"] = float(np.mean([each.roc_auc() for each in usable] or [math.nan]))
+            metrics["pr_auc"] = float(np.mean([each.average_precision() for each in usable] or [math.nan]))
+        is_counts = np.array_equal(confusion, np.rint(confusion))
+        metrics["confusion_matrix"] = (confusion.astype(np.int64) if is_counts else confusion).tolist()
+        return metrics
+
+
+def _log_odds(probabilities: np.ndarray, k: int) -> np.ndarray:
+    """In the order of class ``k``'s probability, but still distinct as float32 where that is close to 1."""
+    with np.errstate(divide="ignore"):
+        return np.log(probabilities[:, k]) - np.log(np.delete(probabilities, k, axis=1).sum(axis=1))

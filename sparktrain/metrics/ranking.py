@@ -1,0 +1,61 @@
+"""The areas under the ROC and precision-recall curves, from histograms of bounded size."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+MOST_BINS = 2**15
+
+
+@dataclass(frozen=True, eq=False)
+class ScoreHistogram:
+    """The weight of negative and of positive rows at each score.
+
+    A bin is a float32 score without its last ``dropped_bits``, and as few bits are dropped as ``MOST_BINS`` allows.
+    The bins thus suit scores of any range, and do not depend on how the rows were grouped.
+    """
+
+    bins: np.ndarray
+    negative: np.ndarray
+    positive: np.ndarray
+    dropped_bits: int
+
+    @classmethod
+    def of(cls, scores: np.ndarray, is_positive: np.ndarray, weights: np.ndarray) -> ScoreHistogram:
+        bits = scores.astype(np.float32).view(np.int32).astype(np.int64)
+        ordered = np.where(bits < 0, -(bits & 0x7FFFFFFF), bits)  # Integers in the order of the floats.
+        return cls._gathered(ordered, weights * ~is_positive, weights * is_positive, 0)
+
+    def merge(self, other: ScoreHistogram) -> ScoreHistogram:
+        dropped = max(self.dropped_bits, other.dropped_bits)
+        return self._gathered(
+            np.concatenate([side.bins >> (dropped - side.dropped_bits) for side in (self, other)]),
+            np.concatenate([self.negative, other.negative]),
+            np.concatenate([self.positive, other.positive]),
+            dropped,
+        )
+
+    @classmethod
+    def _gathered(cls, bins: np.ndarray, negative: np.ndarray, positive: np.ndarray, dropped: int) -> ScoreHistogram:
+        order = np.argsort(bins, kind="stable")
+        bins = bins[order]
+        while np.count_nonzero(np.diff(bins)) >= MOST_BINS:
+            bins, dropped = bins >> 1, dropped + 1
+        starts = np.flatnonzero(np.diff(bins, prepend=bins[0] - 1))
+        sums = (np.add.reduceat(side[order], starts) for side in (negative, positive))
+        return cls(bins[starts], next(sums), next(sums), dropped)
+
+    @property
+    def has_both_classes(self) -> bool:
+        return bool(self.negative.any() and self.positive.any())
+
+    def roc_auc(self) -> float:
+        beaten = np.cumsum(self.negative) - self.negative / 2
+        return float(self.positive @ beaten / (self.positive.sum() * self.negative.sum()))
+
+    def average_precision(self) -> float:
+        positive, negative = self.positive[::-1], self.negative[::-1]
+        found, flagged = np.cumsum(positive), np.cumsum(positive + negative)
+        return float(positive @ (found / np.where(flagged > 0, flagged, 1)) / found[-1])

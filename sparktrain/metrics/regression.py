@@ -1,0 +1,50 @@
+"""RMSE, MAE and R²."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class RegressionTotals:
+    """Weighted totals over any set of rows, with one entry for each target."""
+
+    weight: float
+    squared_error: np.ndarray
+    absolute_error: np.ndarray
+    mean: np.ndarray
+    spread: np.ndarray  # The sum of squares about the mean, which stays exact when the mean is huge.
+
+    @classmethod
+    def of(cls, predictions: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> RegressionTotals:
+        errors, weight = predictions - targets, float(weights.sum())
+        mean = weights @ targets / (weight or 1)
+        return cls(weight, weights @ errors**2, weights @ np.abs(errors), mean, weights @ (targets - mean) ** 2)
+
+    def merge(self, other: RegressionTotals) -> RegressionTotals:
+        weight, gap = self.weight + other.weight, other.mean - self.mean
+        share = other.weight / (weight or 1)
+        return RegressionTotals(
+            weight,
+            self.squared_error + other.squared_error,
+            self.absolute_error + other.absolute_error,
+            self.mean + gap * share,
+            self.spread + other.spread + gap**2 * self.weight * share,
+        )
+
+    def metrics(self) -> dict[str, Any]:
+        """Each metric is computed for each target, and then averaged. A constant target has an R² of 1 or 0."""
+        varies = self.spread > 0
+        unexplained = np.where(varies, self.squared_error / np.where(varies, self.spread, 1), self.squared_error > 0)
+        each = {
+            "rmse": np.sqrt(self.squared_error / self.weight),
+            "mae": self.absolute_error / self.weight,
+            "r2": 1 - unexplained,
+        }
+        metrics: dict[str, Any] = {name: float(values.mean()) for name, values in each.items()}
+        if len(self.mean) > 1:
+            metrics |= {f"{name}_by_target": values.tolist() for name, values in each.items()}
+        return metrics

@@ -1,0 +1,1 @@
+"""Models: what the user asks for, and the live networks that compute it."""

@@ -1,0 +1,127 @@
+"""Fully connected layers on BLAS. A linear model is the case with no hidden layer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+from scipy import sparse
+
+from sparktrain.data.dataset import DataSet, Matrix
+from sparktrain.models.base import Network, named_views
+from sparktrain.models.losses import Loss
+from sparktrain.optim.base import SparseGradient
+
+ACTIVATIONS = ("relu", "tanh")
+# Sparse rows have few values, however wide they are. Their weights start as if the layer had this many inputs.
+_LARGEST_FAN_IN = 4096
+
+
+class LayeredNetwork(Network):
+    """Layer ``i`` computes ``x @ weights_i + bias_i``. Weights have one row for each input.
+
+    The penalty is ``l1 * sum(abs(w)) + l2 / 2 * sum(w * w)``, over the weights and not the biases.
+    """
+
+    def __init__(
+        self,
+        widths: Sequence[int],
+        loss: Loss,
+        *,
+        activation: str = "relu",
+        bias: bool = True,
+        l1: float = 0.0,
+        l2: float = 0.0,
+        dtype: type = np.float32,
+    ) -> None:
+        shapes: dict[str, tuple[int, ...]] = {}
+        for index, (inputs, outputs) in enumerate(pairwise(widths)):
+            shapes[f"weights_{index}"] = (inputs, outputs)
+            if bias:
+                shapes[f"bias_{index}"] = (outputs,)
+        super().__init__(shapes, loss, dtype)
+        self._relu, self._l1, self._l2 = activation == "relu", l1, l2
+        self._gradient = np.empty_like(self._flat)
+        self._scratch = np.empty_like(self._flat)
+        self._layers, self._layer_gradients = (
+            [(views[f"weights_{index}"], views.get(f"bias_{index}")) for index in range(len(widths) - 1)]
+            for views in (self.named_parameters, named_views(self._gradient, shapes))
+        )
+
+    def initialize(self, random: np.random.Generator) -> None:
+        if len(self._layers) == 1:
+            return  # A linear model starts at zero.
+        for weights, _ in self._layers:
+            random.random(dtype=weights.dtype, out=weights)
+            weights -= 0.5
+            weights *= 2 / math.sqrt(min(len(weights), _LARGEST_FAN_IN))
+
+    def forward(self, features: Matrix) -> np.ndarray:
+        return self._activations(features)[-1]
+
+    def loss_and_gradient(self, minibatch: DataSet) -> tuple[float, np.ndarray | SparseGradient]:
+        *inputs, outputs = self._activations(minibatch.features)
+        losses, delta = self.loss(outputs, minibatch.labels)
+        if minibatch.weights is not None:
+            losses = losses * minibatch.weights
+            delta *= minibatch.weights[:, None]
+        delta *= 1 / len(delta)
+        loss = float(losses.sum()) / len(losses)
+
+        for index in reversed(range(len(self._layers))):
+            weights_gradient, bias_gradient = self._layer_gradients[index]
+            if bias_gradient is not None:
+                delta.sum(axis=0, out=bias_gradient)
+            x = inputs[index]
+            if isinstance(x, np.ndarray):
+                np.dot(x.T, delta, out=weights_gradient)
+            elif self._l1 or self._l2:  # A penalty reaches every weight, so the gradient is dense after all.
+                touched, rows = _touched_rows(x, delta)
+                weights_gradient.fill(0)
+                weights_gradient[touched] = rows
+            else:
+                return loss, self._sparse_gradient(*_touched_rows(x, delta))
+            if index:
+                delta = np.dot(delta, self._layers[index][0].T)
+                delta *= (x > 0) if self._relu else 1 - x * x
+        if self._l1 or self._l2:
+            self._add_penalty()
+        return loss, self._gradient
+
+    def _activations(self, features: Matrix) -> list[Matrix]:
+        x = features.astype(self._flat.dtype, copy=False)  # A hook may have left float64.
+        activations = [x]
+        for index, (weights, bias) in enumerate(self._layers, start=1):
+            x = np.dot(x, weights) if isinstance(x, np.ndarray) else x @ weights
+            if bias is not None:
+                x += bias
+            if index < len(self._layers):
+                x = np.maximum(x, 0, out=x) if self._relu else np.tanh(x, out=x)
+            activations.append(x)
+        return activations
+
+    def _sparse_gradient(self, touched: np.ndarray, rows: np.ndarray) -> SparseGradient:
+        """The first layer's touched rows, followed by all the parameters after that layer's weights."""
+        first, width = self._layers[0][0].size, rows.shape[1]
+        indices = touched.astype(np.int64)[:, None] * width + np.arange(width)
+        return SparseGradient(
+            np.concatenate([indices.ravel(), np.arange(first, len(self._flat))]),
+            np.concatenate([rows.ravel(), self._gradient[first:]]),
+        )
+
+    def _add_penalty(self) -> None:
+        for (weights, _), (gradient, _) in zip(self._layers, self._layer_gradients, strict=True):
+            work = self._scratch[: weights.size].reshape(weights.shape)
+            if self._l2:
+                gradient += np.multiply(weights, self._l2, out=work)
+            if self._l1:
+                gradient += np.multiply(np.sign(weights, out=work), self._l1, out=work)
+
+
+def _touched_rows(x: Matrix, delta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The columns in which sparse ``x`` has values, and those rows of ``x.T @ delta``."""
+    x = x.tocsr()
+    touched, compact = np.unique(x.indices, return_inverse=True)
+    return touched, sparse.csc_array((x.data, compact, x.indptr), shape=(len(touched), x.shape[0])) @ delta

@@ -1,0 +1,68 @@
+"""Linear models. They start at zero, and a binary one has a single weight vector."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from sparktrain import checks
+from sparktrain.models import losses
+from sparktrain.models.base import Model, Network, Signature
+from sparktrain.models.layers import LayeredNetwork
+from sparktrain.plain import storable
+
+
+@dataclass(frozen=True, kw_only=True)
+class _LinearModel(Model):
+    """Minimizes the mean loss plus ``l1 * sum(abs(w)) + l2 / 2 * sum(w * w)``. The intercept is not penalized."""
+
+    l1: float = 0.0
+    l2: float = 0.0
+    fit_intercept: bool = True
+
+    is_linear = True
+
+    def __post_init__(self) -> None:
+        checks.number("l1", self.l1)
+        checks.number("l2", self.l2)
+        checks.flag("fit_intercept", self.fit_intercept)
+
+    @property
+    def has_intercept(self) -> bool:
+        return self.fit_intercept
+
+    def _loss(self, signature: Signature) -> losses.Loss:
+        return signature.usual_loss
+
+    def build(self, signature: Signature, dtype: type = np.float32) -> Network:
+        widths = [signature.inputs, signature.outputs]
+        loss = self._loss(signature)
+        return LayeredNetwork(widths, loss, bias=self.fit_intercept, l1=self.l1, l2=self.l2, dtype=dtype)
+
+
+@storable
+class LogisticRegression(_LinearModel):
+    """Binary or multinomial logistic regression, with the options ``l1``, ``l2`` and ``fit_intercept``."""
+
+    task = "classification"
+
+
+@storable
+class LinearSVC(_LinearModel):
+    """A linear support vector classifier (hinge loss), with the options ``l1``, ``l2`` and ``fit_intercept``.
+
+    Its probabilities are a sigmoid or softmax of the margins: they rank rows, but are not calibrated.
+    """
+
+    task = "classification"
+
+    def _loss(self, signature: Signature) -> losses.Loss:
+        return losses.hinge
+
+
+@storable
+class LinearRegression(_LinearModel):
+    """Least squares, with the options ``l1``, ``l2`` and ``fit_intercept``."""
+
+    task = "regression"

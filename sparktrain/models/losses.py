@@ -1,0 +1,56 @@
+"""Losses over a network's raw outputs, which have the shape (rows, outputs)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+# Takes outputs and labels. Returns each row's loss, and that loss's derivatives by the row's outputs.
+Loss = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
+
+
+def sigmoid(x: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -x))
+
+
+def log_softmax(outputs: np.ndarray) -> np.ndarray:
+    shifted = outputs - outputs.max(axis=1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+
+
+def probabilities(outputs: np.ndarray) -> np.ndarray:
+    """One column for each class. A single output is the second class's log-odds."""
+    outputs = outputs.astype(np.float64)
+    return sigmoid(np.hstack([-outputs, outputs])) if outputs.shape[1] == 1 else np.exp(log_softmax(outputs))
+
+
+def cross_entropy(outputs: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    if outputs.shape[1] == 1:
+        signs = _signs(outputs, labels)
+        losses = np.logaddexp(0, -signs * outputs)
+        return losses[:, 0], signs * np.expm1(-losses)
+    logs = log_softmax(outputs)
+    chosen = np.arange(len(labels)), labels
+    derivatives = np.exp(logs)
+    derivatives[chosen] -= 1
+    return -logs[chosen], derivatives
+
+
+def hinge(outputs: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """With more than two classes, the sum of each class's hinge loss against the rest."""
+    signs = _signs(outputs, labels)
+    shortfall = np.maximum(1 - signs * outputs, 0)
+    return shortfall.sum(axis=1), -signs * (shortfall > 0)
+
+
+def squared_error(outputs: np.ndarray, labels: np.ndarray, *, units: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean over the targets. The derivatives are for the normalized targets; the loss is in their own ``units``."""
+    errors = outputs - labels.reshape(outputs.shape)
+    return np.square(errors * units).mean(axis=1), errors * (2 / outputs.shape[1])
+
+
+def _signs(outputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """1 where an output stands for the row's own class, and -1 elsewhere."""
+    classes = np.arange(outputs.shape[1]) if outputs.shape[1] > 1 else 1
+    return (labels[:, None] == classes).astype(outputs.dtype) * 2 - 1

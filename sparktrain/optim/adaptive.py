@@ -1,0 +1,109 @@
+"""Rules that divide each gradient by the root of its past squares. They match PyTorch's of the same names."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from sparktrain import checks
+from sparktrain.optim.base import Optimizer
+from sparktrain.optim.schedules import Schedule
+from sparktrain.plain import storable
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Adaptive(Optimizer):
+    epsilon: float = 1e-8
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.number("epsilon", self.epsilon, "(0, inf)")
+
+
+@storable
+@dataclass(frozen=True, kw_only=True)
+class Adam(_Adaptive):
+    """``p -= rate * m / (sqrt(v) + epsilon)``, for bias-corrected moving averages of ``g`` and ``g * g``.
+
+    The state holds the decayed sums ``m / (1 - beta1)`` and ``v / (1 - beta2)``, which saves two passes a step.
+    """
+
+    beta1: float = 0.9
+    beta2: float = 0.999
+
+    slots = 2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.number("beta1", self.beta1, "[0, 1)")
+        checks.number("beta2", self.beta2, "[0, 1)")
+
+    def direction(self, gradient: np.ndarray, state: np.ndarray, scratch: np.ndarray, rate: float, count: int) -> None:
+        first, second = state
+        first *= self.beta1
+        first += gradient
+        second *= self.beta2
+        second += np.square(gradient, out=gradient)
+        first_scale = (1 - self.beta1) / (1 - self.beta1**count)
+        root_scale = math.sqrt((1 - self.beta2) / (1 - self.beta2**count))
+        np.sqrt(second, out=gradient)
+        gradient += self.epsilon / root_scale
+        np.divide(first, gradient, out=gradient)
+        gradient *= rate * first_scale / root_scale
+
+
+@storable
+@dataclass(frozen=True, kw_only=True)
+class AdamW(Adam):
+    """Adam whose weight decay shrinks the parameters directly: ``p *= 1 - rate * weight_decay``."""
+
+    weight_decay: float = 0.01
+
+    def decay(self, parameters: np.ndarray, gradient: np.ndarray, scratch: np.ndarray, rate: float) -> None:
+        parameters *= 1 - rate * self.weight_decay
+
+
+@storable
+@dataclass(frozen=True, kw_only=True)
+class RMSProp(_Adaptive):
+    """``v = alpha * v + (1 - alpha) * g * g``, then ``p -= rate * g / (sqrt(v) + epsilon)``."""
+
+    alpha: float = 0.99
+
+    slots = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.number("alpha", self.alpha, "[0, 1)")
+
+    def direction(self, gradient: np.ndarray, state: np.ndarray, scratch: np.ndarray, rate: float, count: int) -> None:
+        squares, work = state[0], np.square(gradient, out=scratch[0])
+        work *= 1 - self.alpha
+        squares *= self.alpha
+        squares += work
+        _divide_by_root(gradient, squares, work, rate, self.epsilon)
+
+
+@storable
+@dataclass(frozen=True, kw_only=True)
+class AdaGrad(_Adaptive):
+    """``v += g * g``, then ``p -= rate * g / (sqrt(v) + epsilon)``."""
+
+    learning_rate: float | Schedule = 0.01
+    epsilon: float = 1e-10
+
+    slots = 1
+
+    def direction(self, gradient: np.ndarray, state: np.ndarray, scratch: np.ndarray, rate: float, count: int) -> None:
+        squares = state[0]
+        squares += np.square(gradient, out=scratch[0])
+        _divide_by_root(gradient, squares, scratch[0], rate, self.epsilon)
+
+
+def _divide_by_root(gradient: np.ndarray, squares: np.ndarray, work: np.ndarray, rate: float, epsilon: float) -> None:
+    np.sqrt(squares, out=work)
+    work += epsilon
+    gradient /= work
+    gradient *= rate

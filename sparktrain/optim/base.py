@@ -1,0 +1,112 @@
+"""What all optimizers share: settings in an ``Optimizer``, and the changing part in an ``Updater``."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from sparktrain import checks
+from sparktrain.optim.schedules import Schedule, check_rate
+
+# A moving average of zeros decays into denormal floats, which many CPUs handle a hundred times slower.
+# Adding and subtracting this rounds such values to zero and leaves those above about 1e-17 as they were.
+_TINY = 1e-24
+_STEPS_BETWEEN_FLUSHES = 32
+
+
+class SparseGradient(NamedTuple):
+    """A gradient that is zero except at the distinct ``indices``."""
+
+    indices: np.ndarray
+    values: np.ndarray
+
+
+@dataclass(frozen=True, kw_only=True)
+class Optimizer(ABC):
+    """An update rule's settings. Its state is an array with one row for each of its ``slots``.
+
+    Args:
+        learning_rate: A constant rate, or a schedule.
+        clip_norm: Scale the gradient down whenever its Euclidean norm is above this.
+        weight_decay: Add ``weight_decay * parameters`` to the gradient, after clipping.
+    """
+
+    learning_rate: float | Schedule = 1e-3
+    clip_norm: float | None = None
+    weight_decay: float = 0.0
+
+    def __post_init__(self) -> None:
+        check_rate(self.learning_rate)
+        checks.number("weight_decay", self.weight_decay)
+        if self.clip_norm is not None:
+            checks.number("clip_norm", self.clip_norm, "(0, inf)")
+
+    @property
+    @abstractmethod
+    def slots(self) -> int:
+        """How many values the rule keeps for each parameter."""
+
+    def initial_state(self, parameters: np.ndarray) -> np.ndarray:
+        return np.zeros((self.slots, len(parameters)), parameters.dtype)
+
+    def to_mergeable(self, state: np.ndarray) -> np.ndarray:
+        """The state in a form whose arithmetic mean over workers is the right one."""
+        return state
+
+    def from_mergeable(self, mean: np.ndarray) -> np.ndarray:
+        return mean
+
+    def decay(self, parameters: np.ndarray, gradient: np.ndarray, scratch: np.ndarray, rate: float) -> None:
+        gradient += np.multiply(parameters, self.weight_decay, out=scratch)
+
+    @abstractmethod
+    def direction(self, gradient: np.ndarray, state: np.ndarray, scratch: np.ndarray, rate: float, count: int) -> None:
+        """Advance ``state``, and overwrite ``gradient`` with the amount to subtract from the parameters.
+
+        ``count`` is 1 at the state's first step. ``scratch`` has two rows, so that no rule needs to allocate.
+        """
+
+
+class Updater:
+    """Applies an optimizer to ``parameters`` and ``state`` in place."""
+
+    def __init__(self, optimizer: Optimizer, parameters: np.ndarray, state: np.ndarray) -> None:
+        self.optimizer = optimizer
+        self.parameters = parameters
+        self.state = state
+        self._scratch = np.empty((3, len(parameters)), parameters.dtype)  # Rows that are never used take no memory.
+
+    def step(self, gradient: np.ndarray | SparseGradient, rate: float, count: int) -> None:
+        """Take one step, using up ``gradient``. A sparse one moves only its own entries and their state."""
+        if not isinstance(gradient, SparseGradient):
+            self._apply(self.parameters, gradient, self.state, rate, count)
+        elif self.optimizer.weight_decay:  # Decay moves every parameter.
+            dense = self._scratch[2]
+            dense.fill(0)
+            dense[gradient.indices] = gradient.values
+            self._apply(self.parameters, dense, self.state, rate, count)
+        else:
+            parameters, state = self.parameters.take(gradient.indices), self.state.take(gradient.indices, axis=1)
+            self._apply(parameters, gradient.values, state, rate, count)
+            for whole, part in zip((self.parameters, *self.state), (parameters, *state), strict=True):
+                whole[gradient.indices] = part
+
+    def _apply(self, parameters: np.ndarray, gradient: np.ndarray, state: np.ndarray, rate: float, count: int) -> None:
+        optimizer, scratch = self.optimizer, self._scratch[:2, : len(gradient)]
+        if optimizer.clip_norm is not None:
+            norm = math.sqrt(np.dot(gradient, gradient))
+            if norm == math.inf:  # The squares overflowed, which is just when clipping matters most.
+                norm = math.sqrt(np.einsum("i,i", gradient, gradient, dtype=np.float64))
+            if norm > optimizer.clip_norm:
+                gradient *= optimizer.clip_norm / norm
+        if optimizer.weight_decay:
+            optimizer.decay(parameters, gradient, scratch[0], rate)
+        optimizer.direction(gradient, state, scratch, rate, count)
+        parameters -= gradient
+        if count % _STEPS_BETWEEN_FLUSHES == 0:
+            state += _TINY
+            state -= _TINY

@@ -1,0 +1,43 @@
+"""Gradient descent with momentum."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from sparktrain import checks
+from sparktrain.optim.base import Optimizer
+from sparktrain.optim.schedules import Schedule
+from sparktrain.plain import storable
+
+
+@storable
+@dataclass(frozen=True, kw_only=True)
+class SGD(Optimizer):
+    """``v = momentum * v + g``, then ``p -= rate * v``; with ``nesterov``, ``p -= rate * (g + momentum * v)``."""
+
+    learning_rate: float | Schedule = 0.01
+    momentum: float = 0.0
+    nesterov: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.number("momentum", self.momentum, "[0, 1)")
+        checks.flag("nesterov", self.nesterov)
+
+    @property
+    def slots(self) -> int:
+        return 1 if self.momentum else 0
+
+    def direction(self, gradient: np.ndarray, state: np.ndarray, scratch: np.ndarray, rate: float, count: int) -> None:
+        step = gradient
+        if self.momentum:
+            velocity = state[0]
+            velocity *= self.momentum
+            velocity += gradient
+            if self.nesterov:
+                gradient += np.multiply(velocity, self.momentum, out=scratch[0])
+            else:
+                step = velocity
+        np.multiply(step, rate, out=gradient)

@@ -1,0 +1,78 @@
+"""Settings and fitted state as plain JSON values plus named tensors, and back, without running any stored code.
+
+Only classes marked ``@storable`` are rebuilt. Their names and field names are part of the saved model's format.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from sparktrain.checks import closest
+
+C = TypeVar("C", bound=type)
+_STORABLE: dict[str, type] = {}
+
+
+def storable(cls: C) -> C:
+    _STORABLE[cls.__name__] = cls
+    return cls
+
+
+def to_plain(value: Any, tensors: dict[str, np.ndarray], path: str = "", *, strict: bool = True) -> Any:
+    """Describe ``value`` in JSON's types, moving its arrays to ``tensors``.
+
+    A user's own object is an error or, when not ``strict``, is described by its name.
+    """
+
+    def child(item: Any, key: object) -> Any:
+        return to_plain(item, tensors, f"{path}.{key}".lstrip("."), strict=strict)
+
+    if isinstance(value, np.generic):
+        return value.item()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, list | tuple):
+        return [child(item, index) for index, item in enumerate(value)]
+    if isinstance(value, Mapping):
+        return {key: child(item, key) for key, item in value.items()}
+    if isinstance(value, np.ndarray):
+        tensors[path] = np.ascontiguousarray(value)  # safetensors writes wrong bytes for a strided array.
+        return {"type": "tensor", "name": path}
+    if isinstance(value, pa.Array):
+        sink = pa.BufferOutputStream()
+        table = pa.table({"values": value})
+        with pa.ipc.new_stream(sink, table.schema) as writer:
+            writer.write_table(table)
+        tensors[path] = np.frombuffer(sink.getvalue(), np.uint8)
+        return {"type": "arrow", "name": path}
+    if dataclasses.is_dataclass(value) and _STORABLE.get(type(value).__name__) is type(value):
+        fields = {field.name: child(getattr(value, field.name), field.name) for field in dataclasses.fields(value)}
+        return {"type": type(value).__name__, **fields}
+    name = getattr(value, "__name__", type(value).__name__)
+    if strict:
+        raise TypeError(f"{path} is your own code ({name}), which JSON cannot hold. Use one of sparktrain's classes.")
+    return f"<{name}>"
+
+
+def from_plain(value: Any, tensors: Mapping[str, np.ndarray]) -> Any:
+    """Rebuild what ``to_plain`` described."""
+    if isinstance(value, list):
+        return [from_plain(item, tensors) for item in value]
+    if not isinstance(value, dict):
+        return value
+    fields = {key: from_plain(item, tensors) for key, item in value.items() if key != "type"}
+    kind = value.get("type")
+    if kind is None:
+        return fields
+    if kind == "tensor":
+        return tensors[value["name"]]
+    if kind == "arrow":
+        return pa.ipc.open_stream(tensors[value["name"]].tobytes()).read_all().column(0).combine_chunks()
+    if kind not in _STORABLE:
+        raise ValueError(f"sparktrain has no class {kind!r}.{closest(str(kind), list(_STORABLE))}")
+    return _STORABLE[kind](**fields)
