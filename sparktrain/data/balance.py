@@ -1,0 +1,40 @@
+"""How the classes are shared among the splits."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from sparktrain import checks
+
+logger = logging.getLogger("sparktrain")
+
+
+def class_balance(classes: Sequence[Any], counts: Mapping[str, np.ndarray]) -> dict[str, dict[str, Any]]:
+    """Log and return each split's rows by class. Warn of a split that lacks a class or is mixed unlike training.
+
+    ``p_value`` is that of a chi-square test, on the counts, that the split and the training rows have the same mix.
+    """
+    from scipy.special import chdtrc  # Slow to import, and not needed on the workers.
+
+    report: dict[str, dict[str, Any]] = {}
+    for split, rows in counts.items():
+        report[split] = {"counts": rows.tolist()}
+        logger.info("Rows by class in %s: %s", split, dict(zip(classes, rows.tolist(), strict=True)))
+        if split == "train":
+            continue
+        table = np.stack([counts["train"], rows]).astype(np.float64)
+        expected = np.outer(table.sum(axis=1), table.sum(axis=0)) / table.sum()
+        p_value = report[split]["p_value"] = float(chdtrc(len(classes) - 1, ((table - expected) ** 2 / expected).sum()))
+        gap = np.abs(rows / rows.sum() - table[0] / table[0].sum()).sum() / 2
+        if absent := [value for value, count in zip(classes, rows, strict=True) if not count]:
+            message = f"The {split} rows have none of the classes {checks.listing(absent)}, so their metrics omit them."
+            warnings.warn(message, stacklevel=2)
+        elif p_value < 0.001 and gap > 0.02:  # On millions of rows, a gap of no consequence is significant too.
+            message = f"The {split} rows mix the classes unlike the training rows (p = {p_value:.1g}). Split by class."
+            warnings.warn(message, stacklevel=2)
+    return report

@@ -1,0 +1,148 @@
+"""Label columns: classes of any type, or one or several real-valued targets."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sparktrain import checks
+from sparktrain.data import vectors
+from sparktrain.data.categories import comparable
+from sparktrain.data.limits import MAX_CLASSES
+from sparktrain.data.normalize import FeaturewiseNormalizer
+from sparktrain.data.summaries import Counts, Moments
+from sparktrain.errors import DataError
+from sparktrain.plain import storable
+
+
+@storable
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ClassLabels:
+    """The training labels in sorted order become 0, 1, 2 and so on."""
+
+    columns: Sequence[str]
+    classes: pa.Array | None = None
+
+    def read(self, table: pa.RecordBatch) -> pa.Array:
+        array = table.column(self.columns[0])
+        _require_present(self.columns[0], array)
+        return comparable(array)
+
+    def summarize(self, values: pa.Array, weights: np.ndarray | None = None) -> Counts:
+        return self._within_limit(Counts.of(values, weights))
+
+    def merge(self, one: Counts, other: Counts) -> Counts:
+        return self._within_limit(one.merge(other))
+
+    def _within_limit(self, counts: Counts) -> Counts:
+        if len(counts) > MAX_CLASSES:
+            raise DataError(
+                f"Label column {self.columns[0]!r} has more than {MAX_CLASSES:,} different values, the limit for "
+                "classes. To predict a number, use MLPRegressor or LinearRegression; otherwise merge the rare classes."
+            )
+        return counts
+
+    def fit(self, summary: Counts) -> ClassLabels:
+        if len(summary) < 2:
+            raise DataError(
+                f"Label column {self.columns[0]!r} has only one class, {summary.values[0].as_py()!r}, in the training "
+                "rows. A classifier needs at least two: check the column's name and any filter on the frame."
+            )
+        return replace(self, classes=summary.values)
+
+    def encode(self, values: pa.Array) -> np.ndarray:
+        assert self.classes is not None
+        try:
+            codes = pc.index_in(comparable(values, self.classes.type), self.classes)
+        except pa.ArrowException:
+            codes = pa.nulls(len(values), pa.int32())
+        if codes.null_count:
+            known = self.classes.to_pylist()
+            unknown = [value for value in pc.unique(values.filter(codes.is_null())).to_pylist() if value not in known]
+            raise DataError(
+                f"Label column {self.columns[0]!r} has {checks.listing(unknown, 5)}, which "
+                f"the training rows lack: their classes are {checks.listing(known)}. "
+                "Spell the labels alike, add such rows to training, or filter them out."
+            )
+        return codes.to_numpy().astype(np.int64)
+
+    def decode(self, outputs: np.ndarray) -> pa.Array:
+        assert self.classes is not None
+        return self.classes.take((outputs[:, 0] > 0).astype(np.int8) if outputs.shape[1] == 1 else outputs.argmax(1))
+
+    def weights_of_classes(self, class_weight: str | Mapping[Any, float] | None, summary: Counts) -> np.ndarray:
+        if class_weight is None:
+            return np.ones(len(summary))
+        if isinstance(class_weight, str):  # "balanced": every class gets the same total weight.
+            return summary.weights.mean() / np.where(summary.weights > 0, summary.weights, np.inf)
+        known = summary.values.to_pylist()
+        if unknown := [value for value in class_weight if value not in known]:
+            raise DataError(
+                f"class_weight names {checks.listing(unknown)}, but the classes in column {self.columns[0]!r} are "
+                f"{checks.listing(known)}. Use those values as its keys."
+            )
+        return np.array([class_weight.get(value, 1.0) for value in known], np.float64)
+
+
+@storable
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Targets:
+    """Columns of numbers or vectors, side by side, normalized for training."""
+
+    columns: Sequence[str]
+    normalizer: FeaturewiseNormalizer
+    is_scalar: bool = True  # One column of numbers, whose predictions are numbers and not arrays.
+
+    def read(self, table: pa.RecordBatch) -> np.ndarray:
+        parts = []
+        for name in self.columns:
+            array = table.column(name)
+            if vectors.is_vector(array.type):
+                matrix = vectors.read_vectors(name, array, dtype=np.float64)
+                parts.append(matrix if isinstance(matrix, np.ndarray) else matrix.toarray())
+            elif vectors.is_number(array.type):
+                _require_present(name, array)
+                parts.append(vectors.to_float64(array)[:, None])
+            else:
+                raise not_numeric(name, array.type)
+        return np.hstack(parts)
+
+    def summarize(self, values: np.ndarray, weights: np.ndarray | None = None) -> Moments:
+        return Moments.of(values)
+
+    def merge(self, one: Moments, other: Moments) -> Moments:
+        if len(one) != len(other):
+            raise vectors.unequal_widths(", ".join(self.columns), len(one), len(other))
+        return one.merge(other)
+
+    def fit(self, summary: Moments) -> Targets:
+        return replace(self, normalizer=replace(self.normalizer, state=summary))
+
+    def encode(self, values: np.ndarray) -> np.ndarray:
+        if values.shape[1] != len(self.normalizer.units):
+            raise vectors.wrong_width(", ".join(self.columns), values.shape[1], len(self.normalizer.units))
+        return self.normalizer.normalize(values)
+
+    def decode(self, outputs: np.ndarray) -> pa.Array:
+        values = self.normalizer.denormalize(outputs.astype(np.float64))
+        return pa.array(values[:, 0]) if self.is_scalar else vectors.to_lists(values)
+
+
+def not_numeric(name: str, kind: pa.DataType) -> DataError:
+    return DataError(
+        f"Label column {name!r} is {kind}, but a regression needs numbers. "
+        "Cast it, or use a classifier such as MLPClassifier or LogisticRegression."
+    )
+
+
+def _require_present(name: str, array: pa.Array) -> None:
+    problem = "a null" if array.null_count else None
+    if problem is None and pa.types.is_floating(array.type) and not np.isfinite(values := array.to_numpy()).all():
+        problem = "a NaN" if np.isnan(values).any() else "an infinite value"
+    if problem:
+        raise DataError(f"Label column {name!r} has {problem}. Every row needs a label: filter out those without one.")

@@ -1,0 +1,146 @@
+"""Arrow columns of arrays or Spark Vectors as matrices, with no loop over rows."""
+
+from __future__ import annotations
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from scipy import sparse
+
+from sparktrain.data.dataset import Matrix
+from sparktrain.data.limits import MAX_WIDTH
+from sparktrain.errors import DataError
+
+# How Spark stores a Vector. Type 0 is sparse; type 1 is dense, and has neither a size nor indices.
+VECTOR = pa.struct(
+    {"type": pa.int8(), "size": pa.int32(), "indices": pa.list_(pa.int32()), "values": pa.list_(pa.float64())}
+)
+
+
+def is_number(kind: pa.DataType) -> bool:
+    types = pa.types
+    return any(
+        f(kind) for f in (types.is_integer, types.is_floating, types.is_decimal, types.is_boolean, types.is_null)
+    )
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+
+def is_vector(kind: pa.DataType) -> bool:
+    """Whether the type is a Spark Vector, or an array of numbers that may be nested."""
+    if is_list(kind):
+        return is_number(kind.value_type) or (is_list(kind.value_type) and is_vector(kind.value_type))
+    return pa.types.is_struct(kind) and [field.name for field in kind] == [field.name for field in VECTOR]
+
+
+def to_float64(array: pa.Array) -> np.ndarray:
+    """Numbers of any Arrow type, with NaN for null."""
+    return array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+
+
+def to_lists(matrix: np.ndarray) -> pa.ListArray:
+    return pa.ListArray.from_arrays(np.arange(len(matrix) + 1, dtype=np.int32) * matrix.shape[1], matrix.ravel())
+
+
+def read_vectors(name: str, array: pa.Array, width: int | None = None, dtype: type = np.float32) -> Matrix:
+    """A dense matrix or, when any row is sparse, a CSR one.
+
+    Without ``width``, all rows must be equally wide. With it, sparse rows may also be narrower, since
+    formats such as LIBSVM take a file's width from the largest index in it.
+    """
+    _require_rows(name, array)
+    if is_list(array.type):
+        matrix = _read_lists(name, array, width, dtype)
+    elif pc.any(pc.equal(array.field("type"), 0)).as_py():
+        matrix = _read_mixed(name, array, width, dtype)
+    else:
+        matrix = _read_lists(name, array.field("values"), width, dtype)
+    if not 0 < matrix.shape[1] <= MAX_WIDTH:
+        raise DataError(
+            f"Column {name!r} has vectors {matrix.shape[1]:,} wide, but the width must be from 1 to {MAX_WIDTH:,}. "
+            "Hash wider ones into fewer features, with hash_features= or Spark's FeatureHasher."
+        )
+    return matrix
+
+
+def unequal_widths(name: str, one: int, other: int) -> DataError:
+    return DataError(
+        f"Column {name!r} has vectors of different lengths: {min(one, other)} and {max(one, other)}. "
+        "Give every row the same length, or filter out the rows of the wrong length."
+    )
+
+
+def _read_lists(name: str, array: pa.Array, width: int | None, dtype: type) -> np.ndarray:
+    rows = len(array)
+    while is_list(array.type):
+        _require_rows(name, array)  # flatten() would drop null lists.
+        lengths = pc.list_value_length(array).to_numpy()
+        if len(lengths) and lengths.min() != lengths.max():
+            if width is not None and len(array) == rows and not is_list(array.type.value_type):
+                raise wrong_width(name, lengths[lengths != width][0], width)
+            raise unequal_widths(name, lengths.min(), lengths.max())
+        array = array.flatten()
+    if width is not None and len(array) != rows * width:
+        raise wrong_width(name, len(array) // rows, width)
+    return _finite(name, array, dtype).reshape(rows, len(array) // rows)
+
+
+def _read_mixed(name: str, array: pa.StructArray, width: int | None, dtype: type) -> sparse.csr_array:
+    is_sparse = array.field("type").to_numpy() == 0
+    lengths = pc.list_value_length(array.field("values")).to_numpy()
+    sizes = np.where(is_sparse, array.field("size").fill_null(0).to_numpy(), lengths)
+    if width is None:
+        width = int(sizes.max())
+        if sizes.min() != width:
+            raise unequal_widths(name, sizes.min(), width)
+    wrong = np.where(is_sparse, sizes > width, sizes != width)
+    if wrong.any():
+        raise wrong_width(name, sizes[wrong][0], width)
+
+    indptr = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
+    indices = array.field("indices").flatten().to_numpy()
+    if len(indices) and not 0 <= indices.min() <= indices.max() < width:
+        raise DataError(f"Column {name!r} has a sparse vector with an index outside 0 to {width - 1}. Correct it.")
+    if not is_sparse.all():
+        given, indices = indices, np.arange(indptr[-1], dtype=np.int32) - np.repeat(indptr[:-1], lengths)
+        indices[np.repeat(is_sparse, lengths)] = given
+    values = _finite(name, array.field("values").flatten(), dtype)
+    matrix = sparse.csr_array((values, indices, indptr), shape=(len(array), width), copy=True)
+    matrix.sum_duplicates()
+    matrix.eliminate_zeros()
+    return matrix
+
+
+def _finite(name: str, array: pa.Array, dtype: type) -> np.ndarray:
+    if not is_number(array.type):
+        raise DataError(f"Column {name!r} must hold vectors of numbers, but they hold {array.type}. Cast them.")
+    if array.null_count:
+        raise _bad_value(name, "a null")
+    exact = array.to_numpy() if pa.types.is_floating(array.type) else to_float64(array)
+    with np.errstate(over="ignore"):
+        values: np.ndarray = exact.astype(dtype, copy=False)
+    if not np.isfinite(values).all():
+        if np.isnan(exact).any():
+            raise _bad_value(name, "a NaN")
+        raise _bad_value(name, "an infinite value" if np.isinf(exact).any() else "a value too large for float32")
+    return values
+
+
+def _require_rows(name: str, array: pa.Array) -> None:
+    if array.null_count:
+        raise DataError(
+            f"Column {name!r} has a null in place of a vector. Fill those rows in, or drop them with dropna."
+        )
+
+
+def _bad_value(name: str, what: str) -> DataError:
+    return DataError(f"Column {name!r} has {what} inside a vector. Replace such values, or filter out their rows.")
+
+
+def wrong_width(name: str, found: int, width: int) -> DataError:
+    return DataError(
+        f"Column {name!r} has a vector of length {found}, but the model's training rows have length {width}. "
+        "Build the vectors in the same way as for training."
+    )
