@@ -1,0 +1,80 @@
+"""Train neural networks and linear models on the Spark cluster where the data already lives."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from sparktrain.data.dataset import DataSet
+from sparktrain.data.full_batch import FullBatchLoader, LoaderMSEMixin
+from sparktrain.data.loader import Loader
+from sparktrain.data.normalize import Normalizer
+from sparktrain.errors import DataError, TrainingError
+from sparktrain.models.linear import LinearRegression, LinearSVC, LogisticRegression
+from sparktrain.models.mlp import MLPClassifier, MLPRegressor
+from sparktrain.optim.adaptive import AdaGrad, Adam, AdamW, RMSProp
+from sparktrain.optim.rprop import Rprop
+from sparktrain.optim.schedules import CosineDecay, ExponentialDecay, LinearDecay, StepDecay, WarmUp
+from sparktrain.optim.sgd import SGD
+from sparktrain.training.fitted import FittedModel, load
+from sparktrain.training.hooks import TrainingHook
+from sparktrain.training.listeners import ScoreListener, TrainingListener
+from sparktrain.training.records import Persistable, StatsStorage, StatsStorageRouter, StorageMetaData
+from sparktrain.training.result import ParameterAveragingTrainingResult
+from sparktrain.training.stats import SparkTrainingStats
+from sparktrain.version import VERSION
+
+if TYPE_CHECKING:
+    from sparktrain.spark.master import ParameterAveragingTrainingMaster
+
+__version__ = VERSION
+__all__ = [
+    "SGD",
+    "AdaGrad",
+    "Adam",
+    "AdamW",
+    "CosineDecay",
+    "DataError",
+    "DataSet",
+    "ExponentialDecay",
+    "FittedModel",
+    "FullBatchLoader",
+    "LinearDecay",
+    "LinearRegression",
+    "LinearSVC",
+    "Loader",
+    "LoaderMSEMixin",
+    "LogisticRegression",
+    "MLPClassifier",
+    "MLPRegressor",
+    "Normalizer",
+    "ParameterAveragingTrainingMaster",
+    "ParameterAveragingTrainingResult",
+    "Persistable",
+    "RMSProp",
+    "Rprop",
+    "ScoreListener",
+    "SparkTrainingStats",
+    "StatsStorage",
+    "StatsStorageRouter",
+    "StepDecay",
+    "StorageMetaData",
+    "TrainingError",
+    "TrainingHook",
+    "TrainingListener",
+    "WarmUp",
+    "load",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Import pyspark only when it is needed, so that a saved model serves without it."""
+    if name != "ParameterAveragingTrainingMaster":
+        raise AttributeError(f"module 'sparktrain' has no attribute {name!r}")
+    try:
+        from sparktrain.spark.master import ParameterAveragingTrainingMaster
+    except ModuleNotFoundError as error:
+        if error.name != "pyspark":
+            raise
+        message = "Training needs pyspark. Run under spark-submit, or install it: pip install 'pyspark>=3.5'."
+        raise ModuleNotFoundError(message, name="pyspark") from None
+    return ParameterAveragingTrainingMaster

@@ -1,0 +1,163 @@
+"""Training by parameter averaging on Spark."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pyspark.sql import DataFrame
+
+from sparktrain import checks
+from sparktrain.checks import Auto
+from sparktrain.data.encoder import ClassWeight
+from sparktrain.data.normalize import Normalizer
+from sparktrain.data.schema import ColumnOptions, HashFeatures, Names, require_like_training
+from sparktrain.models.base import Model
+from sparktrain.spark import frames, tasks
+from sparktrain.spark.ingest import Ingested
+from sparktrain.spark.shards import Shards
+from sparktrain.spark.shipping import Shipment
+from sparktrain.spark.tree import TreeExchange
+from sparktrain.training import auto
+from sparktrain.training.fitted import FittedModel
+from sparktrain.training.fitting import Fitting, validation_fraction
+from sparktrain.training.options import TrainingOptions
+
+logger = logging.getLogger("sparktrain")
+
+
+@dataclass(kw_only=True)
+class ParameterAveragingTrainingMaster(TrainingOptions):
+    """Trains on the cluster where a DataFrame lives. In each round, workers train apart and are then averaged.
+
+    ``fitted.config`` shows what each ``"auto"`` chose.
+
+    Args:
+        num_workers: How many shards are trained. It may exceed the task slots.
+        batch_size: Rows in a worker's minibatch, on average over the workers.
+        averaging_frequency: Minibatches that each worker takes in a round. An epoch always ends with a round.
+        optimizer: The workers' optimizer.
+        outer_optimizer: Applied to each round's mean change. ``SGD(learning_rate=1.0)`` is plain averaging.
+        average_optimizer_state: Average the workers' optimizer state too. ``False`` restarts it in each round.
+        shuffle_limit: How many epochs shuffle each shard anew. 0 keeps the rows' order.
+        train_ratio: The fraction of its shuffled rows that a worker uses in each epoch.
+        seed: With the same input partitions and number of workers, it reproduces the model.
+        hooks: ``TrainingHook`` objects, run in this order around each step.
+        listeners: ``TrainingListener`` objects.
+        router: Gets the listeners' records on the driver. By default each fit has a new ``StatsStorage``.
+        collect_training_stats: Keep the timings in ``fitted.stats``.
+        progress: Show a progress bar or, without a terminal, a line for each epoch.
+        exchange: How a round travels. ``"tree"`` is one Spark job for each round.
+        aggregation_depth: The depth of ``treeAggregate``.
+        repartition: Deal the rows evenly to the workers. With ``False``, the frame's partitions are the shards.
+    """
+
+    exchange: str = "tree"
+    aggregation_depth: int = 2
+    repartition: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.one_of("exchange", self.exchange, ["tree"])
+        self.aggregation_depth = checks.whole_number("aggregation_depth", self.aggregation_depth)
+        checks.flag("repartition", self.repartition)
+
+    def fit(
+        self,
+        model: Model,
+        df: DataFrame,
+        *,
+        features: Names | None = None,
+        label: Names = "label",
+        sample_weight: str | None = None,
+        class_weight: ClassWeight = None,
+        validation: DataFrame | float | None = None,
+        epochs: int | Auto = "auto",
+        normalize: str | Normalizer = "auto",
+        normalize_target: str | Normalizer = "auto",
+        categorical: Names | None = None,
+        hash_features: HashFeatures = None,
+    ) -> FittedModel:
+        """Train ``model`` on ``df``, whose query runs once.
+
+        Args:
+            features: A column or a list of them. By default, all but the label and the weights.
+            label: The column to predict. A regression may have several.
+            sample_weight: A column of weights that are not negative.
+            class_weight: ``"balanced"``, or a dict from label to weight. It multiplies the sample weights.
+            validation: A frame, or the fraction of each class to hold out. It is scored after each epoch.
+            epochs: Passes over the training rows.
+            normalize: How numbers are scaled: ``"auto"``, ``"none"``, ``"standard"`` or another normalizer.
+            normalize_target: The same for a regression's targets. Results are always in their own units.
+            categorical: Columns whose numbers are codes and not amounts. Strings are always categories.
+            hash_features: Columns of text or of very many values: their names, a dict from name to the number of
+                buckets, or one number of buckets for all string columns that are not in ``categorical``.
+
+        Raises:
+            DataError: Before the first round, when a column is missing or holds something unusable.
+            TrainingError: When code fails on the executors, or training diverges.
+        """
+        options = replace(self)  # Checks options that were assigned since, and keeps later changes out of this fit.
+        frames.require_batch_frame("The training data", df)
+        columns = ColumnOptions(
+            features=features,
+            label=label,
+            sample_weight=sample_weight,
+            class_weight=class_weight,
+            normalize=normalize,
+            normalize_target=normalize_target,
+            categorical=categorical,
+            hash_features=hash_features,
+        )
+        time_zone = df.sparkSession.conf.get("spark.sql.session.timeZone") or "UTC"
+        fitting = Fitting(options, model, frames.arrow_schema(df), columns, epochs, time_zone)
+        if (fraction := validation_fraction(validation)) is not None:
+            validation = fraction or None
+        elif validation is not None:
+            _check_validation_frame(fitting, validation)
+        with fitting.journal.stats.timed("fit"), tasks.plain_errors(), ExitStack() as cleanup:
+            options._run(fitting, df, validation, cleanup)
+        return fitting.fitted()
+
+    def _run(self, fitting: Fitting, df: DataFrame, validation: DataFrame | float | None, cleanup: ExitStack) -> None:
+        context, timed = df.sparkSession.sparkContext, fitting.journal.stats.timed
+        with timed("check_executors"):
+            shipment = Shipment(context, fitting.users_objects())
+        with timed("ingest"):
+            wanted = context.defaultParallelism if self.num_workers == "auto" else self.num_workers
+            ingested = Ingested(fitting.encoder, df, validation, wanted if self.repartition else None, self.seed)
+            cleanup.callback(_quietly, ingested.close)
+            summary = ingested.summary()
+            fitting.fit_encoder(summary)
+
+        workers = ingested.shards
+        if self.repartition and self.num_workers == "auto":
+            workers = auto.num_workers(workers, summary.rows)
+        elif self.num_workers not in ("auto", workers):
+            logger.warning("With repartition=False, the frame's %d partitions replace num_workers=%d.", workers, wanted)
+        with timed("fill_shards"):
+            shards = Shards(ingested.parcels(workers), fitting.encoder, fitting.run_id)
+            cleanup.callback(_quietly, shards.close)
+            shards.fill()
+
+        job = fitting.make_job(shards.rows, validates=validation is not None)
+        exchange = TreeExchange(context, shards, job.plan, shipment.dumps(job), self.aggregation_depth)
+        cleanup.callback(_quietly, exchange.close)
+        fitting.train(exchange)
+
+
+def _check_validation_frame(fitting: Fitting, validation: Any) -> None:
+    frames.require_batch_frame("validation, unless it is a fraction,", validation)
+    encoder = fitting.encoder.for_columns(validation.columns)
+    require_like_training(encoder, frames.arrow_schema(validation), "the validation frame", labelled=True)
+
+
+def _quietly(close: Callable[[], None]) -> None:
+    """A failure to clean up must cost neither the model nor the error that ended the fit."""
+    try:
+        close()
+    except Exception as error:
+        logger.warning("A fit's data stays on the cluster until the session ends, as removing it failed: %s", error)

@@ -1,0 +1,187 @@
+"""The workers' shards as mapped files on the executors, and jobs that run where the files are.
+
+A cached RDD with one small handle for each worker draws that worker's tasks to the executor that has its files. The
+files are only a cache: Spark refills them when it rebuilds a lost handle, and a task that Spark places on an executor
+without them is run again on the parcels, and fills them there.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import pickle
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from pyspark import RDD, Broadcast, StorageLevel
+
+from sparktrain.data.encoder import Encoder
+from sparktrain.data.labels import ClassLabels
+from sparktrain.data.shard import Shard, ShardWriter
+from sparktrain.errors import DataError
+from sparktrain.spark import jvm, tasks
+from sparktrain.spark.ingest import in_validation
+
+logger = logging.getLogger("sparktrain")
+R = TypeVar("R")
+Task = Callable[[int, Mapping[str, Shard]], R]
+_SPLITS = ("train", "validation")
+_SWEEPS = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Handle:
+    """What one worker's files hold, and on which executor. ``rows`` has a count for each class, or just one."""
+
+    executor: str
+    rows: dict[str, np.ndarray] = field(default_factory=dict)
+    error: DataError | None = None
+
+
+@dataclass(frozen=True)
+class _Files:
+    """A fit's files, as an executor sees them."""
+
+    run_id: str
+    encoder: Broadcast[Encoder]
+
+    def folder(self, worker: int) -> Path:
+        return tasks.local_folder(worker) / f"sparktrain-{self.run_id}" / str(worker)
+
+    def fill(self, worker: int, parcels: Iterable[bytes]) -> list[Handle]:
+        encoder, folder = self.encoder.value, self.folder(worker)
+        classes = encoder.labels.classes if isinstance(encoder.labels, ClassLabels) else None
+        rows = {split: np.zeros(1 if classes is None else len(classes), np.int64) for split in _SPLITS}
+        folder.parent.mkdir(exist_ok=True)
+        # The files appear whole or not at all, also when two attempts run at once.
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, tasks.task_threads():
+            staged = Path(scratch, "shard")
+            staged.mkdir()
+            writers = {split: ShardWriter(staged / split) for split in _SPLITS}
+            for split, key, block in map(pickle.loads, parcels):
+                try:
+                    encoded = encoder.encode(block, for_training=split == "train")
+                except DataError as error:
+                    return [Handle(_executor(), error=error if split == "train" else in_validation(error))]
+                writers[split].add(key, encoded)
+                rows[split] += len(encoded) if classes is None else np.bincount(encoded.labels, minlength=len(classes))
+            for writer in writers.values():
+                writer.close()
+            try:
+                staged.rename(folder)
+            except OSError:
+                if not folder.exists():
+                    raise
+        return [Handle(_executor(), rows)]
+
+    def open(self, worker: int) -> dict[str, Shard] | None:
+        folder = self.folder(worker)
+        return {split: Shard(folder / split) for split in _SPLITS} if folder.exists() else None
+
+
+@dataclass(frozen=True)
+class _Outcome(Generic[R]):
+    value: R
+    executors: frozenset[str] = frozenset()
+    missed: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class _Visit(Generic[R]):
+    """Runs a task on each worker's files. Its input is that worker's handle or, after a miss, its parcels."""
+
+    files: _Files
+    task: Task[R]
+    empty: R
+    expected_rows: Mapping[int, int]  # For each worker that this job visits, in the order of the partitions.
+    has_parcels: bool
+
+    def __call__(self, partition: int, records: Iterable[Any]) -> list[_Outcome[R]]:
+        worker = list(self.expected_rows)[partition]
+        if self.has_parcels and not self.files.folder(worker).exists():
+            self.files.fill(worker, records)
+        shards = self.files.open(worker)
+        outcome = _Outcome(self.empty, missed=frozenset([worker]))
+        if shards is not None and len(shards["train"]) == self.expected_rows[worker]:
+            with tasks.task_threads():
+                outcome = _Outcome(self.task(worker, shards), frozenset([_executor()]))
+        elif shards is not None or self.has_parcels:
+            raise DataError(
+                f"Spark rebuilt worker {worker}'s lost rows, but the query gave other rows than at first. Its source "
+                "changed, or it is not deterministic. Write the frame to a table or checkpoint it, and fit on that."
+            )
+        # Unread input would cost the Python worker. Read first, it would cost a wait for TCP's delayed ACK.
+        for _ in records:
+            pass
+        return [outcome]
+
+
+class Shards:
+    """Closing it removes all that it left on the cluster."""
+
+    def __init__(self, parcels: RDD[bytes], encoder: Encoder, run_id: str) -> None:
+        self._parcels = parcels
+        self._files = _Files(run_id, parcels.context.broadcast(encoder))
+        self._handles = parcels.mapPartitionsWithIndex(self._files.fill).persist(StorageLevel.MEMORY_AND_DISK)
+        self._executors: set[str] = set()
+        self.rows: dict[str, np.ndarray] = {}  # For each split, the rows by worker and class.
+
+    def fill(self) -> None:
+        handles = self._handles.collect()
+        self._executors.update(handle.executor for handle in handles)
+        for handle in handles:
+            if handle.error is not None:
+                raise handle.error
+        self.rows = {split: np.stack([handle.rows[split] for handle in handles]) for split in _SPLITS}
+
+    def aggregate(self, task: Task[R], empty: R, merge: Callable[[R, R], R], depth: int) -> R:
+        """Run ``task`` for every worker that has rows, in ``mapPartitions``, and merge the values in a tree."""
+        combine = partial(_combined, merge)
+
+        def run(source: RDD[Any], workers: list[int]) -> _Outcome[R]:
+            expected = {worker: int(self.rows["train"][worker].sum()) for worker in workers}
+            visit = _Visit(self._files, task, empty, expected, has_parcels=source is self._parcels)
+            chosen = source if len(workers) == len(self.rows["train"]) else jvm.only(source, workers)
+            return chosen.mapPartitionsWithIndex(visit).treeAggregate(_Outcome(empty), combine, combine, depth)
+
+        outcome = run(self._handles, np.flatnonzero(sum(rows.sum(axis=1) for rows in self.rows.values())).tolist())
+        if outcome.missed:
+            logger.info("Workers %s ran on executors without their shards, and will fill them", sorted(outcome.missed))
+            outcome = combine(outcome, run(self._parcels, sorted(outcome.missed)))
+        self._executors |= outcome.executors
+        return outcome.value
+
+    def close(self) -> None:
+        self._handles.unpersist(blocking=True)
+        self._files.encoder.destroy()
+        # A task cannot be sent to a chosen executor. Spark spreads a job over those with free slots, so repeat it
+        # until all have answered. One that never does is gone or busy, and its files go when it ends.
+        context, left = self._parcels.context, self._executors
+        for sweep in range(_SWEEPS):
+            slots = max(context.defaultParallelism, len(self._executors))
+            delete = partial(_delete_files, self._files.run_id, sweep * 0.2)
+            left = left - set(context.parallelize([], slots).mapPartitions(delete).collect())
+            if not left:
+                break
+
+
+def _combined(merge: Callable[[R, R], R], one: _Outcome[R], other: _Outcome[R]) -> _Outcome[R]:
+    return _Outcome(merge(one.value, other.value), one.executors | other.executors, one.missed | other.missed)
+
+
+def _executor() -> str:
+    return os.environ["SPARK_LOCAL_DIRS"]
+
+
+def _delete_files(run_id: str, linger: float, partition: Iterable[Any]) -> list[str]:
+    for folder in tasks.local_folders():
+        shutil.rmtree(folder / f"sparktrain-{run_id}", ignore_errors=True)
+    time.sleep(linger)  # Holding the slot sends the job's other tasks to other executors.
+    return [_executor(), *partition]

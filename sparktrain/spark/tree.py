@@ -1,0 +1,82 @@
+"""The tree exchange: each round is one Spark job of broadcast, ``mapPartitions`` and ``treeAggregate``."""
+
+from __future__ import annotations
+
+import pickle
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+from pyspark import Broadcast, SparkContext
+
+from sparktrain.data.loader import ShardLoader
+from sparktrain.data.shard import Shard
+from sparktrain.spark.shards import Shards
+from sparktrain.training import worker as work
+from sparktrain.training.evaluation import Evaluation
+from sparktrain.training.loop import Commit
+from sparktrain.training.plan import Plan, Round
+from sparktrain.training.result import ParameterAveragingTrainingResult as Result
+from sparktrain.training.state import State, commit
+from sparktrain.training.stats import SparkTrainingStats
+
+_VALIDATION_BATCH = 4096
+
+
+class TreeExchange:
+    def __init__(self, context: SparkContext, shards: Shards, plan: Plan, pickled_job: bytes, depth: int) -> None:
+        self._context, self._shards, self._plan, self._depth = context, shards, plan, depth
+        self._job = context.broadcast(pickled_job)
+
+    def advance(self, state: State, rounds: Sequence[Round]) -> Iterator[Commit]:
+        for round in rounds:
+            stats, began = SparkTrainingStats(), time.time()
+            with self._broadcast(state.for_workers()) as shared:
+                sent = time.time()
+                task = partial(_train, self._job, shared, round)
+                result = self._shards.aggregate(task, Result(), Result.merge, self._depth)
+            # Spark is lazy, so one job holds both the training and the aggregation. The workers' timings part them.
+            job_seconds, workers = time.time() - sent, result.training_stats or SparkTrainingStats()
+            busy = min(workers.busy_seconds(), job_seconds)
+            stats.add("broadcast", began, sent - began, round.number)
+            stats.add("map_partitions", sent, busy, round.number, rows=result.rows)
+            stats.add("aggregate", sent + busy, job_seconds - busy, round.number)
+            with stats.timed("process_params", round.number):
+                state = commit(state, result, self._plan, round)
+            result.set_stats(stats.merge(workers))
+            yield Commit(round, state, result)
+
+    def validate(self, state: State) -> Evaluation:
+        with self._broadcast(state.for_scoring()) as shared:
+            task = partial(_validate, self._job, shared)
+            return self._shards.aggregate(task, Evaluation(), Evaluation.merge, self._depth)
+
+    def close(self) -> None:
+        self._job.destroy()
+
+    @contextmanager
+    def _broadcast(self, state: State) -> Iterator[Broadcast[State]]:
+        shared = self._context.broadcast(state)
+        try:
+            yield shared
+        finally:
+            shared.destroy()
+
+
+def _train(
+    pickled_job: Broadcast[bytes], shared: Broadcast[State], round: Round, worker: int, shards: Mapping[str, Shard]
+) -> Result:
+    stats = SparkTrainingStats()
+    with stats.timed("total", round.number, worker):
+        with stats.timed("broadcast_get", round.number, worker):
+            job, state = pickle.loads(pickled_job.value), shared.value
+        result = work.train_round(job, state, round, worker, ShardLoader(shards, **job.plan.loader_options(worker)))
+    return result.merge(Result(training_stats=stats))
+
+
+def _validate(
+    pickled_job: Broadcast[bytes], shared: Broadcast[State], worker: int, shards: Mapping[str, Shard]
+) -> Evaluation:
+    loader = ShardLoader(shards, batch_size=_VALIDATION_BATCH)
+    return work.validate(pickle.loads(pickled_job.value), shared.value, loader)

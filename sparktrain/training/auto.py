@@ -1,0 +1,40 @@
+"""What ``"auto"`` chooses. Each rule reads sizes and never timings, so that a seed reproduces the model."""
+
+from __future__ import annotations
+
+import math
+
+from sparktrain.models.base import Model
+from sparktrain.optim.adaptive import Adam
+from sparktrain.optim.base import Optimizer
+from sparktrain.optim.schedules import LinearDecay, WarmUp
+
+
+def num_workers(slots: int, rows: int) -> int:
+    """All the task slots, unless that leaves a worker too few rows for a useful number of steps."""
+    return min(slots, math.ceil(rows / 1000))
+
+
+def batch_size(model: Model, rows_per_worker: float) -> int:
+    """About 200 steps an epoch: small tables get enough steps, and large ones keep Python's cost per step small."""
+    return _clamp(2 ** round(math.log2(rows_per_worker / 200)), 8, 1024 if model.is_linear else 256)
+
+
+def epochs(model: Model, steps_per_epoch: int) -> int:
+    return _clamp(math.ceil((1000 if model.is_linear else 3000) / steps_per_epoch), 2, 30)
+
+
+def averaging_frequency(workers: int, steps_per_epoch: int, epochs: int) -> int:
+    """A round costs a Spark job, so take few: more with more workers, since their models drift apart sooner."""
+    rounds = _clamp(round(10 * math.log2(workers) ** 1.4), 1, 100)
+    return math.ceil(steps_per_epoch / math.ceil(rounds / epochs))
+
+
+def optimizer(model: Model, total_steps: int, values_in_a_row: float) -> Optimizer:
+    """Adam, warmed up and then decayed to zero. A shorter fit has as far to go, and so takes larger steps."""
+    scale = 1.0 if model.is_linear else 0.15
+    return Adam(learning_rate=WarmUp(LinearDecay(float(f"{scale / math.sqrt(total_steps):.2g}"))))
+
+
+def _clamp(value: float, least: int, most: int) -> int:
+    return int(max(least, min(value, most)))

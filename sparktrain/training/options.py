@@ -1,0 +1,91 @@
+"""The options of training, whatever runs the workers."""
+
+from __future__ import annotations
+
+import json
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeVar
+
+from sparktrain import checks
+from sparktrain.checks import Auto
+from sparktrain.data.loader import ALWAYS_SHUFFLE
+from sparktrain.optim.base import Optimizer
+from sparktrain.plain import from_plain, to_plain
+from sparktrain.randomness import MAX_SEED
+from sparktrain.training.hooks import TrainingHook
+from sparktrain.training.listeners import TrainingListener
+from sparktrain.training.records import StatsStorageRouter
+
+Options = TypeVar("Options", bound="TrainingOptions")
+_CODE = ("hooks", "listeners", "router")
+
+
+@dataclass(kw_only=True)
+class TrainingOptions:
+    num_workers: int | Auto = "auto"
+    batch_size: int | Auto = "auto"
+    averaging_frequency: int | Auto = "auto"
+    optimizer: Optimizer | Auto = "auto"
+    outer_optimizer: Optimizer | Auto = "auto"
+    average_optimizer_state: bool = True
+    shuffle_limit: int = ALWAYS_SHUFFLE
+    train_ratio: float = 1.0
+    seed: int = 0
+    hooks: list[TrainingHook] = field(default_factory=list)
+    listeners: list[TrainingListener] = field(default_factory=list)
+    router: StatsStorageRouter | None = None
+    collect_training_stats: bool = True
+    progress: bool = True
+
+    def __post_init__(self) -> None:
+        for name in ("num_workers", "batch_size", "averaging_frequency"):
+            setattr(self, name, checks.whole_number(name, getattr(self, name), auto=True))
+        for name in ("optimizer", "outer_optimizer"):
+            if not checks.is_auto(getattr(self, name)):
+                checks.instance(name, getattr(self, name), Optimizer, '"auto" or an optimizer, such as st.Adam()')
+        for name in ("average_optimizer_state", "collect_training_stats", "progress"):
+            checks.flag(name, getattr(self, name))
+        self.shuffle_limit = checks.whole_number("shuffle_limit", self.shuffle_limit, least=0)
+        self.train_ratio = checks.number("train_ratio", self.train_ratio, "(0, 1]")
+        self.seed = checks.whole_number("seed", self.seed, least=0, most=MAX_SEED)
+        self.hooks = _list_of("hooks", self.hooks, TrainingHook)
+        self.listeners = _list_of("listeners", self.listeners, TrainingListener)
+        if self.router is not None:
+            checks.instance("router", self.router, StatsStorageRouter, "a router, such as st.StatsStorage()")
+
+    def add_hook(self, hook: TrainingHook) -> None:
+        """Run ``hook`` after the present ones, from the next fit on."""
+        self.hooks = _list_of("hooks", [*self.hooks, hook], TrainingHook)
+
+    def remove_hook(self, hook: TrainingHook) -> None:
+        if hook not in self.hooks:
+            raise ValueError(f"This {type(hook).__name__} is not among the hooks. Pass the instance that was added.")
+        self.hooks.remove(hook)
+
+    def settings(self) -> dict[str, Any]:
+        """The options that are data and not code."""
+        return {each.name: getattr(self, each.name) for each in fields(self) if each.name not in _CODE}
+
+    def to_json(self) -> str:
+        """The options as JSON. Hooks, listeners and the router are code, and are left out with a warning."""
+        if left_out := [name for name in _CODE if getattr(self, name)]:
+            warnings.warn(f"JSON cannot hold {' or '.join(left_out)}. Pass them to from_json again.", stacklevel=2)
+        return json.dumps(to_plain(self.settings(), {}), indent=2)
+
+    @classmethod
+    def from_json(cls: type[Options], text: str, **overrides: Any) -> Options:
+        """Read options as ``to_json`` writes them. Those not given keep their defaults, and keywords win over both."""
+        options = json.loads(text)
+        if not isinstance(options, dict):
+            raise ValueError('The JSON must be an object of options, such as {"num_workers": 8}.')
+        known = [each.name for each in fields(cls)]
+        if unknown := [name for name in options if name not in known]:
+            raise ValueError(f"The JSON has the unknown option {unknown[0]!r}.{checks.closest(unknown[0], known)}")
+        return cls(**{**from_plain(options, {}), **overrides})
+
+
+def _list_of(name: str, items: Any, kind: type) -> list[Any]:
+    checks.instance(name, items, Iterable, "a list")
+    return [checks.instance(f"Each of {name}", item, kind, f"an instance of st.{kind.__name__}") for item in items]

@@ -1,0 +1,93 @@
+"""The plan of a fit: every option settled, and the epochs cut into rounds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from sparktrain.checks import Auto
+from sparktrain.data.loader import rows_in_a_pass
+from sparktrain.models.base import Model
+from sparktrain.optim.base import Optimizer
+from sparktrain.optim.sgd import SGD
+from sparktrain.training import auto
+from sparktrain.training.options import TrainingOptions
+
+
+class Round(NamedTuple):
+    """The steps from ``start`` up to ``stop`` of an epoch. Rounds and epochs count from 1."""
+
+    number: int
+    epoch: int
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """All workers take ``steps_per_epoch`` steps, on minibatches in proportion to their shards."""
+
+    rows: int  # Trained on in one epoch.
+    epochs: int
+    batch_size: int
+    steps_per_epoch: int
+    averaging_frequency: int
+    optimizer: Optimizer
+    outer_optimizer: Optimizer
+    average_optimizer_state: bool
+    shuffle_limit: int
+    train_ratio: float
+    seed: int
+
+    @property
+    def total_steps(self) -> int:
+        return self.epochs * self.steps_per_epoch
+
+    @property
+    def rounds_per_epoch(self) -> int:
+        return math.ceil(self.steps_per_epoch / self.averaging_frequency)
+
+    @property
+    def total_rounds(self) -> int:
+        return self.epochs * self.rounds_per_epoch
+
+    def rounds(self, epoch: int) -> list[Round]:
+        starts = range(0, self.steps_per_epoch, self.averaging_frequency)
+        return [
+            Round(number, epoch, start, min(start + self.averaging_frequency, self.steps_per_epoch))
+            for number, start in enumerate(starts, start=(epoch - 1) * self.rounds_per_epoch + 1)
+        ]
+
+    def steps_before(self, round: Round) -> int:
+        return (round.epoch - 1) * self.steps_per_epoch + round.start
+
+    def loader_options(self, worker: int) -> dict[str, Any]:
+        shared = {"shuffle_limit": self.shuffle_limit, "train_ratio": self.train_ratio, "seed": self.seed}
+        return {**shared, "steps": self.steps_per_epoch, "worker": worker}
+
+
+def make_plan(
+    options: TrainingOptions, model: Model, shard_rows: Sequence[int], epochs: int | Auto, values_in_a_row: float
+) -> Plan:
+    """Settle each ``"auto"`` from sizes alone. Empty shards play no part."""
+    workers = sum(rows > 0 for rows in shard_rows)
+    rows = sum(rows_in_a_pass(each, options.train_ratio) for each in shard_rows)
+    batch_size = auto.batch_size(model, rows / workers) if options.batch_size == "auto" else options.batch_size
+    steps = math.ceil(rows / (workers * batch_size))
+    epochs = auto.epochs(model, steps) if epochs == "auto" else epochs
+    frequency, optimizer, outer = options.averaging_frequency, options.optimizer, options.outer_optimizer
+    return Plan(
+        rows=rows,
+        epochs=epochs,
+        batch_size=batch_size,
+        steps_per_epoch=steps,
+        averaging_frequency=auto.averaging_frequency(workers, steps, epochs) if frequency == "auto" else frequency,
+        optimizer=auto.optimizer(model, steps * epochs, values_in_a_row) if optimizer == "auto" else optimizer,
+        outer_optimizer=SGD(learning_rate=1.0) if outer == "auto" else outer,
+        average_optimizer_state=options.average_optimizer_state,
+        shuffle_limit=options.shuffle_limit,
+        train_ratio=options.train_ratio,
+        seed=options.seed,
+    )

@@ -1,0 +1,103 @@
+"""What a worker returns, and the one rule for merging it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable
+
+import numpy as np
+
+from sparktrain.training.records import Persistable
+from sparktrain.training.stats import SparkTrainingStats
+
+
+class ParameterAveragingTrainingResult:
+    """One round's outcome on any set of workers. With no arguments, it is that of an empty worker.
+
+    ``parameters``, ``updater_state``, ``buffers`` and ``score`` are means weighted by ``rows``. A merged result holds
+    float64 sums and divides when it is read. A float32 value times a row count is exact in float64, so the order of
+    merging hardly changes even the rounding, and a value that no worker changed comes back as it was.
+
+    Attributes:
+        rows: The rows trained on.
+        counters: The model's int64 counters, at their largest over the workers.
+        training_stats: The workers' timings, or ``None``.
+        listener_meta_data, listener_static_info, listener_updates: The listeners' records.
+    """
+
+    def __init__(
+        self,
+        *,
+        rows: int = 0,
+        parameters: np.ndarray | None = None,
+        updater_state: np.ndarray | None = None,
+        score: float = 0.0,
+        buffers: np.ndarray | None = None,
+        counters: np.ndarray | None = None,
+        training_stats: SparkTrainingStats | None = None,
+        listener_meta_data: Iterable[Persistable] = (),
+        listener_static_info: Iterable[Persistable] = (),
+        listener_updates: Iterable[Persistable] = (),
+    ) -> None:
+        if parameters is not None and rows < 1:
+            raise ValueError("A result weighs as much as its rows. Pass rows=, the number that gave these parameters.")
+        self.rows = rows
+        arrays = {"parameters": parameters, "updater_state": updater_state, "buffers": buffers, "score": score}
+        # One worker's arrays stay float32 until they are merged, which halves what it sends.
+        self._totals = {name: np.asarray(array) for name, array in arrays.items() if rows and array is not None}
+        self._is_summed = False
+        self.counters = counters
+        self.training_stats = training_stats
+        self.listener_meta_data = list(listener_meta_data)
+        self.listener_static_info = list(listener_static_info)
+        self.listener_updates = list(listener_updates)
+
+    @property
+    def parameters(self) -> np.ndarray | None:
+        return self._mean("parameters")
+
+    @property
+    def updater_state(self) -> np.ndarray | None:
+        """The optimizer's state in its mergeable form; ``None`` if it has none or it is not averaged."""
+        return self._mean("updater_state")
+
+    @property
+    def buffers(self) -> np.ndarray | None:
+        return self._mean("buffers")
+
+    @property
+    def score(self) -> float:
+        """The mean loss over all the round's minibatches."""
+        mean = self._mean("score")
+        return 0.0 if mean is None else float(mean)
+
+    def set_stats(self, stats: SparkTrainingStats | None) -> None:
+        self.training_stats = stats
+
+    def merge(self, other: ParameterAveragingTrainingResult) -> ParameterAveragingTrainingResult:
+        """The result of both sets of workers. It is associative, and changes neither side."""
+        merged = copy.copy(self if self.rows else other)
+        if self.rows and other.rows:
+            if self._totals.keys() != other._totals.keys():
+                raise ValueError("Only one of the results has an updater state or buffers. Merge those of one round.")
+            merged.rows, merged._is_summed = self.rows + other.rows, True
+            merged._totals = {name: self._sum(name) + other._sum(name) for name in self._totals}
+            if self.counters is not None and other.counters is not None:
+                merged.counters = np.maximum(self.counters, other.counters)
+        mine, theirs = self.training_stats, other.training_stats
+        merged.training_stats = mine.merge(theirs) if mine and theirs else mine or theirs
+        merged.listener_meta_data = self.listener_meta_data + other.listener_meta_data
+        merged.listener_static_info = self.listener_static_info + other.listener_static_info
+        merged.listener_updates = self.listener_updates + other.listener_updates
+        return merged
+
+    def _sum(self, name: str) -> np.ndarray:
+        return self._totals[name] if self._is_summed else np.multiply(self._totals[name], self.rows, dtype=np.float64)
+
+    def _mean(self, name: str) -> np.ndarray | None:
+        if name not in self._totals:
+            return None
+        return self._totals[name] / self.rows if self._is_summed else self._totals[name].astype(np.float64)
+
+    def __repr__(self) -> str:
+        return f"ParameterAveragingTrainingResult(rows={self.rows}, score={self.score:.6g})"

@@ -1,0 +1,72 @@
+"""The state that a round starts from, and the commit that gives the next one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from sparktrain.errors import TrainingError
+from sparktrain.models.base import Network
+from sparktrain.optim.base import Updater
+from sparktrain.optim.schedules import rate_at
+from sparktrain.plain import storable
+from sparktrain.randomness import generator
+from sparktrain.training.plan import Plan, Round
+from sparktrain.training.result import ParameterAveragingTrainingResult
+
+
+@storable
+@dataclass(frozen=True, kw_only=True, eq=False)
+class State:
+    """Never changed in place. An optimizer state of ``None`` is the initial one."""
+
+    parameters: np.ndarray
+    buffers: np.ndarray
+    counters: np.ndarray
+    updater_state: np.ndarray | None = None
+    outer_state: np.ndarray | None = None
+
+    @classmethod
+    def initial(cls, network: Network, seed: int) -> State:
+        network.initialize(generator(seed, "initialize"))
+        return cls(parameters=network.flat_parameters, buffers=network.buffers, counters=network.counters)
+
+    def for_workers(self) -> State:
+        return replace(self, outer_state=None)
+
+    def for_scoring(self) -> State:
+        return replace(self, outer_state=None, updater_state=None)
+
+    def copy_into(self, network: Network) -> Network:
+        network.flat_parameters = self.parameters
+        network.buffers[:] = self.buffers
+        network.counters[:] = self.counters
+        return network
+
+
+@np.errstate(all="ignore")
+def commit(state: State, result: ParameterAveragingTrainingResult, plan: Plan, round: Round) -> State:
+    """Apply the outer optimizer, whose gradient is the way back from the workers' mean to where they started."""
+    mean, buffers, merged = result.parameters, result.buffers, result.updater_state
+    if mean is None or buffers is None or result.counters is None:
+        return state  # No worker had a row in these steps.
+    outer, parameters = plan.outer_optimizer, state.parameters.astype(np.float64)
+    outer_state = outer.initial_state(parameters) if state.outer_state is None else state.outer_state.copy()
+    rate = rate_at(outer.learning_rate, round.number - 1, plan.total_rounds)
+    Updater(outer, parameters, outer_state).step(np.subtract(parameters, mean, out=mean), rate, round.number)
+    committed = State(
+        parameters=parameters.astype(np.float32),
+        buffers=buffers.astype(np.float32),
+        counters=result.counters,
+        updater_state=None if merged is None else plan.optimizer.from_mergeable(merged).astype(np.float32),
+        outer_state=outer_state if outer.slots else None,
+    )
+    arrays = (result.score, committed.parameters, committed.buffers, committed.updater_state)
+    if not all(array is None or np.isfinite(array).all() for array in arrays):
+        raise TrainingError(
+            f"Training diverged in round {round.number} (epoch {round.epoch}): the loss or the parameters became "
+            "NaN or infinite. Lower the optimizer's learning_rate, set its clip_norm, "
+            'use normalize="auto", or check the hooks.'
+        )
+    return committed
