@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from sparktrain.models.base import Model
-from sparktrain.optim.adaptive import Adam
+from sparktrain.optim.adaptive import Adam, AdamW
 from sparktrain.optim.base import Optimizer
 from sparktrain.optim.schedules import LinearDecay, WarmUp
 
@@ -30,10 +30,22 @@ def averaging_frequency(workers: int, steps_per_epoch: int, epochs: int) -> int:
     return math.ceil(steps_per_epoch / math.ceil(rounds / epochs))
 
 
-def optimizer(model: Model, total_steps: int, values_in_a_row: float) -> Optimizer:
-    """Adam, warmed up and then decayed to zero. A shorter fit has as far to go, and so takes larger steps."""
-    scale = 1.0 if model.is_linear else 0.15
-    return Adam(learning_rate=WarmUp(LinearDecay(float(f"{scale / math.sqrt(total_steps):.2g}"))))
+def optimizer(model: Model, steps_per_epoch: int, epochs: int, *, is_sparse: bool) -> Optimizer:
+    """Adam, warmed up and then decayed to zero. A shorter fit has as far to go, and so takes larger steps.
+
+    A network that sees its rows many times would memorize them, so its weights decay: in all by ``exp(-epochs / 5)``,
+    and at most by ``exp(-3)``. Sparse rows go without, because decay would make each step visit every weight.
+    """
+    steps = steps_per_epoch * epochs
+    peak = _two_digits((1.0 if model.is_linear else 0.12) / math.sqrt(steps))
+    schedule = WarmUp(LinearDecay(peak))
+    if model.is_linear or is_sparse:
+        return Adam(learning_rate=schedule)
+    return AdamW(learning_rate=schedule, weight_decay=_two_digits(min(epochs / 5, 3) / (peak * steps / 2)))
+
+
+def _two_digits(value: float) -> float:
+    return float(f"{value:.2g}")
 
 
 def _clamp(value: float, least: int, most: int) -> int:

@@ -95,13 +95,13 @@ class Fitting:
         if isinstance(labels, ClassLabels) and labels.classes is not None:
             counts = {split: each.sum(axis=0) for split, each in rows.items() if each.any()}
             self._balance = class_balance(labels.classes.to_pylist(), counts)
-        filled = sum(feature.values_in_a_row for feature in self.encoder.features)
+        shard_rows = rows["train"].sum(axis=1).tolist()
         self._job = Job(
             run_id=self.run_id,
             model=self._model,
             signature=signature_of(self.encoder),
             labels=labels,
-            plan=make_plan(self._options, self._model, rows["train"].sum(axis=1).tolist(), self._epochs, filled),
+            plan=make_plan(self._options, self._model, shard_rows, self._epochs, is_sparse=self.encoder.is_sparse),
             hooks=self._options.hooks,
             listeners=self._listeners,
         )

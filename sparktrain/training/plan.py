@@ -69,7 +69,7 @@ class Plan:
 
 
 def make_plan(
-    options: TrainingOptions, model: Model, shard_rows: Sequence[int], epochs: int | Auto, values_in_a_row: float
+    options: TrainingOptions, model: Model, shard_rows: Sequence[int], epochs: int | Auto, *, is_sparse: bool = False
 ) -> Plan:
     """Settle each ``"auto"`` from sizes alone. Empty shards play no part."""
     workers = sum(rows > 0 for rows in shard_rows)
@@ -84,7 +84,7 @@ def make_plan(
         batch_size=batch_size,
         steps_per_epoch=steps,
         averaging_frequency=auto.averaging_frequency(workers, steps, epochs) if frequency == "auto" else frequency,
-        optimizer=auto.optimizer(model, steps * epochs, values_in_a_row) if optimizer == "auto" else optimizer,
+        optimizer=auto.optimizer(model, steps, epochs, is_sparse=is_sparse) if optimizer == "auto" else optimizer,
         outer_optimizer=SGD(learning_rate=1.0) if outer == "auto" else outer,
         average_optimizer_state=options.average_optimizer_state,
         shuffle_limit=options.shuffle_limit,

@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint test-cluster test-install test-realdata test-spark35 bench bench-scaling bench-tables bench-defaults java
+
+demo: java $(VENV)/.demo
+	$(BIN)/python examples/digits.py
+
+test: java $(VENV)/.dev
+	$(BIN)/pytest -q
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-cluster test-install test-realdata: test-%: java $(VENV)/.dev
+	$(BIN)/pytest -q -m $*
+
+# The oldest Spark that we support, with the pandas and NumPy of its day.
+test-spark35: java .venv-spark35/.ready
+	.venv-spark35/bin/pytest -q tests/spark/test_fitted.py tests/spark/test_hooks.py tests/spark/test_master.py tests/spark/test_tables.py
+
+bench: java $(VENV)/.dev
+	$(BIN)/python benchmarks/main_job.py
+
+bench-scaling bench-tables bench-defaults: bench-%: java $(VENV)/.dev
+	$(BIN)/python benchmarks/$*.py
+
+java:
+	@"$${JAVA_HOME:+$$JAVA_HOME/bin/}java" -version >/dev/null 2>&1 || { echo "Spark needs Java 17 or 21: run 'sudo apt-get install default-jre-headless' or 'brew install openjdk@17'."; exit 1; }
+
+$(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -e ".[$*]"
+	touch $@
+
+.venv-spark35/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv-spark35
+	.venv-spark35/bin/pip install -q -e . "pyspark==3.5.*" "pandas<3" "numpy<2" setuptools scikit-learn psutil pytest pytest-timeout
+	touch $@

@@ -1,0 +1,71 @@
+"""What the benchmarks share: the session, the data and the way of timing."""
+
+from __future__ import annotations
+
+import gzip
+import os
+import platform
+import statistics
+import sys
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pyspark
+from pyspark.sql import SparkSession
+
+FASHION_MNIST = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
+
+
+def start_spark(memory: str = "4g") -> SparkSession:
+    """Two task slots, and Spark's default settings for all that bears on speed."""
+    os.environ["PYSPARK_PYTHON"] = sys.executable
+    os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
+    warnings.filterwarnings("ignore", "PySpark does not yet fully support pandas")
+    settings = {"spark.driver.memory": memory, "spark.ui.enabled": "false", "spark.ui.showConsoleProgress": "false"}
+    spark = SparkSession.builder.master("local[2]").config(map=settings).getOrCreate()
+    spark.sparkContext.setLogLevel("ERROR")
+    print(f"{os.cpu_count()} cores, {platform.machine()}, pyspark {pyspark.__version__}, NumPy {np.__version__}")
+    return spark
+
+
+def fashion_mnist(part: str) -> tuple[np.ndarray, np.ndarray]:
+    """The pixels, from 0 to 1, and the labels of "train" or "t10k". The data is Zalando's, under the MIT licence."""
+    if not FASHION_MNIST.is_dir():
+        sys.exit("Install Fashion-MNIST (apt-get install dataset-fashion-mnist), or set FASHION_MNIST to its folder.")
+
+    def read(name: str, header: int) -> np.ndarray:
+        return np.frombuffer(gzip.decompress((FASHION_MNIST / f"{part}-{name}-ubyte.gz").read_bytes())[header:], "u1")
+
+    return read("images-idx3", 16).reshape(-1, 784).astype(np.float32) / 255, read("labels-idx1", 8).astype(np.int64)
+
+
+def write_parquet(folder: Path, x: np.ndarray, y: np.ndarray, files: int) -> None:
+    folder.mkdir(parents=True)
+    for index, (rows, labels) in enumerate(zip(np.array_split(x, files), np.array_split(y, files), strict=True)):
+        features = pa.ListArray.from_arrays(np.arange(len(rows) + 1, dtype=np.int32) * x.shape[1], rows.ravel())
+        pq.write_table(pa.table({"features": features, "label": labels}), folder / f"part-{index}.parquet")
+
+
+def race(runners: Mapping[str, Callable[[], Any]], repeats: int) -> tuple[dict[str, float], dict[str, Any]]:
+    """Each runner's median seconds and last result. They take turns, so that a drift in the machine hits all alike."""
+    seconds: dict[str, list[float]] = {name: [] for name in runners}
+    results = {}
+    for _ in range(repeats):
+        for name, run in runners.items():
+            start = time.perf_counter()
+            results[name] = run()
+            seconds[name].append(time.perf_counter() - start)
+            print(f"  {name}: {seconds[name][-1]:.2f} s", flush=True)
+    return {name: statistics.median(each) for name, each in seconds.items()}, results
+
+
+def report(targets: Mapping[str, bool]) -> None:
+    for target, is_met in targets.items():
+        print(f"{'met   ' if is_met else 'MISSED'}  {target}")
+    sys.exit(0 if all(targets.values()) else 1)

@@ -1,0 +1,121 @@
+"""Separate executor processes, whose Python has the libraries but not sparktrain."""
+
+import logging
+import os
+import signal
+import sys
+import sysconfig
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from pyspark import TaskContext
+from support import blobs, frame_of, master, start_spark
+
+import sparktrain as st
+
+pytestmark = pytest.mark.cluster
+X, Y = blobs(400, classes=3)
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    # -S skips the file that an editable install hooks in with, and the folder is not the checkout.
+    python = tmp_path_factory.mktemp("executors") / "python"
+    python.write_text(
+        f'#!/bin/sh\nPYTHONPATH="$PYTHONPATH:{sysconfig.get_path("purelib")}" exec {sys.executable} -S "$@"\n'
+    )
+    python.chmod(0o755)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYSPARK_PYTHON", str(python))
+        session = start_spark("local-cluster[2,1,1024]", **{"spark.locality.wait": "1s"})
+        wait_for_executors(session)
+
+        def has_sparktrain(_):
+            import importlib.util
+
+            return importlib.util.find_spec("sparktrain") is not None
+
+        assert session.sparkContext.range(2, numSlices=2).map(has_sparktrain).collect() == [False, False]
+        yield session
+        session.stop()
+
+
+def wait_for_executors(session):
+    deadline = time.time() + 120
+    while len(session.sparkContext._jsc.sc().statusTracker().getExecutorInfos()) < 3:  # The driver is listed too.
+        assert time.time() < deadline
+        time.sleep(0.2)
+
+
+def fit(cluster, **options):
+    trainer = master(num_workers=2, batch_size=20, averaging_frequency=5, **options)
+    frame = frame_of(cluster, X, Y)
+    return trainer.fit(st.MLPClassifier(hidden_layer_sizes=[8]), frame, validation=0.1, epochs=2)
+
+
+@pytest.fixture(scope="module")
+def undisturbed(cluster):
+    return fit(cluster, optimizer=st.Adam(learning_rate=0.05))
+
+
+def refit(cluster, undisturbed, **options):
+    fitted = fit(cluster, optimizer=st.Adam(learning_rate=0.05), **options)
+    np.testing.assert_array_equal(fitted.flat_parameters, undisturbed.flat_parameters)
+    assert fitted.history == undisturbed.history
+    return fitted
+
+
+def test_scenario_11_fit_and_scoring_work_on_executors_without_sparktrain(cluster, undisturbed):
+    frame = frame_of(cluster, X, Y)
+    assert len({event.process for event in undisturbed.stats.events if event.worker is not None}) > 1
+    assert undisturbed.evaluate(frame)["accuracy"] > 0.8
+    scored = [row.probability for row in undisturbed.transform(frame).collect()]
+    np.testing.assert_allclose(scored, undisturbed.predict_proba(X), atol=1e-6)
+
+
+def test_a_task_placed_away_from_its_shard_gives_the_same_model(cluster, undisturbed, caplog):
+    """After the first round, another job holds one executor's only slot, so its worker must run on the other."""
+    from pyspark import InheritableThread
+
+    context, folders = cluster.sparkContext, set()
+
+    class Where(st.TrainingListener):
+        def on_round_end(self, worker):
+            worker.router.put_update(worker.record("where", os.environ["SPARK_LOCAL_DIRS"]))
+
+    class Occupy(st.TrainingListener):
+        thread = None
+
+        def on_result(self, result):
+            folders.update(each.data for each in result.listener_updates)
+            if self.thread is None:
+                self.thread = InheritableThread(lambda: context.range(1, numSlices=1).foreach(lambda _: time.sleep(6)))
+                self.thread.start()
+                time.sleep(1)
+            else:
+                self.thread.join()
+
+    with caplog.at_level(logging.INFO, "sparktrain"):
+        refit(cluster, undisturbed, listeners=[Where(), Occupy()])
+    assert "without their shards" in caplog.text
+    assert len(folders) == 2
+    assert not [path for folder in folders for path in Path(folder).glob("sparktrain-*")]
+
+
+def test_a_killed_executor_changes_nothing(cluster, undisturbed, tmp_path):
+    fired = tmp_path / "fired"
+
+    class Kill(st.TrainingListener):
+        def on_step(self, worker):
+            if worker.round == 2 and TaskContext.get().partitionId() == 1 and not fired.exists():
+                executor = next(each for each in psutil.Process().parents() if each.name() == "java")
+                assert "CoarseGrainedExecutorBackend" in " ".join(executor.cmdline())
+                fired.write_text(str(executor.pid))
+                os.kill(executor.pid, signal.SIGKILL)
+                time.sleep(5)
+
+    refit(cluster, undisturbed, listeners=[Kill()])
+    assert not psutil.pid_exists(int(fired.read_text()))

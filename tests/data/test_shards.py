@@ -1,0 +1,76 @@
+import numpy as np
+import pyarrow as pa
+import pytest
+from scipy import sparse
+
+import sparktrain as st
+from sparktrain.data.order import WINDOW_ROWS, ShuffledOrder
+from sparktrain.data.shard import Shard, ShardWriter
+from sparktrain.data.splitting import Dealer, HoldOut
+
+
+@pytest.mark.parametrize("rows", [0, 1, 5, 513, WINDOW_ROWS, 3 * WINDOW_ROWS + 17])
+def test_the_order_is_one_permutation_however_it_is_read(rows):
+    def order():
+        return ShuffledOrder(rows, seed=1, shuffle=2, worker=3)
+
+    whole = order().between(0, rows)
+    np.testing.assert_array_equal(np.sort(whole), np.arange(rows))
+    for start, stop in np.sort(np.random.default_rng(0).integers(rows + 1, size=(5, 2))):
+        np.testing.assert_array_equal(order().between(start, stop), whole[start:stop])
+
+
+def test_any_stretch_of_a_huge_sorted_shard_is_a_fair_sample():
+    rows = 10**10  # A whole permutation would need 80 GB.
+    stretch = ShuffledOrder(rows, seed=0, shuffle=1, worker=0).between(rows // 3, rows // 3 + 5000)
+    assert np.bincount(stretch * 10 // rows).min() > 400
+
+
+@pytest.mark.parametrize("as_matrix", [np.asarray, sparse.csr_array])
+def test_a_shard_serves_rows_in_the_order_of_their_keys(tmp_path, as_matrix):
+    random = np.random.default_rng(0)
+    x = (random.normal(size=(30, 7)) * (random.random((30, 7)) < 0.3)).astype(np.float32)
+    x[10:12] = 0
+    whole = st.DataSet(as_matrix(x), np.arange(30), random.random(30, np.float32))
+    writer = ShardWriter(tmp_path / "shard")
+    for start, stop in [(10, 12), (12, 30), (0, 10)]:
+        writer.add((0, start), whole[start:stop])
+    writer.close()
+
+    rows = random.permutation(30)
+    got = Shard(tmp_path / "shard")[rows]
+    np.testing.assert_array_equal(sparse.csr_array(got.features).toarray(), x[rows])
+    np.testing.assert_array_equal(got.labels, rows)
+    np.testing.assert_array_equal(got.weights, whole.weights[rows])
+
+
+def dealt(batches, workers):
+    dealer, owners = Dealer(workers, seed=0, partition=0), []
+    for rows in batches:
+        owners.append(np.full(rows, -1))
+        for worker, chosen in dealer.deal(rows):
+            owners[-1][chosen] = worker
+    return np.concatenate(owners)
+
+
+def test_dealing_is_even_ignores_the_batching_and_breaks_up_periodic_rows():
+    owners = dealt([4000], 4)
+    np.testing.assert_array_equal(owners, dealt([1, 998, 0, 3001], 4))
+    assert np.bincount(owners).tolist() == [1000] * 4
+    assert np.bincount(owners[::4]).min() > 200
+
+
+@pytest.mark.parametrize("ratio", [0.1, 0.25, 0.37, 0.9])
+def test_holding_out_takes_the_ratio_of_each_class_and_ignores_the_batching(ratio):
+    labels = pa.array(np.random.default_rng(0).choice(["a", "b", "c"], 5000, p=[0.9, 0.09, 0.01]))
+    picked = HoldOut(ratio, seed=0).pick(labels, 5000)
+    in_parts = HoldOut(ratio, seed=0)
+    np.testing.assert_array_equal(picked, [*in_parts.pick(labels[:77], 77), *in_parts.pick(labels[77:], 4923)])
+    for value in "abc":
+        mine = picked[np.asarray(labels) == value]
+        assert abs(mine.sum() - ratio * len(mine)) <= 1
+        assert not mine[0]
+
+
+def test_many_short_partitions_hold_out_the_ratio_between_them():
+    assert 170 <= sum(HoldOut(0.1, seed=0, partition=index).pick(None, 7).sum() for index in range(300)) <= 230

@@ -1,0 +1,24 @@
+import ast
+
+from support import ROOT, run_python
+
+LAYERS = {"data": 1, "optim": 1, "metrics": 1, "models": 1, "training": 2, "spark": 3}
+# A fitted model reaches up only once it is handed a Spark frame or a Hadoop URI.
+LATE_IMPORTS = {("training/fitted.py", "spark"), ("training/saving.py", "spark"), ("training/fitted.py", "pyspark")}
+
+
+def test_imports_point_down():
+    upward = set()
+    for path in (ROOT / "sparktrain").glob("*/*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                module = node.module if isinstance(node, ast.ImportFrom) else node.names[0].name
+                target = module.removeprefix("sparktrain.").split(".")[0]
+                if {**LAYERS, "pyspark": 3}.get(target, 0) > LAYERS[path.parent.name]:
+                    upward.add((f"{path.parent.name}/{path.name}", target))
+    assert upward == LATE_IMPORTS
+
+
+def test_importing_sparktrain_imports_neither_pyspark_nor_torch():
+    code = "import sys, sparktrain; print({'pyspark', 'torch'} & set(sys.modules))"
+    assert run_python("-c", code).stdout.strip() == "set()"

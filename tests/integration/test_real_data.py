@@ -1,0 +1,57 @@
+"""Default options on public tables. The splits are those for which the data's SOURCES.md gives reference scores."""
+
+import os
+import re
+
+import pandas as pd
+import pytest
+from support import ROOT, master, run_python
+
+import sparktrain as st
+
+DATA = ROOT.parent / "shared/data"
+pytestmark = [
+    pytest.mark.realdata,
+    pytest.mark.skipif(not DATA.is_dir() and not os.environ.get("CI"), reason=f"{DATA} is absent"),
+]
+
+
+def printed_scores(example, path):
+    output = run_python(ROOT / "examples" / example, DATA / path).stdout
+    return {name: float(value) for name, value in re.findall(r"Test (\w+): ([\d.]+)", output)}
+
+
+def every_fifth(spark, table):
+    return spark.createDataFrame(table[table.index % 5 > 0]), spark.createDataFrame(table[::5])
+
+
+def test_the_adult_example():
+    scores = printed_scores("adult.py", "adult")
+    assert scores["accuracy"] >= 0.85
+    assert scores["AUC"] >= 0.90
+
+
+def test_the_housing_example():
+    assert printed_scores("housing.py", "housing/housing.csv")["RMSE"] < 55_000
+
+
+@pytest.mark.parametrize("model", [st.LogisticRegression(), st.MLPClassifier()])
+def test_a9a_with_test_rows_narrower_than_the_training_rows(spark, tmp_path, model):
+    (tmp_path / "narrow").write_text((DATA / "a9a/a9a.t").read_text().replace("123:0", ""))
+    train, test = (spark.read.format("libsvm").load(str(path)) for path in (DATA / "a9a/a9a", tmp_path / "narrow"))
+    assert (train.first().features.size, test.first().features.size) == (123, 122)
+    fitted = master().fit(model, train, validation=test)
+    assert fitted.evaluate(test)["accuracy"] == fitted.history[-1]["val_accuracy"] >= 0.845
+    assert fitted.transform(test).where("prediction = label").count() >= 0.845 * 16_281
+
+
+@pytest.mark.parametrize("model", [st.LogisticRegression(), st.MLPClassifier()])
+def test_sms_with_hashed_text(spark, model):
+    table = pd.read_csv(DATA / "sms/SMSSpamCollection", sep="\t", names=["label", "text"], quoting=3)
+    train, test = every_fifth(spark, table)
+    assert master().fit(model, train, hash_features=2**18).evaluate(test)["accuracy"] >= 0.97
+
+
+def test_wine_matches_least_squares(spark):
+    train, test = every_fifth(spark, pd.read_csv(DATA / "wine/winequality-red.csv", sep=";"))
+    assert master().fit(st.LinearRegression(), train, label="quality").evaluate(test)["rmse"] < 0.645

@@ -1,0 +1,86 @@
+"""What many tests share."""
+
+import os
+import subprocess
+import sys
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+import sparktrain as st
+from sparktrain.data.schema import ColumnOptions, plan_encoder
+
+ROOT = Path(__file__).parent.parent
+os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
+
+
+def start_spark(url, **settings):
+    from pyspark.find_spark_home import _find_spark_home
+    from pyspark.sql import SparkSession
+
+    os.environ.setdefault("SPARK_HOME", _find_spark_home())  # local-cluster starts its executors from there.
+    quiet = {"spark.ui.enabled": "false", "spark.ui.showConsoleProgress": "false", "spark.sql.shuffle.partitions": "2"}
+    session = SparkSession.builder.master(url).config(map={**quiet, **settings}).getOrCreate()
+    session.sparkContext.setLogLevel("OFF")
+    return session
+
+
+def master(**options):
+    return st.ParameterAveragingTrainingMaster(**{"num_workers": 2, "progress": False, **options})
+
+
+def blobs(rows, width=4, classes=2, seed=0):
+    """Overlapping clusters, away from the origin."""
+    random = np.random.default_rng(seed)
+    y = np.arange(rows) % classes
+    centres = np.random.default_rng(99).normal(1, 1.5, (classes, width))
+    return (centres[y] + random.normal(size=(rows, width))).astype(np.float32), y
+
+
+def partitioned(spark, rows, schema, sizes=None):
+    """A frame with partitions of exactly those sizes, or else with two equal ones."""
+    edges = np.cumsum([0, *(sizes or [len(rows) // 2, len(rows) - len(rows) // 2])])
+    parts = [rows[start:stop] for start, stop in pairwise(edges)]
+    return spark.createDataFrame(spark.sparkContext.parallelize(parts, len(parts)).flatMap(list), schema)
+
+
+def frame_of(spark, x, y, weights=None, sizes=None):
+    schema = f"features array<float>, label {'long' if y.dtype.kind == 'i' else 'double'}"
+    columns = [x.tolist(), y.tolist()] + ([] if weights is None else [weights.tolist()])
+    return partitioned(
+        spark, list(zip(*columns, strict=True)), schema + ("" if weights is None else ", w double"), sizes
+    )
+
+
+def fit_encoder(columns, *, is_classifier=True, has_intercept=True, pieces=1, time_zone="UTC", **options):
+    """An encoder fitted on a dict of columns, whose summary is merged from that many pieces. Also gives the batch."""
+    batch = pa.record_batch(columns)
+    chosen = ColumnOptions(**{"features": None, "label": "label", **options})
+    encoder = plan_encoder(
+        batch.schema, chosen, is_classifier=is_classifier, has_intercept=has_intercept, time_zone=time_zone
+    )
+    parts = [batch.take(rows) for rows in np.array_split(np.arange(len(batch)), pieces)]
+    summary, *others = (encoder.summarize(encoder.read(part)) for part in parts)
+    for other in others:
+        summary = encoder.merge(summary, other)
+    return encoder.fit(summary, chosen.class_weight), batch
+
+
+def run_python(*arguments, python=sys.executable, **options):
+    done = subprocess.run([python, *map(str, arguments)], capture_output=True, text=True, timeout=350, **options)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+    return done
+
+
+def leftovers(spark):
+    """What fits could leave behind: shard files, cached RDDs, the driver's broadcast files and shuffle files."""
+    context = spark.sparkContext
+    blocks = Path(context.range(1, numSlices=1).map(lambda _: os.environ["SPARK_LOCAL_DIRS"]).collect()[0])
+    return {
+        *blocks.glob("sparktrain-*"),
+        *blocks.glob("*/shuffle_*"),
+        *Path(context._temp_dir).glob("tmp*"),
+        *context._jsc.getPersistentRDDs().keys(),
+    }
