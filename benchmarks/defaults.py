@@ -48,9 +48,8 @@ def main() -> None:
         for model, peer in pairs:
             ours = st.ParameterAveragingTrainingMaster(progress=False).fit(model, frame).evaluate(test)[metric]
             predicted = pipeline.make_pipeline(preprocessing.StandardScaler(), peer).fit(x, train.label).predict(test_x)
-            print(
-                f"{name:22}{type(model).__name__:20}{metric:9}{ours:.3f}  scikit-learn {score(test.label, predicted):.3f}"
-            )
+            theirs = score(test.label, predicted)
+            print(f"{name:22}{type(model).__name__:20}{metric:9}{ours:.3f}  scikit-learn {theirs:.3f}")
 
 
 if __name__ == "__main__":

@@ -9,8 +9,9 @@ from __future__ import annotations
 import math
 import pickle
 import tempfile
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -38,8 +39,13 @@ class Parcel(NamedTuple):
     block: Block
 
 
-# A bad value comes back as a DataError and is not raised on the executor, where Spark would retry and bury it.
-Report = Summary | DataError | None
+@dataclass(frozen=True, eq=False)
+class _Report:
+    """A bad value comes back as ``error`` and is not raised on the executor, where Spark would retry and bury it."""
+
+    summary: Summary | None = None
+    rows: Counter[int] = field(default_factory=Counter)  # By shard.
+    error: DataError | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,16 +61,15 @@ class _Packer:
         partition = tasks.task_context().partitionId()
         # Nothing is sent back until the input is read. With both directions of the socket full, TCP can deadlock.
         with tempfile.TemporaryFile(dir=tasks.local_folder(partition)) as spool, tasks.task_threads():
-            report: Report = None
-            sizes = []
+            summary, rows, sizes = None, Counter[int](), []
             try:
-                for shard, parcel, summary in self._parcels(batches, partition):
+                for shard, parcel, more in self._parcels(batches, partition):
                     sizes.append((shard, spool.write(pickle.dumps(parcel, pickle.HIGHEST_PROTOCOL))))
-                    report = _merged(self.encoder, report, summary)
-                    if isinstance(report, DataError):
-                        raise report
+                    rows[shard] += len(parcel.block)
+                    summary = _joined_summary(self.encoder, summary, more)
+                report = _Report(summary, rows)
             except DataError as error:
-                report, sizes = error if self.split == "train" else in_validation(error), []
+                report, sizes = _Report(error=error if self.split == "train" else in_validation(error)), []
             yield [jvm.address(partition % self.first_shard), pickle.dumps(report)]
             spool.seek(0)
             for shard, size in sizes:
@@ -115,12 +120,17 @@ class Ingested:
     def summary(self) -> Summary:
         """Run the query, and return the summary of its training rows."""
         merge = partial(_merged, self._encoder)
-        report = jvm.only(self._shuffled, range(self._first_shard)).map(pickle.loads).fold(None, merge)
-        if isinstance(report, DataError):
-            raise report
-        if report is None:
+        report = jvm.only(self._shuffled, range(self._first_shard)).map(pickle.loads).fold(_Report(), merge)
+        if report.error is not None:
+            raise report.error
+        if report.summary is None:
             raise DataError("The training frame is empty. Check the filters and joins that made it.")
-        return report
+        self._rows = [report.rows[shard] for shard in range(self.shards)]
+        return report.summary
+
+    def rows(self, workers: int) -> list[int]:
+        """How many rows each worker's ``parcels`` hold."""
+        return [sum(self._rows[worker::workers]) for worker in range(workers)]
 
     def parcels(self, workers: int) -> RDD[bytes]:
         """A partition of pickled parcels for each worker. With fewer workers than shards, each takes several."""
@@ -139,15 +149,17 @@ def in_validation(error: DataError) -> DataError:
     return DataError(f"In the validation rows: {error}")
 
 
-def _merged(encoder: Encoder, one: Report, other: Report) -> Report:
-    if one is None or isinstance(other, DataError):
-        return other
-    if other is None or isinstance(one, DataError):
-        return one
+def _merged(encoder: Encoder, one: _Report, other: _Report) -> _Report:
+    if one.error or other.error:
+        return one if one.error else other
     try:
-        return encoder.merge(one, other)
+        return _Report(_joined_summary(encoder, one.summary, other.summary), one.rows + other.rows)
     except DataError as error:
-        return error
+        return _Report(error=error)
+
+
+def _joined_summary(encoder: Encoder, one: Summary | None, other: Summary | None) -> Summary | None:
+    return encoder.merge(one, other) if one and other else one or other
 
 
 def _regrouped(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:

@@ -139,7 +139,7 @@ class ParameterAveragingTrainingMaster(TrainingOptions):
         elif self.num_workers not in ("auto", workers):
             logger.warning("With repartition=False, the frame's %d partitions replace num_workers=%d.", workers, wanted)
         with timed("fill_shards"):
-            shards = Shards(ingested.parcels(workers), fitting.encoder, fitting.run_id)
+            shards = Shards(ingested, workers, fitting.encoder, fitting.run_id)
             cleanup.callback(_quietly, shards.close)
             shards.fill()
 

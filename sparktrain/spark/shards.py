@@ -13,7 +13,7 @@ import pickle
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -25,9 +25,9 @@ from pyspark import RDD, Broadcast, StorageLevel
 from sparktrain.data.encoder import Encoder
 from sparktrain.data.labels import ClassLabels
 from sparktrain.data.shard import Shard, ShardWriter
-from sparktrain.errors import DataError
+from sparktrain.errors import DataError, TrainingError
 from sparktrain.spark import jvm, tasks
-from sparktrain.spark.ingest import in_validation
+from sparktrain.spark.ingest import Ingested, in_validation
 
 logger = logging.getLogger("sparktrain")
 R = TypeVar("R")
@@ -51,6 +51,7 @@ class _Files:
 
     run_id: str
     encoder: Broadcast[Encoder]
+    expected_rows: Sequence[int]
 
     def folder(self, worker: int) -> Path:
         return tasks.local_folder(worker) / f"sparktrain-{self.run_id}" / str(worker)
@@ -72,6 +73,13 @@ class _Files:
                     return [Handle(_executor(), error=error if split == "train" else in_validation(error))]
                 writers[split].add(key, encoded)
                 rows[split] += len(encoded) if classes is None else np.bincount(encoded.labels, minlength=len(classes))
+            # When a shuffle's fetch fails, PySpark just ends the input. Such a part must not pass for the whole.
+            if (found := sum(writer.rows for writer in writers.values())) != self.expected_rows[worker]:
+                raise DataError(
+                    f"Spark rebuilt worker {worker}'s lost rows, and got {found:,} where there were "
+                    f"{self.expected_rows[worker]:,}. The query's source changed, or the query is not deterministic. "
+                    "Write the frame to a table or checkpoint it, and fit on that."
+                )
             for writer in writers.values():
                 writer.close()
             try:
@@ -100,23 +108,20 @@ class _Visit(Generic[R]):
     files: _Files
     task: Task[R]
     empty: R
-    expected_rows: Mapping[int, int]  # For each worker that this job visits, in the order of the partitions.
+    workers: Sequence[int]  # For each partition of this job.
     has_parcels: bool
 
     def __call__(self, partition: int, records: Iterable[Any]) -> list[_Outcome[R]]:
-        worker = list(self.expected_rows)[partition]
+        worker = self.workers[partition]
         if self.has_parcels and not self.files.folder(worker).exists():
-            self.files.fill(worker, records)
+            (handle,) = self.files.fill(worker, records)
+            if handle.error is not None:
+                raise handle.error
         shards = self.files.open(worker)
         outcome = _Outcome(self.empty, missed=frozenset([worker]))
-        if shards is not None and len(shards["train"]) == self.expected_rows[worker]:
+        if shards is not None:
             with tasks.task_threads():
                 outcome = _Outcome(self.task(worker, shards), frozenset([_executor()]))
-        elif shards is not None or self.has_parcels:
-            raise DataError(
-                f"Spark rebuilt worker {worker}'s lost rows, but the query gave other rows than at first. Its source "
-                "changed, or it is not deterministic. Write the frame to a table or checkpoint it, and fit on that."
-            )
         # Unread input would cost the Python worker. Read first, it would cost a wait for TCP's delayed ACK.
         for _ in records:
             pass
@@ -126,9 +131,9 @@ class _Visit(Generic[R]):
 class Shards:
     """Closing it removes all that it left on the cluster."""
 
-    def __init__(self, parcels: RDD[bytes], encoder: Encoder, run_id: str) -> None:
-        self._parcels = parcels
-        self._files = _Files(run_id, parcels.context.broadcast(encoder))
+    def __init__(self, ingested: Ingested, workers: int, encoder: Encoder, run_id: str) -> None:
+        self._parcels = parcels = ingested.parcels(workers)
+        self._files = _Files(run_id, parcels.context.broadcast(encoder), ingested.rows(workers))
         self._handles = parcels.mapPartitionsWithIndex(self._files.fill).persist(StorageLevel.MEMORY_AND_DISK)
         self._executors: set[str] = set()
         self.rows: dict[str, np.ndarray] = {}  # For each split, the rows by worker and class.
@@ -146,15 +151,17 @@ class Shards:
         combine = partial(_combined, merge)
 
         def run(source: RDD[Any], workers: list[int]) -> _Outcome[R]:
-            expected = {worker: int(self.rows["train"][worker].sum()) for worker in workers}
-            visit = _Visit(self._files, task, empty, expected, has_parcels=source is self._parcels)
-            chosen = source if len(workers) == len(self.rows["train"]) else jvm.only(source, workers)
+            visit = _Visit(self._files, task, empty, workers, has_parcels=source is self._parcels)
+            chosen = source if len(workers) == len(self._files.expected_rows) else jvm.only(source, workers)
             return chosen.mapPartitionsWithIndex(visit).treeAggregate(_Outcome(empty), combine, combine, depth)
 
-        outcome = run(self._handles, np.flatnonzero(sum(rows.sum(axis=1) for rows in self.rows.values())).tolist())
+        outcome = run(self._handles, np.flatnonzero(self._files.expected_rows).tolist())
         if outcome.missed:
             logger.info("Workers %s ran on executors without their shards, and will fill them", sorted(outcome.missed))
-            outcome = combine(outcome, run(self._parcels, sorted(outcome.missed)))
+            again = run(self._parcels, sorted(outcome.missed))
+            if again.missed:
+                raise TrainingError("A shard's files vanished as it was filled. Check what cleans spark.local.dir.")
+            outcome = combine(outcome, again)
         self._executors |= outcome.executors
         return outcome.value
 

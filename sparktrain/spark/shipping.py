@@ -142,4 +142,4 @@ def _probe(context: SparkContext, pickles: Mapping[str, bytes]) -> tuple[str, st
             return [(name, missing, f"{type(error).__name__}: {error}", sys.executable)]
         return []
 
-    return next(iter(context.parallelize([], 1).mapPartitions(load).collect()), None)
+    return next(iter(context.parallelize([], context.defaultParallelism).mapPartitions(load).collect()), None)

@@ -30,18 +30,18 @@ def averaging_frequency(workers: int, steps_per_epoch: int, epochs: int) -> int:
     return math.ceil(steps_per_epoch / math.ceil(rounds / epochs))
 
 
-def optimizer(model: Model, steps_per_epoch: int, epochs: int, *, is_sparse: bool) -> Optimizer:
+def optimizer(model: Model, rows: int, steps: int, epochs: int, *, is_sparse: bool) -> Optimizer:
     """Adam, warmed up and then decayed to zero. A shorter fit has as far to go, and so takes larger steps.
 
-    A network that sees its rows many times would memorize them, so its weights decay: in all by ``exp(-epochs / 5)``,
-    and at most by ``exp(-3)``. Sparse rows go without, because decay would make each step visit every weight.
+    A network that sees few rows many times would memorize them, so its weights decay, by at most ``exp(-4)`` over the
+    whole fit. Sparse rows go without, because decay would make each step visit every weight.
     """
-    steps = steps_per_epoch * epochs
-    peak = _two_digits((1.0 if model.is_linear else 0.12) / math.sqrt(steps))
+    peak = _two_digits((1.0 if model.is_linear else 0.2) / math.sqrt(steps))
     schedule = WarmUp(LinearDecay(peak))
     if model.is_linear or is_sparse:
         return Adam(learning_rate=schedule)
-    return AdamW(learning_rate=schedule, weight_decay=_two_digits(min(epochs / 5, 3) / (peak * steps / 2)))
+    decay = min(epochs * 600 / rows, 4)
+    return AdamW(learning_rate=schedule, weight_decay=_two_digits(decay / (peak * steps / 2)))
 
 
 def _two_digits(value: float) -> float:

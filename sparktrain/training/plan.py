@@ -78,13 +78,15 @@ def make_plan(
     steps = math.ceil(rows / (workers * batch_size))
     epochs = auto.epochs(model, steps) if epochs == "auto" else epochs
     frequency, optimizer, outer = options.averaging_frequency, options.optimizer, options.outer_optimizer
+    if optimizer == "auto":
+        optimizer = auto.optimizer(model, rows, steps * epochs, epochs, is_sparse=is_sparse)
     return Plan(
         rows=rows,
         epochs=epochs,
         batch_size=batch_size,
         steps_per_epoch=steps,
         averaging_frequency=auto.averaging_frequency(workers, steps, epochs) if frequency == "auto" else frequency,
-        optimizer=auto.optimizer(model, steps, epochs, is_sparse=is_sparse) if optimizer == "auto" else optimizer,
+        optimizer=optimizer,
         outer_optimizer=SGD(learning_rate=1.0) if outer == "auto" else outer,
         average_optimizer_state=options.average_optimizer_state,
         shuffle_limit=options.shuffle_limit,
