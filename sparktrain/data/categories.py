@@ -61,13 +61,15 @@ class CategoryFeature(Feature):
     def accepts(self, kind: pa.DataType) -> bool:
         return not pa.types.is_nested(kind) and is_text(kind) == self.holds_text
 
-    def read(self, array: pa.Array) -> pa.Array:
+    def read(self, array: pa.Array) -> pa.DictionaryArray:
+        """Codes into the batch's own distinct values, which are far cheaper than strings to deal and to shuffle."""
         if pa.types.is_integer(array.type):
-            return array.cast(pa.int64())  # So that a code too large for the training column's type is just unseen.
-        return comparable(array)
+            array = array.cast(pa.int64())  # So that a code too large for the training column's type is just unseen.
+        return pc.dictionary_encode(comparable(array), null_encoding="encode")
 
-    def summarize(self, values: pa.Array) -> Counts:
-        return self._within_limit(Counts.of(values))
+    def summarize(self, values: pa.DictionaryArray) -> Counts:
+        rows = np.bincount(values.indices, minlength=len(values.dictionary))
+        return self._within_limit(Counts.of(values.dictionary.filter(rows > 0), rows[rows > 0], rows[rows > 0]))
 
     def merge(self, one: Counts, other: Counts) -> Counts:
         return self._within_limit(one.merge(other))
@@ -86,13 +88,13 @@ class CategoryFeature(Feature):
         is_id = rows >= FEWEST_ROWS_OF_AN_ID and len(summary) >= 0.95 * rows
         return replace(self, categories=summary.values, missing=missing, looks_like_id=is_id), None
 
-    def entries(self, values: pa.Array) -> sparse.coo_array:
+    def entries(self, values: pa.DictionaryArray) -> sparse.coo_array:
         assert self.categories is not None
         try:
-            values = comparable(values, self.categories.type)
+            distinct = comparable(values.dictionary, self.categories.type)
         except pa.ArrowException:
-            raise self._wrong_type(values.type) from None
-        return one_hot(pc.index_in(values, self.categories).fill_null(-1).to_numpy(), self.width)
+            raise self._wrong_type(values.dictionary.type) from None
+        return one_hot(pc.index_in(distinct, self.categories).fill_null(-1).to_numpy()[values.indices], self.width)
 
     @property
     def width(self) -> int:

@@ -36,6 +36,8 @@ class Block:
 
     def take(self, rows: np.ndarray) -> Block:
         def taken(values: Any) -> Any:
+            if isinstance(values, pa.DictionaryArray) and len(values.dictionary) > len(rows):
+                return values.dictionary.take(values.indices.take(rows)).dictionary_encode("encode")
             return values.take(rows) if isinstance(values, pa.Array) else values[rows]
 
         weights = None if self.weights is None else self.weights[rows]

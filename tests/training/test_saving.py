@@ -1,0 +1,78 @@
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from support import ROOT
+
+import sparktrain as st
+from sparktrain.training import saving
+
+FIXTURES = ROOT / "tests/fixtures/format-1"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(FIXTURES / "classifier", tmp_path / "model")
+
+
+@pytest.mark.parametrize("name", ["classifier", "regressor"])
+def test_format_1_opens_whole(name):
+    """The fixtures are never written again. They hold every kind of column, and what they predicted when saved."""
+    model, expected = st.load(FIXTURES / name), json.loads((FIXTURES / "expected.json").read_text())
+    rows = pd.DataFrame(expected["rows"]).astype({"at": "datetime64[us]"})
+    rows["wide"] = [np.eye(300)[index] for index in rows["wide"]]
+    predicted = model.predict_proba(rows) if model.classes else model.predict(rows)
+    np.testing.assert_allclose(predicted, expected[name], rtol=1e-5)
+    assert [each["epoch"] for each in model.history] == [1, 2]
+    assert model.state.updater_state.shape == (2, len(model.flat_parameters))
+    assert model.rounds and model.stats.events and model.config["num_workers"] == 2
+
+
+def edit(folder, old, new):
+    text = (folder / "model.json").read_text()
+    assert old in text
+    (folder / "model.json").write_text(text.replace(old, new))
+
+
+def tensors(folder):
+    return next(folder.glob("*.safetensors"))
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda folder: (folder / "model.json").unlink(), "has no model.json"),
+        (lambda folder: (folder / "model.json").write_text('{"format": "spa'), "damaged: model.json is not JSON"),
+        (lambda folder: (folder / "model.json").write_text("[]"), "not a sparktrain model"),
+        (lambda folder: edit(folder, '"format_version": 1', '"format_version": 9'), "format version 9.*Upgrade"),
+        (lambda folder: edit(folder, '"MLPClassifier"', '"os.system"'), "no class 'os.system'"),
+        (lambda folder: tensors(folder).unlink(), "is missing"),
+        (lambda folder: tensors(folder).write_bytes(tensors(folder).read_bytes()[:-1] + b"x"), "checksum"),
+    ],
+)
+def test_a_damaged_model_is_refused_with_the_cause(folder, damage, words):
+    damage(folder)
+    with pytest.raises((ValueError, FileNotFoundError), match=words):
+        st.load(folder)
+
+
+def test_overwriting_replaces_the_model_and_nothing_else(folder):
+    (folder / "notes.txt").write_text("mine")
+    st.load(FIXTURES / "regressor").save(folder, overwrite=True)
+    assert st.load(folder).classes is None
+    assert sorted(path.suffix for path in folder.iterdir()) == [".json", ".safetensors", ".txt"]
+
+
+def test_a_failed_save_leaves_the_earlier_model(folder):
+    (folder / f".{saving.MANIFEST}.partial").mkdir()  # The manifest cannot be written, but the tensors can.
+    with pytest.raises(OSError):
+        st.load(FIXTURES / "regressor").save(folder, overwrite=True)
+    assert st.load(folder).classes == ["no", "yes"]
+
+
+def test_strided_arrays_are_saved_by_value(tmp_path):
+    array = np.arange(12.0).reshape(3, 4).T
+    saving.write(tmp_path, {"array": array}, {}, overwrite=False)
+    np.testing.assert_array_equal(saving.read(tmp_path)[0]["array"], array)
