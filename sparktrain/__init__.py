@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from sparktrain.data.dataset import DataSet
+from sparktrain.data.dataset import DataSet, MultiDataSet
 from sparktrain.data.full_batch import FullBatchLoader, LoaderMSEMixin
 from sparktrain.data.loader import Loader
 from sparktrain.data.normalize import Normalizer
@@ -15,6 +15,9 @@ from sparktrain.optim.adaptive import AdaGrad, Adam, AdamW, RMSProp
 from sparktrain.optim.rprop import Rprop
 from sparktrain.optim.schedules import CosineDecay, ExponentialDecay, LinearDecay, StepDecay, WarmUp
 from sparktrain.optim.sgd import SGD
+from sparktrain.parallel.shared_updates import SharedUpdateTrainer
+from sparktrain.parallel.trainer import Trainer
+from sparktrain.parallel.wrapper import ParallelWrapper
 from sparktrain.training.fitted import FittedModel, load
 from sparktrain.training.hooks import TrainingHook
 from sparktrain.training.listeners import ScoreListener, TrainingListener
@@ -46,18 +49,22 @@ __all__ = [
     "LogisticRegression",
     "MLPClassifier",
     "MLPRegressor",
+    "MultiDataSet",
     "Normalizer",
+    "ParallelWrapper",
     "ParameterAveragingTrainingMaster",
     "ParameterAveragingTrainingResult",
     "Persistable",
     "RMSProp",
     "Rprop",
     "ScoreListener",
+    "SharedUpdateTrainer",
     "SparkTrainingStats",
     "StatsStorage",
     "StatsStorageRouter",
     "StepDecay",
     "StorageMetaData",
+    "Trainer",
     "TrainingError",
     "TrainingHook",
     "TrainingListener",

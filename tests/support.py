@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 import sparktrain as st
-from sparktrain.data.schema import ColumnOptions, plan_encoder
+from sparktrain.data.choices import plan_encoder
+from sparktrain.data.schema import ColumnOptions, Needs
 
 ROOT = Path(__file__).parent.parent
 os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
@@ -58,9 +59,8 @@ def fit_encoder(columns, *, is_classifier=True, has_intercept=True, pieces=1, ti
     """An encoder fitted on a dict of columns, whose summary is merged from that many pieces. Also gives the batch."""
     batch = pa.record_batch(columns)
     chosen = ColumnOptions(**{"features": None, "label": "label", **options})
-    encoder = plan_encoder(
-        batch.schema, chosen, is_classifier=is_classifier, has_intercept=has_intercept, time_zone=time_zone
-    )
+    needs = Needs("classification" if is_classifier else "regression", has_intercept)
+    encoder = plan_encoder(batch.schema, chosen, needs, time_zone)
     parts = [batch.take(rows) for rows in np.array_split(np.arange(len(batch)), pieces)]
     summary, *others = (encoder.summarize(encoder.read(part)) for part in parts)
     for other in others:

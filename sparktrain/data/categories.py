@@ -136,10 +136,15 @@ class HashedFeature(Feature):
 
     buckets: int = DEFAULT_HASH_BUCKETS
     holds_text: bool = True
+    holds_lists: bool = False
     used: np.ndarray | None = None
     tokens_in_a_row: float = 1.0
 
     kind = "hashed"
+
+    @property
+    def rank(self) -> int:
+        return int(self.holds_lists)
 
     def accepts(self, kind: pa.DataType) -> bool:
         if vectors.is_list(kind):  # pandas gives no type to lists that are all empty.

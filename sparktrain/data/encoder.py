@@ -1,4 +1,8 @@
-"""The one encoder from raw columns to a ``DataSet``, used alike for training, scoring and serving."""
+"""The one encoder from raw columns to minibatches, used alike for training, scoring and serving.
+
+Its inputs and labels are parts with the same methods: ``read`` checks a batch, ``summarize`` and ``merge`` gather the
+training rows' statistics, ``fit`` gives the finished part, and ``encode`` gives arrays.
+"""
 
 from __future__ import annotations
 
@@ -8,181 +12,169 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from scipy import sparse
 
 from sparktrain.data import vectors
-from sparktrain.data.dataset import DataSet, Matrix
-from sparktrain.data.features import Feature, is_worth_sparse
-from sparktrain.data.labels import ClassLabels, Targets
-from sparktrain.data.limits import MAX_WIDTH
-from sparktrain.data.normalize import Normalizer
-from sparktrain.data.summaries import Counts, Moments
+from sparktrain.data.dataset import DataSet, Matrix, MultiDataSet, Rows
+from sparktrain.data.features import Feature
+from sparktrain.data.inputs import Input
+from sparktrain.data.labels import ClassLabels, Labels
+from sparktrain.data.tensors import Padded
 from sparktrain.errors import DataError
 from sparktrain.plain import storable
 
 ClassWeight = str | Mapping[Any, float] | None
+_SAMPLE_ROWS = 2
 
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """Rows that have been read and checked, but not yet encoded. Each column is an Arrow array or a matrix."""
+    """Rows that have been read and checked, but not yet encoded: what each part's ``read`` gave."""
 
-    features: list[Any]
-    labels: Any
+    rows: int
+    inputs: list[Any]
+    labels: list[Any]
     weights: np.ndarray | None
 
     def __len__(self) -> int:
-        return len(self.labels)
+        return self.rows
 
     def take(self, rows: np.ndarray) -> Block:
         def taken(values: Any) -> Any:
+            if isinstance(values, list):
+                return [taken(each) for each in values]
             if isinstance(values, pa.DictionaryArray) and len(values.dictionary) > len(rows):
                 return values.dictionary.take(values.indices.take(rows)).dictionary_encode("encode")
             return values.take(rows) if isinstance(values, pa.Array) else values[rows]
 
-        weights = None if self.weights is None else self.weights[rows]
-        return Block([taken(values) for values in self.features], taken(self.labels), weights)
+        return Block(
+            len(rows), taken(self.inputs), taken(self.labels), None if self.weights is None else self.weights[rows]
+        )
 
 
 @dataclass(frozen=True, eq=False)
 class Summary:
-    """All that fitting an encoder needs to know of some training rows."""
+    """All that fitting an encoder needs to know of some training rows, and two of them to try a model on."""
 
     rows: int
     weight: float
-    features: list[Any]
-    labels: Any
+    parts: list[Any]
+    sample: Block
 
 
 @storable
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Encoder:
-    """``read`` and ``summarize`` take one pass over the training rows; ``fit`` then gives the encoder that encodes.
+    """With ``input_names`` or ``label_names`` it gives a ``MultiDataSet``. Without, it has one input and one label."""
 
-    Features come in the order of their columns.
-    """
-
-    features: Sequence[Feature]
-    labels: ClassLabels | Targets
-    normalizer: Normalizer
+    inputs: Sequence[Input]
+    labels: Sequence[Labels]
+    input_names: Sequence[str] | None = None
+    label_names: Sequence[str] | None = None
     weight_column: str | None = None
     class_weights: np.ndarray | None = None
     mean_weight: float = 1.0
 
     @property
+    def features(self) -> list[Feature]:
+        return [feature for each in self.inputs for feature in each.features]
+
+    @property
     def feature_columns(self) -> list[str]:
-        return [feature.column for feature in self.features]
+        return list(dict.fromkeys(feature.column for feature in self.features))
+
+    @property
+    def label_columns(self) -> list[str]:
+        return [name for each in self.labels for name in each.columns]
 
     @property
     def columns(self) -> list[str]:
         weight = [] if self.weight_column is None else [self.weight_column]
-        return list(dict.fromkeys([*self.feature_columns, *self.labels.columns, *weight]))
+        return list(dict.fromkeys([*self.feature_columns, *self.label_columns, *weight]))
 
     @property
-    def width(self) -> int:
-        return sum(feature.width for feature in self.features)
+    def is_multi(self) -> bool:
+        return self.input_names is not None or self.label_names is not None
 
     @property
-    def is_sparse(self) -> bool:
-        return is_worth_sparse(self.width, sum(feature.values_in_a_row for feature in self.features))
+    def heads(self) -> dict[str, Labels]:
+        """The labels under their names in a ``MultiDataSet``."""
+        return dict(zip(self.label_names or self.label_columns[:1], self.labels, strict=True))
+
+    @property
+    def class_labels(self) -> ClassLabels | None:
+        """The label, if there is just one and it is a class for each row."""
+        return self.labels[0] if len(self.labels) == 1 and isinstance(self.labels[0], ClassLabels) else None
+
+    @property
+    def _parts(self) -> list[Any]:
+        return [*self.inputs, *self.labels]
 
     def for_columns(self, present: Sequence[str]) -> Encoder:
         """Validation rows are weighted only if they have the weight column too."""
         return self if self.weight_column in present else replace(self, weight_column=None)
 
-    def read_features(self, table: pa.RecordBatch) -> list[Any]:
-        columns = []
-        for feature in self.features:
-            array = table.column(feature.column)
-            if array.null_count == len(array) and not feature.accepts(array.type):
-                array = pa.nulls(len(array))  # pandas calls a column of nothing but gaps a float column.
-            feature.require_type(array.type)
-            columns.append(feature.read(array))
-        return columns
-
     def read(self, table: pa.RecordBatch) -> Block:
         weights = None if self.weight_column is None else _read_weights(self.weight_column, table)
-        return Block(self.read_features(table), self.labels.read(table), weights)
+        inputs, labels = ([part.read(table) for part in parts] for parts in (self.inputs, self.labels))
+        return Block(len(table), inputs, labels, weights)
 
     def summarize(self, block: Block) -> Summary:
-        features = [feature.summarize(values) for feature, values in zip(self.features, block.features, strict=True)]
+        pairs = zip(self._parts, block.inputs + block.labels, strict=True)
+        parts = [part.summarize(values, block.weights) for part, values in pairs]
         weight = len(block) if block.weights is None else float(block.weights.sum())
-        return Summary(len(block), weight, features, self.labels.summarize(block.labels, block.weights))
+        return Summary(len(block), weight, parts, block.take(np.arange(_SAMPLE_ROWS) % len(block)))
 
     def merge(self, one: Summary, other: Summary) -> Summary:
-        features = [
-            feature.merge(a, b) for feature, a, b in zip(self.features, one.features, other.features, strict=True)
-        ]
-        labels = self.labels.merge(one.labels, other.labels)
-        return Summary(one.rows + other.rows, one.weight + other.weight, features, labels)
+        parts = [part.merge(a, b) for part, a, b in zip(self._parts, one.parts, other.parts, strict=True)]
+        return Summary(one.rows + other.rows, one.weight + other.weight, parts, one.sample)
 
     def fit(self, summary: Summary, class_weight: ClassWeight = None) -> Encoder:
-        pairs = [
-            feature.fit(each, summary.rows, self.normalizer)
-            for feature, each in zip(self.features, summary.features, strict=True)
-        ]
-        moments = [each for _, each in pairs if each is not None]
-        labels, class_weights, weight = self.labels.fit(summary.labels), None, summary.weight
-        if class_weight is not None and isinstance(labels, ClassLabels) and isinstance(summary.labels, Counts):
-            class_weights = labels.weights_of_classes(class_weight, summary.labels)
-            weight = float(class_weights @ summary.labels.weights)
+        parts = [part.fit(each) for part, each in zip(self._parts, summary.parts, strict=True)]
+        class_weights, weight = None, summary.weight
+        if class_weight is not None and self.class_labels is not None:
+            class_weights = self.class_labels.weights_of_classes(class_weight, summary.parts[-1])
+            weight = float(class_weights @ summary.parts[-1].weights)
         if not weight > 0:
             source = "class_weight" if summary.weight > 0 else f"Column {self.weight_column!r}"
             raise DataError(f"{source} gives every training row a weight of zero. Give some rows a positive weight.")
-        fitted = replace(
-            self,
-            features=[feature for feature, _ in pairs],
-            labels=labels,
-            normalizer=replace(self.normalizer, state=Moments.side_by_side(moments) if moments else None),
-            class_weights=class_weights,
-            mean_weight=weight / summary.rows,
+        inputs, labels = parts[: len(self.inputs)], parts[len(self.inputs) :]
+        return replace(
+            self, inputs=inputs, labels=labels, class_weights=class_weights, mean_weight=weight / summary.rows
         )
-        if fitted.width > MAX_WIDTH:
-            widest = max(fitted.features, key=lambda feature: feature.width)
-            raise DataError(
-                f"The columns give {fitted.width:,} features, above the limit of {MAX_WIDTH:,}. "
-                f"{widest.column!r} gives {widest.width:,} of them. "
-                "Leave columns out, or hash them into fewer buckets with hash_features=."
-            )
-        return fitted
 
-    def encode_features(self, columns: list[Any]) -> Matrix:
-        pairs = list(zip(self.features, columns, strict=True))
-        numbers = self._normalized([feature.numbers(values) for feature, values in pairs])
-        entries = [feature.entries(values) for feature, values in pairs]
-        pieces = [piece for pair in zip(numbers, entries, strict=True) for piece in pair if piece is not None]
-        if self.is_sparse:
-            return sparse.csr_array(sparse.hstack([sparse.coo_array(piece) for piece in pieces], dtype=np.float32))
-        if len(pieces) == 1 and isinstance(pieces[0], np.ndarray):
-            return pieces[0].astype(np.float32, copy=False)
-        matrix, start = np.zeros((pieces[0].shape[0], self.width), np.float32), 0
-        for piece in pieces:
-            if isinstance(piece, np.ndarray):
-                matrix[:, start : start + piece.shape[1]] = piece
-            else:
-                matrix[piece.row, start + piece.col] = piece.data
-            start += piece.shape[1]
-        return matrix
+    def encode_inputs(self, table: pa.RecordBatch) -> Matrix | MultiDataSet:
+        """What a network's ``forward`` takes."""
+        return self._inputs([part.read(table) for part in self.inputs])
 
-    def _normalized(self, parts: list[np.ndarray | None]) -> list[np.ndarray | None]:
-        """The parts are normalized side by side, because some normalizers work along the row."""
-        present = [part for part in parts if part is not None]
-        if not present:
-            return parts
-        joined = self.normalizer.normalize(np.hstack(present) if len(present) > 1 else present[0])
-        normalized = iter(np.hsplit(joined, np.cumsum([part.shape[1] for part in present[:-1]], dtype=int)))
-        return [None if part is None else next(normalized) for part in parts]
+    def _inputs(self, values: list[Any]) -> Matrix | MultiDataSet:
+        encoded = [part.encode(each) for part, each in zip(self.inputs, values, strict=True)]
+        if not self.is_multi:
+            return encoded[0]
+        features, masks = _named(self.input_names or ["features"], encoded)
+        return MultiDataSet(features, features_masks=masks)
 
-    def encode(self, block: Block, *, for_training: bool) -> DataSet:
+    def encode(self, block: Block, *, for_training: bool) -> Rows:
         """Class weights shape the training loss only. Rows for scoring keep their targets in float64."""
-        labels, weights = self.labels.encode(block.labels), block.weights
-        if for_training and self.class_weights is not None:
-            weights = self.class_weights[labels] * (1 if weights is None else weights)
-        if for_training and weights is not None:
-            weights = (weights / self.mean_weight).astype(np.float32)
-        if for_training and isinstance(self.labels, Targets):
-            labels = labels.astype(np.float32)
-        return DataSet(self.encode_features(block.features), labels, weights)
+        labels = [part.encode(values) for part, values in zip(self.labels, block.labels, strict=True)]
+        weights = block.weights
+        if for_training:
+            if self.class_weights is not None:
+                weights = self.class_weights[labels[0]] * (1 if weights is None else weights)
+            weights = None if weights is None else (weights / self.mean_weight).astype(np.float32)
+            labels = [each.astype(np.float32) if getattr(each, "dtype", None) == "float64" else each for each in labels]
+        inputs = self._inputs(block.inputs)
+        if not isinstance(inputs, MultiDataSet):
+            return DataSet(inputs, labels[0], weights)
+        named, masks = _named(list(self.heads), labels)
+        return replace(inputs, labels=named, labels_masks=masks, weights=weights)
+
+    def count_by_class(self, rows: Rows | None = None) -> np.ndarray:
+        """The rows of each class or, without classes, just one count."""
+        if self.class_labels is None:
+            return np.array([0 if rows is None else len(rows)])
+        labels = np.zeros(0, int) if rows is None else rows.labels
+        codes = next(iter(labels.values())) if isinstance(labels, dict) else labels
+        return np.bincount(codes, minlength=len(self.class_labels.values))
 
     def describe(self) -> list[dict[str, Any]]:
         return [
@@ -196,6 +188,13 @@ class Encoder:
             }
             for feature in self.features
         ]
+
+
+def _named(names: Sequence[str], encoded: list[Any]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The arrays by name, and the masks of those that are padded."""
+    pairs = list(zip(names, encoded, strict=True))
+    arrays = {name: each.values if isinstance(each, Padded) else each for name, each in pairs}
+    return arrays, {name: each.mask for name, each in pairs if isinstance(each, Padded)}
 
 
 def _read_weights(name: str, table: pa.RecordBatch) -> np.ndarray:

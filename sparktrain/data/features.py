@@ -45,6 +45,11 @@ class Feature(ABC):
     def accepts(self, kind: pa.DataType) -> bool:
         """Whether values of that type can be read, which need not be the very type that training had."""
 
+    @property
+    def rank(self) -> int:
+        """How many levels of lists one row's value has."""
+        return 0
+
     def require_type(self, kind: pa.DataType) -> None:
         if not (self.accepts(kind) or pa.types.is_null(kind)):
             raise self._wrong_type(kind)
@@ -182,6 +187,7 @@ class VectorFeature(Feature):
     divisors: np.ndarray | None = None
 
     kind = "vector"
+    rank = 1
 
     def accepts(self, kind: pa.DataType) -> bool:
         return vectors.is_vector(kind)

@@ -13,13 +13,13 @@ from sparktrain import checks
 from sparktrain.data.balance import class_balance
 from sparktrain.data.dataset import DataSet
 from sparktrain.data.labels import ClassLabels
-from sparktrain.data.loader import SPLITS, Loader, Minibatch
+from sparktrain.data.loader import SPLITS, Loader
 from sparktrain.data.normalize import Normalizer, for_targets, normalizer_for
 from sparktrain.data.splitting import HoldOut
 from sparktrain.errors import DataError
 from sparktrain.randomness import generator
 
-Rows = DataSet | tuple[Any, Any]
+Given = DataSet | tuple[Any, Any]
 
 
 class FullBatchLoader(Loader):
@@ -41,9 +41,9 @@ class FullBatchLoader(Loader):
     def __init__(
         self,
         *,
-        train: Rows | None = None,
-        validation: Rows | None = None,
-        test: Rows | None = None,
+        train: Given | None = None,
+        validation: Given | None = None,
+        test: Given | None = None,
         validation_ratio: float | None = None,
         normalization_type: str | Normalizer = "none",
         normalization_parameters: Mapping[str, Any] | None = None,
@@ -159,7 +159,7 @@ class LoaderMSEMixin(FullBatchLoader):
         self.minibatch_targets: np.ndarray | None = None
         super().__init__(**options)
 
-    def serve(self, consumer: Any = None) -> Minibatch:
+    def serve(self, consumer: Any = None) -> DataSet:
         minibatch = super().serve(consumer)
         self.minibatch_targets = minibatch.labels
         return minibatch
@@ -202,7 +202,7 @@ class LoaderMSEMixin(FullBatchLoader):
         return {split: self.target_normalizer.normalize(values).astype(np.float32) for split, values in targets.items()}
 
 
-def _checked(split: str, rows: Rows) -> DataSet:
+def _checked(split: str, rows: Given) -> DataSet:
     rows = rows if isinstance(rows, DataSet) else DataSet(*rows)
     features, labels = _finite(f"{split} features", rows.features), np.asarray(rows.labels)
     if len(features) != len(labels):

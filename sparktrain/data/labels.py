@@ -16,6 +16,7 @@ from sparktrain.data.categories import comparable
 from sparktrain.data.limits import MAX_CLASSES
 from sparktrain.data.normalize import FeaturewiseNormalizer
 from sparktrain.data.summaries import Counts, Moments
+from sparktrain.data.tensors import TensorFeature
 from sparktrain.errors import DataError
 from sparktrain.plain import storable
 
@@ -27,6 +28,18 @@ class ClassLabels:
 
     columns: Sequence[str]
     classes: pa.Array | None = None
+
+    task = "classification"
+
+    @property
+    def values(self) -> list[Any]:
+        assert self.classes is not None
+        return self.classes.to_pylist()
+
+    @property
+    def prediction_type(self) -> pa.DataType:
+        assert self.classes is not None
+        return self.classes.type
 
     def read(self, table: pa.RecordBatch) -> pa.Array:
         array = table.column(self.columns[0])
@@ -43,7 +56,7 @@ class ClassLabels:
         if len(counts) > MAX_CLASSES:
             raise DataError(
                 f"Label column {self.columns[0]!r} has more than {MAX_CLASSES:,} different values, the limit for "
-                "classes. To predict a number, use MLPRegressor or LinearRegression; otherwise merge the rare classes."
+                "classes. To predict a number, use a regression such as MLPRegressor; otherwise merge the rare classes."
             )
         return counts
 
@@ -62,7 +75,7 @@ class ClassLabels:
         except pa.ArrowException:
             codes = pa.nulls(len(values), pa.int32())
         if codes.null_count:
-            known = self.classes.to_pylist()
+            known = self.values
             unknown = [value for value in pc.unique(values.filter(codes.is_null())).to_pylist() if value not in known]
             raise DataError(
                 f"Label column {self.columns[0]!r} has {checks.listing(unknown, 5)}, which "
@@ -73,7 +86,7 @@ class ClassLabels:
 
     def decode(self, outputs: np.ndarray) -> pa.Array:
         assert self.classes is not None
-        return self.classes.take((outputs[:, 0] > 0).astype(np.int8) if outputs.shape[1] == 1 else outputs.argmax(1))
+        return self.classes.take(_best_class(outputs))
 
     def weights_of_classes(self, class_weight: str | Mapping[Any, float] | None, summary: Counts) -> np.ndarray:
         if class_weight is None:
@@ -97,6 +110,12 @@ class Targets:
     columns: Sequence[str]
     normalizer: FeaturewiseNormalizer
     is_scalar: bool = True  # One column of numbers, whose predictions are numbers and not arrays.
+
+    task = "regression"
+
+    @property
+    def prediction_type(self) -> pa.DataType:
+        return pa.float64() if self.is_scalar else pa.list_(pa.float64())
 
     def read(self, table: pa.RecordBatch) -> np.ndarray:
         parts = []
@@ -130,7 +149,56 @@ class Targets:
 
     def decode(self, outputs: np.ndarray) -> pa.Array:
         values = self.normalizer.denormalize(outputs.astype(np.float64))
-        return pa.array(values[:, 0]) if self.is_scalar else vectors.to_lists(values)
+        return vectors.to_lists(values[:, 0] if self.is_scalar else values)
+
+
+@storable
+@dataclass(frozen=True, kw_only=True, eq=False)
+class TensorLabels:
+    """An array for each row, as it is: class indices, flags or real values. Unequal lengths are padded and masked."""
+
+    tensor: TensorFeature
+    task: str
+
+    @property
+    def columns(self) -> list[str]:
+        return [self.tensor.column]
+
+    @property
+    def prediction_type(self) -> pa.DataType:
+        kind = pa.float64() if self.task == "regression" else pa.int64()
+        for _ in range(self.tensor.depth):
+            kind = pa.list_(kind)
+        return kind
+
+    def read(self, table: pa.RecordBatch) -> Any:
+        array = table.column(self.tensor.column)
+        self.tensor.require_type(array.type)
+        return self.tensor.read(array)
+
+    def summarize(self, values: Any, weights: np.ndarray | None = None) -> Any:
+        return self.tensor.summarize(values)
+
+    def merge(self, one: Any, other: Any) -> Any:
+        return self.tensor.merge(one, other)
+
+    def fit(self, summary: Any) -> TensorLabels:
+        return replace(self, tensor=self.tensor.fit(summary, 0)[0])
+
+    def encode(self, values: Any) -> Any:
+        return self.tensor.tensor(values)
+
+    def decode(self, outputs: np.ndarray) -> pa.Array:
+        shape = (outputs.shape[1], *self.tensor.shape[1:]) if self.tensor.is_ragged else self.tensor.shape
+        each = outputs.reshape(len(outputs), *shape, -1)  # The last axis has the classes, or just one value.
+        return vectors.to_lists(each[..., 0].astype(np.float64) if self.task == "regression" else _best_class(each))
+
+
+Labels = ClassLabels | Targets | TensorLabels
+
+
+def _best_class(outputs: np.ndarray) -> np.ndarray:
+    return (outputs[..., 0] > 0).astype(np.int64) if outputs.shape[-1] == 1 else outputs.argmax(axis=-1)
 
 
 def not_numeric(name: str, kind: pa.DataType) -> DataError:

@@ -5,16 +5,14 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from sparktrain import checks
-from sparktrain.data.dataset import DataSet
+from sparktrain.data.dataset import DataSet, Position, Rows
 from sparktrain.data.order import ShuffledOrder
-from sparktrain.data.shard import Shard
 from sparktrain.errors import TrainingError
 from sparktrain.randomness import MAX_SEED
 
@@ -22,22 +20,6 @@ SPLITS = ("test", "validation", "train")
 ALWAYS_SHUFFLE = 2**32 - 1
 _SERVING_ORDER = ("train", "validation", "test")  # Validation follows training, so that it judges this epoch's model.
 _VALUES_IN_A_FETCH = 2**16  # Narrow rows are gathered several minibatches at once, while they still fit in the cache.
-
-
-class Position(NamedTuple):
-    """Names a minibatch, which is the same whenever and to whomever it is served."""
-
-    epoch: int
-    split: str
-    step: int
-
-
-@dataclass(eq=False, kw_only=True)
-class Minibatch(DataSet):
-    """A served minibatch, with its position and its rows' indices in their split."""
-
-    position: Position
-    indices: np.ndarray
 
 
 def rows_in_a_pass(rows: int, train_ratio: float) -> int:
@@ -101,7 +83,7 @@ class Loader(ABC):
         """The rows in the test, validation and training splits."""
 
     @abstractmethod
-    def fetch(self, split: str, indices: np.ndarray) -> DataSet:
+    def fetch(self, split: str, indices: np.ndarray) -> Rows:
         """A copy of those rows of the split."""
 
     def rows(self, split: str) -> int:
@@ -112,8 +94,10 @@ class Loader(ABC):
     def steps(self, split: str) -> int:
         return self._steps if split == "train" and self._steps else -(-self.rows(split) // self.batch_size)
 
-    def minibatches(self, split: str, epoch: int = 0, start: int = 0, stop: int | None = None) -> Iterator[Minibatch]:
-        """The minibatches of those steps, but for any that has no rows."""
+    def minibatches(
+        self, split: str, epoch: int = 0, start: int = 0, stop: int | None = None, *, empty: bool = False
+    ) -> Iterator[Any]:
+        """The minibatches of those steps. One that has no rows is left out, unless ``empty``."""
         stop = self.steps(split) if stop is None else min(stop, self.steps(split))
         rows, together = self.rows(split), 1
         while start < stop:
@@ -123,18 +107,19 @@ class Loader(ABC):
             else:
                 edges = [min(step * self.batch_size, rows) for step in steps]
             start = steps[-1]
-            if edges[0] == edges[-1]:
+            if edges[0] == edges[-1] and not empty:
                 continue
             indices = self._indices(split, epoch, edges[0], edges[-1])
             fetched = self.fetch(split, indices)
             for step, (first, end) in zip(steps, pairwise(edges), strict=False):
-                if first < end:
+                if first < end or empty:
                     cut = slice(first - edges[0], end - edges[0])
-                    part = fetched if end - first == len(indices) else fetched[cut]
-                    position = Position(epoch, split, step)
-                    yield Minibatch(part.features, part.labels, part.weights, position=position, indices=indices[cut])
-            if isinstance(fetched.features, np.ndarray):  # Slicing sparse rows costs as much as fetching them.
-                together = max(1, (len(steps) - 1) * _VALUES_IN_A_FETCH // max(fetched.features.size, 1))
+                    part = fetched if len(edges) == 2 else fetched[cut]
+                    part.position, part.indices = Position(epoch, split, step), indices[cut]
+                    yield part
+            # Slicing sparse rows costs as much as fetching them, and named tensors are padded for each minibatch.
+            if isinstance(fetched, DataSet) and isinstance(fetched.features, np.ndarray):
+                together = max(1, (len(steps) - 1) * _VALUES_IN_A_FETCH // max(fetched.features.size, 64))
 
     def _indices(self, split: str, epoch: int, start: int, stop: int) -> np.ndarray:
         shuffle = min(epoch + 1, self.shuffle_limit)
@@ -145,7 +130,7 @@ class Loader(ABC):
             self._order = shuffle, ShuffledOrder(rows, seed=self.seed, shuffle=shuffle, worker=self._worker)
         return self._order[1].between(start, stop)
 
-    def serve(self, consumer: Hashable | None = None) -> Minibatch:
+    def serve(self, consumer: Hashable | None = None) -> Any:
         """The next minibatch, failed ones first. One served to a named consumer is pending until it is acknowledged."""
         minibatch = None
         while minibatch is None:
@@ -161,7 +146,7 @@ class Loader(ABC):
             self._pending.setdefault(consumer, []).append(position)
         return minibatch
 
-    def __iter__(self) -> Iterator[Minibatch]:
+    def __iter__(self) -> Iterator[Any]:
         """Serve the rest of the current pass over all splits."""
         epoch = self._position(self._issued).epoch
         while self.failed_minibatches or self._position(self._issued).epoch == epoch:
@@ -236,7 +221,7 @@ class Loader(ABC):
 class ShardLoader(Loader):
     """A worker's loader, over the mapped files of its shard."""
 
-    def __init__(self, shards: Mapping[str, Shard], **options: Any) -> None:
+    def __init__(self, shards: Mapping[str, Any], **options: Any) -> None:
         super().__init__(**options)
         self._shards = shards
 
@@ -245,5 +230,5 @@ class ShardLoader(Loader):
         test, validation, train = (len(self._shards.get(split, ())) for split in SPLITS)
         return test, validation, train
 
-    def fetch(self, split: str, indices: np.ndarray) -> DataSet:
+    def fetch(self, split: str, indices: np.ndarray) -> Rows:
         return self._shards[split][indices]

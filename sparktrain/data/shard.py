@@ -3,51 +3,62 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from sparktrain.data.dataset import DataSet
-from sparktrain.data.order import ranges
+from sparktrain.data.dataset import Key, Rows, from_arrays, to_arrays
+from sparktrain.data.tensors import Sequences
 
 
 class ShardWriter:
-    """Takes blocks in any order. The shard serves their rows in the order of the blocks' keys."""
+    """Takes blocks in any order. The shard serves their rows in the order of the blocks' keys.
+
+    Sparse and padded arrays are stored as their values, with each row's offset into them.
+    """
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir()
         self._folder = folder
         self._blocks: list[tuple[tuple[int, ...], int, int]] = []  # Key, first row in the files, rows.
-        self._layout: dict[str, tuple[str, tuple[int, ...]]] = {}
-        self._width = self._stored_values = self.rows = 0
+        self._files: dict[str, tuple[str, tuple[int, ...]]] = {}
+        self._lengths: dict[str, int] = {}
+        self._arrays: list[tuple[Key, int]] = []  # Each array's key and, if it is sparse, its width.
+        self.rows = 0
 
-    def add(self, key: tuple[int, ...], block: DataSet) -> None:
-        for name, array in self._arrays(block):
-            self._layout[name] = array.dtype.str, array.shape[1:]
-            with open(self._folder / name, "ab") as file:
-                file.write(np.ascontiguousarray(array).data)
+    def add(self, key: tuple[int, ...], block: Rows) -> None:
+        arrays = to_arrays(block)
+        stored = {key: array for key, array in arrays.items() if not key[0].endswith("_masks")}
+        self._arrays = [(key, array.shape[1] if sparse.issparse(array) else 0) for key, array in stored.items()]
+        for index, ((attribute, name), array) in enumerate(stored.items()):
+            mask = arrays.get((f"{attribute}_masks", name))
+            if sparse.issparse(array):
+                self._append(f"{index}.indices", array.indices.astype(np.int32, copy=False))
+                self._append_sequences(index, Sequences(array.data, array.indptr.astype(np.int64)))
+            elif mask is not None:
+                self._append_sequences(index, Sequences.of(array[mask], mask.sum(axis=1)))
+            else:
+                self._append(f"{index}.values", array)
         self._blocks.append((key, self.rows, len(block)))
-        self._width = block.features.shape[1]
         self.rows += len(block)
 
-    def _arrays(self, block: DataSet) -> Iterator[tuple[str, np.ndarray]]:
-        yield "labels", block.labels
-        if block.weights is not None:
-            yield "weights", block.weights
-        if isinstance(block.features, np.ndarray):
-            yield "features", block.features
-            return
-        offsets = block.features.indptr.astype(np.int64) + self._stored_values
-        self._stored_values = int(offsets[-1])
-        yield "offsets", offsets[1:] if self.rows else offsets
-        yield "indices", block.features.indices.astype(np.int32, copy=False)
-        yield "values", block.features.data
+    def _append_sequences(self, index: int, sequences: Sequences) -> None:
+        offsets = sequences.offsets + self._lengths.get(f"{index}.values", 0)
+        self._append(f"{index}.offsets", offsets[1:] if self.rows else offsets)
+        self._append(f"{index}.values", sequences.values)
+
+    def _append(self, name: str, array: np.ndarray) -> None:
+        self._files[name] = array.dtype.str, array.shape[1:]
+        self._lengths[name] = self._lengths.get(name, 0) + len(array)
+        with open(self._folder / name, "ab") as file:
+            file.write(np.ascontiguousarray(array).ravel().data)
 
     def close(self) -> None:
         np.save(self._folder / "blocks.npy", np.array([entry[1:] for entry in sorted(self._blocks)], np.int64))
-        (self._folder / "layout.json").write_text(json.dumps({"width": self._width, "arrays": self._layout}))
+        files = {name: (dtype, (self._lengths[name], *shape)) for name, (dtype, shape) in self._files.items()}
+        (self._folder / "layout.json").write_text(json.dumps({"arrays": self._arrays, "files": files}))
 
 
 class Shard:
@@ -55,8 +66,8 @@ class Shard:
 
     def __init__(self, folder: Path) -> None:
         layout = json.loads((folder / "layout.json").read_text())
-        self.width: int = layout["width"]
-        self._arrays = {name: _mapped(folder / name, *form) for name, form in layout["arrays"].items()}
+        self._arrays = layout["arrays"]
+        self._files = {name: _mapped(folder / name, *form) for name, form in layout["files"].items()}
         firsts, counts = np.load(folder / "blocks.npy").reshape(-1, 2).T
         self._ends = np.cumsum(counts)
         self._shifts = firsts - (self._ends - counts)
@@ -64,21 +75,30 @@ class Shard:
     def __len__(self) -> int:
         return int(self._ends[-1]) if len(self._ends) else 0
 
-    def __getitem__(self, rows: np.ndarray) -> DataSet:
+    @property
+    def dense_bytes(self) -> int | None:
+        """The size of all rows; ``None`` if any array is sparse or of unequal lengths."""
+        is_dense = len(self._files) == len(self._arrays)
+        return sum(array.nbytes for array in self._files.values()) if is_dense else None
+
+    def __getitem__(self, rows: np.ndarray) -> Rows:
         """A copy of the rows."""
         rows = rows + self._shifts[np.searchsorted(self._ends, rows, side="right")]
-        arrays = self._arrays
-        if "features" in arrays:
-            features = arrays["features"].take(rows, axis=0)
-        else:
-            starts = arrays["offsets"][rows]
-            lengths = arrays["offsets"][rows + 1] - starts
-            places, offsets = ranges(starts, lengths), np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
-            parts = arrays["values"][places], arrays["indices"][places], offsets
-            features = sparse.csr_array(parts, shape=(len(rows), self.width))
-        return DataSet(features, arrays["labels"][rows], arrays["weights"][rows] if "weights" in arrays else None)
+        arrays: dict[Key, Any] = {}
+        for index, ((attribute, name), width) in enumerate(self._arrays):
+            values, offsets = self._files[f"{index}.values"], self._files.get(f"{index}.offsets")
+            if offsets is None:
+                arrays[attribute, name] = values.take(rows, axis=0)
+                continue
+            taken = Sequences(values, offsets)[rows]
+            if width:
+                indices = Sequences(self._files[f"{index}.indices"], offsets)[rows].values
+                parts = taken.values, indices, taken.offsets.astype(np.int32)
+                arrays[attribute, name] = sparse.csr_array(parts, shape=(len(rows), width))
+            else:
+                arrays[attribute, name], arrays[f"{attribute}_masks", name] = taken.padded()
+        return from_arrays(arrays)
 
 
-def _mapped(path: Path, dtype: str, row_shape: list[int]) -> np.ndarray:
-    flat = np.memmap(path, dtype, "r") if path.stat().st_size else np.zeros(0, dtype)
-    return np.asarray(flat).reshape(-1, *row_shape)
+def _mapped(path: Path, dtype: str, shape: list[int]) -> np.ndarray:
+    return np.asarray(np.memmap(path, dtype, "r", shape=tuple(shape))) if all(shape) else np.zeros(shape, dtype)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,27 +16,54 @@ from sparktrain.data.features import VectorFeature
 from sparktrain.data.schema import require_columns
 from sparktrain.errors import DataError
 
-_ROWS_IN_A_BATCH = 8192
-
 
 def is_spark_frame(data: Any) -> bool:
     return hasattr(type(data), "mapInArrow")
 
 
-def local_batches(data: Any, encoder: Encoder, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+def local_batches(data: Any, encoder: Encoder, columns: Sequence[str]) -> list[pa.RecordBatch]:
     """The named columns of ``data``. Without names, as in a matrix, it holds the encoder's feature columns in order."""
     given = _by_name(data, encoder)
     require_columns(_column_names(given), columns, "The model's column", "the input")
-    arrays = {name: _to_arrow(name, given[name]) for name in columns}
-    if len(lengths := {len(array) for array in arrays.values()}) > 1:
-        raise DataError(
-            f"The input's columns have different lengths: {sorted(lengths)}. Give each a value in every row."
+    return [batch for batch in _table(given, columns).to_batches() if len(batch)]
+
+
+def local_table(name: str, data: Any, columns: Iterable[str] | None = None) -> pa.Table:
+    """A table to train on, with just those of ``columns`` that it has. A pair of arrays is "features" and "label"."""
+    if is_spark_frame(data):
+        raise TypeError(f"{name} is a Spark DataFrame. Train on it with ParameterAveragingTrainingMaster.")
+    if isinstance(data, tuple) and len(data) == 2:
+        features, label = data
+        if hasattr(features, "columns"):
+            require_columns([*_column_names(features), "label"], ["label"], "The label column", name)
+            data = {**{str(key): features[key] for key in _keys(features)}, "label": label}
+        else:
+            data = {"features": features, "label": label}
+    if not (isinstance(data, Mapping) or hasattr(data, "columns")):
+        raise TypeError(
+            f"{name} must be a pandas or Arrow table, a dict of arrays, or a pair of features and labels, "
+            f"but it is {type(data).__name__}."
         )
-    return (batch for batch in pa.table(arrays).to_batches(_ROWS_IN_A_BATCH) if len(batch))
+    names = _column_names(data)
+    wanted = names if columns is None or not set(columns) <= set(names) else list(dict.fromkeys(columns))
+    require_columns(names, wanted, "The column", name)
+    return _table(data, wanted)
+
+
+def _table(given: Any, columns: Sequence[str]) -> pa.Table:
+    keys = {str(key): key for key in _keys(given)}  # pandas' may be numbers.
+    arrays = {name: _to_arrow(name, given[keys[name]]) for name in columns}
+    if len(lengths := {len(array) for array in arrays.values()}) > 1:
+        raise DataError(f"The input's columns have different lengths: {sorted(lengths)}. Give each one for every row.")
+    return pa.table(arrays)
+
+
+def _keys(table: Any) -> list[Any]:
+    return list(table.column_names if isinstance(table, pa.Table | pa.RecordBatch) else table.keys())
 
 
 def _column_names(table: Any) -> list[str]:
-    return list(map(str, table.column_names if hasattr(table, "column_names") else table.keys()))
+    return list(map(str, _keys(table)))
 
 
 def _by_name(data: Any, encoder: Encoder) -> Any:
@@ -59,35 +87,32 @@ def _by_name(data: Any, encoder: Encoder) -> Any:
 
 
 def _is_one_row(data: Mapping[str, Any], encoder: Encoder) -> bool:
-    for feature in encoder.features:
-        value = data.get(feature.column)
-        if isinstance(feature, VectorFeature) and value is not None and not sparse.issparse(value):
-            if hasattr(value, "toArray") or (np.size(value[:1]) == 1 and np.isscalar(next(iter(value)))):
-                return True
-        elif feature.column in data and (isinstance(value, str) or not hasattr(value, "__len__")):
-            return not sparse.issparse(value)
-    return False
+    return any(_depth(data[each.column]) <= each.rank for each in encoder.features if each.column in data)
+
+
+def _depth(value: Any) -> float:
+    """How many levels of lists the value has, going by its first items."""
+    if hasattr(value, "toArray"):  # A Spark Vector.
+        return 1
+    if sparse.issparse(value) or isinstance(value, pa.Array | pa.ChunkedArray):
+        return math.inf
+    if isinstance(value, str | bytes) or not hasattr(value, "__len__"):
+        return 0
+    return 1 + _depth(next(iter(value))) if len(value) else math.inf
 
 
 def _split_matrix(data: Any, encoder: Encoder) -> dict[str, Any]:
     features = encoder.features
-    if hasattr(data, "toArray"):  # One Spark Vector.
-        data = [data]
+    if not (hasattr(data, "__len__") or sparse.issparse(data)) or isinstance(data, str):
+        raise TypeError(f"The input must be a pandas or Arrow table, an array, or rows, but it is {data!r:.80}.")
+    if len(features) == 1 and (features[0].rank or _depth(data) == 1 or isinstance(data, pa.Array | pa.ChunkedArray)):
+        return {features[0].column: [data] if _depth(data) <= features[0].rank else data}
     if sparse.issparse(data):
         matrix = sparse.csr_array(data)
+    elif not len(data):
+        return {feature.column: [] for feature in features}
     else:
-        if not hasattr(data, "__len__") or isinstance(data, str):
-            raise TypeError(f"The input must be a pandas or Arrow table, an array, or rows, but it is {data!r:.80}.")
-        first = next(iter(data), None)
-        is_flat = not hasattr(first, "__len__") or isinstance(first, str)
-        is_column = is_flat != isinstance(features[0], VectorFeature) or isinstance(data, pa.Array | pa.ChunkedArray)
-        if len(features) == 1 and is_column:
-            return {features[0].column: data}
-        if not len(data):
-            return {feature.column: [] for feature in features}
         matrix = np.atleast_2d(data if isinstance(data, np.ndarray) else np.array(data, dtype=object))
-    if len(features) == 1 and isinstance(features[0], VectorFeature):
-        return {features[0].column: matrix}
 
     widths = [feature.width if isinstance(feature, VectorFeature) else 1 for feature in features]
     if matrix.shape[1:] != (sum(widths),):
@@ -112,15 +137,24 @@ def _to_arrow(name: str, values: Any) -> pa.Array:
         parts += [pa.ListArray.from_arrays(offsets, each) for each in (rows.indices, rows.data)]
         return pa.StructArray.from_arrays(parts, [field.name for field in vectors.VECTOR])
     try:
-        if isinstance(values, np.ndarray) and values.ndim > 1:
-            flat = pa.array(values.ravel().tolist() if values.dtype == object else values.ravel())
-            return pa.FixedSizeListArray.from_arrays(flat, int(np.prod(values.shape[1:])))
-        if not isinstance(values, pa.Array | pa.ChunkedArray):
-            if hasattr(next((value for value in values if value is not None), None), "toArray"):
+        if isinstance(values, pa.ChunkedArray):
+            values = values.combine_chunks()
+        if isinstance(values, pa.FixedShapeTensorArray):
+            values = values.to_numpy_ndarray()
+        if hasattr(values, "__array__") and getattr(values, "ndim", 1) > 1:
+            return vectors.to_lists(np.asarray(values))
+        if not isinstance(values, pa.Array):
+            first = next((value for value in values if value is not None), None)
+            if hasattr(first, "toArray"):
                 return pa.array([_vector_struct(value) for value in values], vectors.VECTOR)
+            if isinstance(first, np.ndarray) and first.ndim > 1:  # Arrow takes only flat arrays as cells.
+                lengths = [0, *map(len, values)]
+                return pa.ListArray.from_arrays(np.cumsum(lengths), vectors.to_lists(np.concatenate(list(values))))
             values = pa.array(values, from_pandas=True)
-    except pa.ArrowException as error:
-        raise DataError(f"Column {name!r} mixes values of different types ({error}). Give it one type.") from None
+    except (pa.ArrowException, TypeError, ValueError) as error:
+        raise DataError(
+            f"Column {name!r} mixes values of different types or shapes ({error}). Give it one of each."
+        ) from None
     array = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
     if isinstance(array, pa.ExtensionArray):
         array = array.storage

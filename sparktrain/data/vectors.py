@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -40,8 +42,25 @@ def to_float64(array: pa.Array) -> np.ndarray:
     return array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
 
 
-def to_lists(matrix: np.ndarray) -> pa.ListArray:
-    return pa.ListArray.from_arrays(np.arange(len(matrix) + 1, dtype=np.int32) * matrix.shape[1], matrix.ravel())
+def to_lists(array: np.ndarray) -> pa.Array:
+    """An Arrow column with a level of lists for each axis after the first."""
+    column = pa.array(array.ravel().tolist() if array.dtype == object else array.ravel())
+    for axis in range(array.ndim - 1, 0, -1):
+        offsets = np.arange(math.prod(array.shape[:axis]) + 1) * array.shape[axis]
+        column = pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), column)
+    return column
+
+
+def from_lists(column: pa.Array) -> np.ndarray:
+    """The inverse of ``to_lists``. Lists of unequal length give an array of objects."""
+    shape, inner = [len(column)], column
+    while is_list(inner.type):
+        lengths = pc.list_value_length(inner).to_numpy()
+        if len(lengths) and lengths.min() != lengths.max():
+            return column.to_numpy(zero_copy_only=False)
+        shape.append(lengths.max(initial=0))
+        inner = inner.flatten()
+    return inner.to_numpy(zero_copy_only=False, writable=True).reshape(shape)
 
 
 def read_vectors(name: str, array: pa.Array, width: int | None = None, dtype: type = np.float32) -> Matrix:
@@ -84,7 +103,7 @@ def _read_lists(name: str, array: pa.Array, width: int | None, dtype: type) -> n
         array = array.flatten()
     if width is not None and len(array) != rows * width:
         raise wrong_width(name, len(array) // rows, width)
-    return _finite(name, array, dtype).reshape(rows, len(array) // rows)
+    return finite_values(name, array, dtype).reshape(rows, len(array) // rows)
 
 
 def _read_mixed(name: str, array: pa.StructArray, width: int | None, dtype: type) -> sparse.csr_array:
@@ -106,14 +125,14 @@ def _read_mixed(name: str, array: pa.StructArray, width: int | None, dtype: type
     if not is_sparse.all():
         given, indices = indices, np.arange(indptr[-1], dtype=np.int32) - np.repeat(indptr[:-1], lengths)
         indices[np.repeat(is_sparse, lengths)] = given
-    values = _finite(name, array.field("values").flatten(), dtype)
+    values = finite_values(name, array.field("values").flatten(), dtype)
     matrix = sparse.csr_array((values, indices, indptr), shape=(len(array), width), copy=True)
     matrix.sum_duplicates()
     matrix.eliminate_zeros()
     return matrix
 
 
-def _finite(name: str, array: pa.Array, dtype: type) -> np.ndarray:
+def finite_values(name: str, array: pa.Array, dtype: type) -> np.ndarray:
     if not is_number(array.type):
         raise DataError(f"Column {name!r} must hold vectors of numbers, but they hold {array.type}. Cast them.")
     if array.null_count:

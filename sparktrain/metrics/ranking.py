@@ -43,7 +43,7 @@ class ScoreHistogram:
         bins = bins[order]
         while np.count_nonzero(np.diff(bins)) >= MOST_BINS:
             bins, dropped = bins >> 1, dropped + 1
-        starts = np.flatnonzero(np.diff(bins, prepend=bins[0] - 1))
+        starts = np.flatnonzero(np.diff(bins, prepend=bins[:1] - 1))
         sums = (np.add.reduceat(side[order], starts) for side in (negative, positive))
         return cls(bins[starts], next(sums), next(sums), dropped)
 

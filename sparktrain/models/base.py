@@ -5,28 +5,31 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from types import MappingProxyType
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from sparktrain.data.dataset import DataSet, Matrix
+from sparktrain.data.dataset import Matrix, MultiDataSet, Rows
+from sparktrain.data.schema import Needs
+from sparktrain.data.shard import Shard
 from sparktrain.models.losses import Loss, cross_entropy, squared_error
-from sparktrain.optim.base import SparseGradient
+from sparktrain.optim.base import Optimizer, Updater
 
-Task = Literal["classification", "regression"]
 Shapes = Mapping[str, tuple[int, ...]]
+Outputs = Any  # An array with a row for each example or, for named labels, a dict of them.
 
 
 @dataclass(frozen=True, eq=False)
 class Signature:
-    """What the data decides about a network."""
+    """What the data decides about a network. Labels that are arrays have neither classes nor units."""
 
     inputs: int
     classes: int = 0
     target_units: np.ndarray | None = None  # For regression: the size of one normalized unit of each target.
+    heads: Mapping[str, Signature] | None = None  # For named labels.
 
     @property
     def outputs(self) -> int:
@@ -39,24 +42,25 @@ class Signature:
         return cross_entropy if self.target_units is None else partial(squared_error, units=self.target_units)
 
 
+class Values(NamedTuple):
+    """All that training changes in a network, in NumPy."""
+
+    parameters: np.ndarray
+    buffers: np.ndarray  # float32 that is averaged but not trained.
+    counters: np.ndarray  # int64, of which the workers' largest value is kept.
+
+
 class Network(ABC):
     """A live model, as hooks and listeners see it.
 
     Attributes:
         named_parameters: Writable views of ``flat_parameters``, by name.
-        buffers: float32 state that is averaged but not trained.
-        counters: int64 state; the workers' largest value is kept.
         random: A generator that derives from the seed, the round and the worker, for noise that a retry repeats.
     """
 
+    named_parameters: Mapping[str, Any]
     random: np.random.Generator
-
-    def __init__(self, shapes: Shapes, loss: Loss, dtype: type = np.float32) -> None:
-        self.loss = loss
-        self._flat: np.ndarray = np.zeros(sum(map(math.prod, shapes.values())), dtype)
-        self.named_parameters = MappingProxyType(named_views(self._flat, shapes))
-        self.buffers = np.zeros(0, np.float32)
-        self.counters = np.zeros(0, np.int64)
+    _flat: np.ndarray
 
     @property
     def flat_parameters(self) -> np.ndarray:
@@ -65,40 +69,88 @@ class Network(ABC):
 
     @flat_parameters.setter
     def flat_parameters(self, values: np.ndarray) -> None:
+        self._assign(values)
+
+    def _assign(self, values: np.ndarray) -> None:
         self._flat[:] = values
+
+    def load(self, values: Values) -> None:
+        self._assign(values.parameters)
+
+    def export(self) -> Values:
+        """The present values, which may be views of the live ones."""
+        return Values(self._flat, np.zeros(0, np.float32), np.zeros(0, np.int64))
+
+    def start_round(self, random: np.random.Generator) -> None:
+        self.random = random
+
+    def updater(self, optimizer: Optimizer, state: np.ndarray | None) -> Updater:
+        """One that trains this network, from a copy of ``state`` or else from the initial one."""
+        return Updater(optimizer, self._flat, optimizer.initial_state(self._flat) if state is None else state.copy())
+
+    def stage(self, shard: Shard) -> Any:
+        """The shard, or a copy of it that is nearer to where the network computes."""
+        return shard
 
     @abstractmethod
     def initialize(self, random: np.random.Generator) -> None:
         """Set the parameters that training starts from."""
 
     @abstractmethod
-    def forward(self, features: Matrix) -> np.ndarray:
-        """The raw outputs, of the shape (rows, outputs)."""
+    def forward(self, features: Matrix | MultiDataSet) -> Outputs:
+        """The raw outputs, for prediction."""
 
     @abstractmethod
-    def loss_and_gradient(self, minibatch: DataSet) -> tuple[float, np.ndarray | SparseGradient]:
+    def score(self, rows: Any) -> tuple[Outputs, float]:
+        """The raw outputs, and ``sum(weight * loss)``."""
+
+    @abstractmethod
+    def loss_and_gradient(self, minibatch: Any) -> tuple[float, Any]:
         """``sum(weight * loss) / rows``, and the gradient of that plus any penalty. The next call overwrites it."""
 
 
 class Model(ABC):
     """What to train. The widths and classes come from the data."""
 
-    task: ClassVar[Task]
+    task: Any
+    is_users_code: ClassVar[bool] = False
+    scoring_rows: ClassVar[int] = 8192  # How many rows to predict at once.
 
     @property
     def is_linear(self) -> bool:
         return False
 
     @property
-    def has_intercept(self) -> bool:
-        return True
+    def needs(self) -> Needs:
+        return Needs(self.task)
+
+    @property
+    def local_gpus(self) -> int:
+        """How many of this machine's GPUs the model would use."""
+        return 0
+
+    def on_cpu(self) -> Model:
+        """The same model for the driver, which need not have the workers' device."""
+        return self
+
+    def bind(self, signature: Signature, sample: Rows, seed: int) -> Model:
+        """The model that the workers get, once the data is known and before the first round."""
+        return self
 
     @abstractmethod
-    def build(self, signature: Signature, dtype: type = np.float32) -> Network:
-        """A network whose parameters are all zero."""
+    def build(self, signature: Signature, *, gpu: int | None = None) -> Network:
+        """A network that is ready for ``initialize`` or ``load``. ``gpu`` is the one that this worker was given."""
+
+    def limit_threads(self, threads: int) -> AbstractContextManager[Any]:
+        """Limit any threads that the model uses besides those of NumPy's BLAS."""
+        return nullcontext()
+
+    def stored(self) -> Any:
+        """What ``save`` writes for this model."""
+        return self
 
 
-def named_views(flat: np.ndarray, shapes: Shapes) -> dict[str, np.ndarray]:
+def named_views(flat: Any, shapes: Shapes) -> dict[str, Any]:
     views, start = {}, 0
     for name, shape in shapes.items():
         views[name] = flat[start : start + math.prod(shape)].reshape(shape)

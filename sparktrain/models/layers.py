@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from types import MappingProxyType
 
 import numpy as np
 from scipy import sparse
@@ -41,7 +42,9 @@ class LayeredNetwork(Network):
             shapes[f"weights_{index}"] = (inputs, outputs)
             if bias:
                 shapes[f"bias_{index}"] = (outputs,)
-        super().__init__(shapes, loss, dtype)
+        self._flat = np.zeros(sum(map(math.prod, shapes.values())), dtype)
+        self.named_parameters = MappingProxyType(named_views(self._flat, shapes))
+        self._loss = loss
         self._relu, self._l1, self._l2 = activation == "relu", l1, l2
         self._gradient = np.empty_like(self._flat)
         self._scratch = np.empty_like(self._flat)
@@ -61,9 +64,14 @@ class LayeredNetwork(Network):
     def forward(self, features: Matrix) -> np.ndarray:
         return self._activations(features)[-1]
 
+    def score(self, rows: DataSet) -> tuple[np.ndarray, float]:
+        outputs = self.forward(rows.features)
+        losses = self._loss(outputs.astype(np.float64), rows.labels)[0]
+        return outputs, float(losses.sum() if rows.weights is None else losses @ rows.weights)
+
     def loss_and_gradient(self, minibatch: DataSet) -> tuple[float, np.ndarray | SparseGradient]:
         *inputs, outputs = self._activations(minibatch.features)
-        losses, delta = self.loss(outputs, minibatch.labels)
+        losses, delta = self._loss(outputs, minibatch.labels)
         if minibatch.weights is not None:
             losses = losses * minibatch.weights
             delta *= minibatch.weights[:, None]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sparktrain import checks
+from sparktrain.data.schema import Needs
 from sparktrain.models import losses
 from sparktrain.models.base import Model, Network, Signature
 from sparktrain.models.layers import LayeredNetwork
@@ -29,13 +30,13 @@ class _LinearModel(Model):
         checks.flag("fit_intercept", self.fit_intercept)
 
     @property
-    def has_intercept(self) -> bool:
-        return self.fit_intercept
+    def needs(self) -> Needs:
+        return Needs(self.task, has_intercept=self.fit_intercept)
 
     def _loss(self, signature: Signature) -> losses.Loss:
         return signature.usual_loss
 
-    def build(self, signature: Signature, dtype: type = np.float32) -> Network:
+    def build(self, signature: Signature, *, gpu: int | None = None, dtype: type = np.float32) -> Network:
         widths = [signature.inputs, signature.outputs]
         loss = self._loss(signature)
         return LayeredNetwork(widths, loss, bias=self.fit_intercept, l1=self.l1, l2=self.l2, dtype=dtype)

@@ -30,7 +30,7 @@ class _MLP(Model):
     def is_linear(self) -> bool:
         return not self.hidden_layer_sizes
 
-    def build(self, signature: Signature, dtype: type = np.float32) -> Network:
+    def build(self, signature: Signature, *, gpu: int | None = None, dtype: type = np.float32) -> Network:
         widths = [signature.inputs, *self.hidden_layer_sizes, signature.outputs]
         return LayeredNetwork(widths, signature.usual_loss, activation=self.activation, l2=self.l2, dtype=dtype)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sparktrain import checks
-from sparktrain.optim.base import Optimizer
+from sparktrain.optim.base import Optimizer, library_of
 from sparktrain.optim.schedules import Schedule
 from sparktrain.plain import storable
 
@@ -41,16 +41,17 @@ class Adam(_Adaptive):
         checks.number("beta2", self.beta2, "[0, 1)")
 
     def direction(self, gradient: np.ndarray, state: np.ndarray, scratch: np.ndarray, rate: float, count: int) -> None:
+        xp = library_of(gradient)
         first, second = state
         first *= self.beta1
         first += gradient
         second *= self.beta2
-        second += np.square(gradient, out=gradient)
+        second += xp.square(gradient, out=gradient)
         first_scale = (1 - self.beta1) / (1 - self.beta1**count)
         root_scale = math.sqrt((1 - self.beta2) / (1 - self.beta2**count))
-        np.sqrt(second, out=gradient)
+        xp.sqrt(second, out=gradient)
         gradient += self.epsilon / root_scale
-        np.divide(first, gradient, out=gradient)
+        xp.divide(first, gradient, out=gradient)
         gradient *= rate * first_scale / root_scale
 
 
@@ -79,7 +80,8 @@ class RMSProp(_Adaptive):
         checks.number("alpha", self.alpha, "[0, 1)")
 
     def direction(self, gradient: np.ndarray, state: np.ndarray, scratch: np.ndarray, rate: float, count: int) -> None:
-        squares, work = state[0], np.square(gradient, out=scratch[0])
+        xp = library_of(gradient)
+        squares, work = state[0], xp.square(gradient, out=scratch[0])
         work *= 1 - self.alpha
         squares *= self.alpha
         squares += work
@@ -97,13 +99,14 @@ class AdaGrad(_Adaptive):
     slots = 1
 
     def direction(self, gradient: np.ndarray, state: np.ndarray, scratch: np.ndarray, rate: float, count: int) -> None:
+        xp = library_of(gradient)
         squares = state[0]
-        squares += np.square(gradient, out=scratch[0])
+        squares += xp.square(gradient, out=scratch[0])
         _divide_by_root(gradient, squares, scratch[0], rate, self.epsilon)
 
 
 def _divide_by_root(gradient: np.ndarray, squares: np.ndarray, work: np.ndarray, rate: float, epsilon: float) -> None:
-    np.sqrt(squares, out=work)
+    library_of(work).sqrt(squares, out=work)
     work += epsilon
     gradient /= work
     gradient *= rate

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import sys
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,11 @@ from sparktrain.optim.schedules import Schedule, check_rate
 # Adding and subtracting this rounds such values to zero and leaves those above about 1e-17 as they were.
 _TINY = 1e-24
 _STEPS_BETWEEN_FLUSHES = 32
+
+
+def library_of(array: Any) -> Any:
+    """NumPy or torch. The rules use only functions that both have, so that they also run on a GPU's tensors."""
+    return sys.modules[type(array).__module__.partition(".")[0]]
 
 
 class SparseGradient(NamedTuple):
@@ -61,7 +67,7 @@ class Optimizer(ABC):
         return mean
 
     def decay(self, parameters: np.ndarray, gradient: np.ndarray, scratch: np.ndarray, rate: float) -> None:
-        gradient += np.multiply(parameters, self.weight_decay, out=scratch)
+        gradient += library_of(gradient).multiply(parameters, self.weight_decay, out=scratch)
 
     @abstractmethod
     def direction(self, gradient: np.ndarray, state: np.ndarray, scratch: np.ndarray, rate: float, count: int) -> None:
@@ -78,7 +84,13 @@ class Updater:
         self.optimizer = optimizer
         self.parameters = parameters
         self.state = state
-        self._scratch = np.empty((3, len(parameters)), parameters.dtype)  # Rows that are never used take no memory.
+        self._scratch = self._empty_rows(3)  # Rows that are never used take no memory.
+
+    def _empty_rows(self, rows: int) -> np.ndarray:
+        return np.empty((rows, len(self.parameters)), self.parameters.dtype)
+
+    def export_state(self) -> np.ndarray:
+        return self.state
 
     def step(self, gradient: np.ndarray | SparseGradient, rate: float, count: int) -> None:
         """Take one step, using up ``gradient``. A sparse one moves only its own entries and their state."""
@@ -96,17 +108,24 @@ class Updater:
                 whole[gradient.indices] = part
 
     def _apply(self, parameters: np.ndarray, gradient: np.ndarray, state: np.ndarray, rate: float, count: int) -> None:
-        optimizer, scratch = self.optimizer, self._scratch[:2, : len(gradient)]
+        optimizer = self.optimizer
         if optimizer.clip_norm is not None:
             norm = math.sqrt(np.dot(gradient, gradient))
             if norm == math.inf:  # The squares overflowed, which is just when clipping matters most.
                 norm = math.sqrt(np.einsum("i,i", gradient, gradient, dtype=np.float64))
             if norm > optimizer.clip_norm:
                 gradient *= optimizer.clip_norm / norm
+        self._move(parameters, gradient, state, rate, count)
+        self._flush(state, count)
+
+    def _move(self, parameters: np.ndarray, gradient: np.ndarray, state: np.ndarray, rate: float, count: int) -> None:
+        optimizer, scratch = self.optimizer, self._scratch[:2, : len(gradient)]
         if optimizer.weight_decay:
             optimizer.decay(parameters, gradient, scratch[0], rate)
         optimizer.direction(gradient, state, scratch, rate, count)
         parameters -= gradient
+
+    def _flush(self, state: np.ndarray, count: int) -> None:
         if count % _STEPS_BETWEEN_FLUSHES == 0:
             state += _TINY
             state -= _TINY

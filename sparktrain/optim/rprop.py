@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sparktrain import checks
-from sparktrain.optim.base import Optimizer
+from sparktrain.optim.base import Optimizer, library_of
 from sparktrain.plain import storable
 
 
@@ -52,16 +52,17 @@ class Rprop(Optimizer):
         return np.stack([np.exp(mean[0]), mean[1]])
 
     def direction(self, gradient: np.ndarray, state: np.ndarray, scratch: np.ndarray, rate: float, count: int) -> None:
+        xp = library_of(gradient)
         sizes, previous = state
         agreement, factor = scratch
-        np.sign(previous, out=agreement)
+        xp.sign(previous, out=agreement)
         previous[:] = gradient
-        agreement *= np.sign(previous, out=gradient)
+        agreement *= xp.sign(previous, out=gradient)
         # The parabola through (-1, decrease), (0, 1) and (1, increase) picks each factor without a mask.
-        np.multiply(agreement, (self.increase + self.decrease) / 2 - 1, out=factor)
+        xp.multiply(agreement, (self.increase + self.decrease) / 2 - 1, out=factor)
         factor += (self.increase - self.decrease) / 2
         factor *= agreement
         factor += 1
         sizes *= factor
-        np.clip(sizes, self.min_learning_rate, self.max_learning_rate, out=sizes)
+        xp.clip(sizes, self.min_learning_rate, self.max_learning_rate, out=sizes)
         gradient *= sizes

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sparktrain import checks
-from sparktrain.optim.base import Optimizer
+from sparktrain.optim.base import Optimizer, library_of
 from sparktrain.optim.schedules import Schedule
 from sparktrain.plain import storable
 
@@ -31,13 +31,14 @@ class SGD(Optimizer):
         return 1 if self.momentum else 0
 
     def direction(self, gradient: np.ndarray, state: np.ndarray, scratch: np.ndarray, rate: float, count: int) -> None:
+        xp = library_of(gradient)
         step = gradient
         if self.momentum:
             velocity = state[0]
             velocity *= self.momentum
             velocity += gradient
             if self.nesterov:
-                gradient += np.multiply(velocity, self.momentum, out=scratch[0])
+                gradient += xp.multiply(velocity, self.momentum, out=scratch[0])
             else:
                 step = velocity
-        np.multiply(step, rate, out=gradient)
+        xp.multiply(step, rate, out=gradient)

@@ -14,14 +14,13 @@ from sparktrain import checks
 from sparktrain.checks import Auto
 from sparktrain.data.encoder import ClassWeight
 from sparktrain.data.normalize import Normalizer
-from sparktrain.data.schema import ColumnOptions, HashFeatures, Names, require_like_training
+from sparktrain.data.schema import ColumnOptions, HashFeatures, NamedColumns, Names, require_like_training
 from sparktrain.models.base import Model
 from sparktrain.spark import frames, tasks
 from sparktrain.spark.ingest import Ingested
 from sparktrain.spark.shards import Shards
 from sparktrain.spark.shipping import Shipment
 from sparktrain.spark.tree import TreeExchange
-from sparktrain.training import auto
 from sparktrain.training.fitted import FittedModel
 from sparktrain.training.fitting import Fitting, validation_fraction
 from sparktrain.training.options import TrainingOptions
@@ -57,21 +56,19 @@ class ParameterAveragingTrainingMaster(TrainingOptions):
 
     exchange: str = "tree"
     aggregation_depth: int = 2
-    repartition: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.one_of("exchange", self.exchange, ["tree"])
         self.aggregation_depth = checks.whole_number("aggregation_depth", self.aggregation_depth)
-        checks.flag("repartition", self.repartition)
 
     def fit(
         self,
         model: Model,
         df: DataFrame,
         *,
-        features: Names | None = None,
-        label: Names = "label",
+        features: Names | NamedColumns | None = None,
+        label: Names | NamedColumns = "label",
         sample_weight: str | None = None,
         class_weight: ClassWeight = None,
         validation: DataFrame | float | None = None,
@@ -84,8 +81,9 @@ class ParameterAveragingTrainingMaster(TrainingOptions):
         """Train ``model`` on ``df``, whose query runs once.
 
         Args:
-            features: A column or a list of them. By default, all but the label and the weights.
-            label: The column to predict. A regression may have several.
+            features: A column or a list of them. By default, all but the label and the weights. For a
+                ``TorchModel``, a dict from input names to columns gives tensors that keep their types and shapes.
+            label: The column to predict. A regression may have several, and a ``TorchModel`` a dict by output.
             sample_weight: A column of weights that are not negative.
             class_weight: ``"balanced"``, or a dict from label to weight. It multiplies the sample weights.
             validation: A frame, or the fraction of each class to hold out. It is scored after each epoch.
@@ -125,26 +123,25 @@ class ParameterAveragingTrainingMaster(TrainingOptions):
     def _run(self, fitting: Fitting, df: DataFrame, validation: DataFrame | float | None, cleanup: ExitStack) -> None:
         context, timed = df.sparkSession.sparkContext, fitting.journal.stats.timed
         with timed("check_executors"):
-            shipment = Shipment(context, fitting.users_objects())
+            shipment = Shipment(context)
+            shipment.check(fitting.users_objects())
         with timed("ingest"):
             wanted = context.defaultParallelism if self.num_workers == "auto" else self.num_workers
             ingested = Ingested(fitting.encoder, df, validation, wanted if self.repartition else None, self.seed)
             cleanup.callback(_quietly, ingested.close)
             summary = ingested.summary()
             fitting.fit_encoder(summary)
+        if fitting.model.is_users_code:  # A function may only now have built the module.
+            shipment.check({"The model": fitting.model})
 
-        workers = ingested.shards
-        if self.repartition and self.num_workers == "auto":
-            workers = auto.num_workers(workers, summary.rows)
-        elif self.num_workers not in ("auto", workers):
-            logger.warning("With repartition=False, the frame's %d partitions replace num_workers=%d.", workers, wanted)
+        workers = fitting.workers(ingested.shards, summary.rows)
         with timed("fill_shards"):
             shards = Shards(ingested, workers, fitting.encoder, fitting.run_id)
             cleanup.callback(_quietly, shards.close)
             shards.fill()
 
         job = fitting.make_job(shards.rows, validates=validation is not None)
-        exchange = TreeExchange(context, shards, job.plan, shipment.dumps(job), self.aggregation_depth)
+        exchange = TreeExchange(context, shards, job, shipment, self.aggregation_depth)
         cleanup.callback(_quietly, exchange.close)
         fitting.train(exchange)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -14,55 +14,60 @@ from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import from_arrow_type
 from pyspark.sql.types import StructField, StructType
 
-from sparktrain.data import vectors
 from sparktrain.data.schema import require_like_training
 from sparktrain.data.tables import local_batches
 from sparktrain.errors import DataError
-from sparktrain.models.losses import probabilities
 from sparktrain.spark import frames, tasks
-from sparktrain.spark.shipping import ship_package
+from sparktrain.spark.shipping import Shipment
 from sparktrain.training.evaluation import Evaluation
-from sparktrain.training.predictor import Predictor
+from sparktrain.training.predictor import Predictor, Score
 
 
-def transform(predictor: Predictor, frame: DataFrame, prediction: str, probability: str | None) -> DataFrame:
-    """A scalar UDF adds the columns, so the others never pass through Python and Spark can still prune and filter."""
+def transform(predictor: Predictor, frame: DataFrame, names: Mapping[str, str | None]) -> DataFrame:
+    """Add a column for each kind of score that has a name: for named labels, a struct with a field for each.
+
+    A scalar UDF adds them, so the other columns never pass through Python, and Spark can still prune and filter.
+    """
     frames.require_classic(frame)
     require_like_training(predictor.encoder, frames.arrow_schema(frame), "the frame", labelled=False)
-    added = [prediction] if probability is None else [prediction, probability]
-    taken = [name.lower() for name in frame.columns + added]
-    if clashes := [name for name in added if taken.count(name.lower()) > 1]:
+    types = predictor.types(kind for kind, name in names.items() if name is not None)
+    added = {kind: str(names[kind]) for kind, _ in types}
+    taken = [name.lower() for name in [*frame.columns, *added.values()]]
+    if clashes := [name for name in added.values() if taken.count(name.lower()) > 1]:
         raise DataError(
             f"The frame already has a column {clashes[0]!r}, which transform would add. "
             "Drop or rename it, or pass another prediction_column= or probability_column=."
         )
-    ship_package(frame.sparkSession.sparkContext)
     scores = f"scores_{uuid.uuid4().hex}"
-    scored = frame.select("*", _scores(predictor, with_probability=probability is not None).alias(scores))
-    columns = [F.col(scores)[f"c{index}"].alias(name) for index, name in enumerate(added)]
-    return scored.select("*", *columns).drop(scores)
+    function = _scoring_udf(_shipped(predictor, frame), predictor.encoder.feature_columns, types)
+    columns = []
+    for kind, name in added.items():
+        fields = [F.col(scores)[f"c{index}"].alias(head) for index, (each, head) in enumerate(types) if each == kind]
+        columns.append((fields[0] if predictor.encoder.label_names is None else F.struct(*fields)).alias(name))
+    return frame.select("*", function.alias(scores)).select("*", *columns).drop(scores)
 
 
-def _scores(predictor: Predictor, *, with_probability: bool) -> Column:
-    names = predictor.encoder.feature_columns
+def _shipped(predictor: Predictor, frame: DataFrame) -> Any:
+    """What becomes the predictor once it is on an executor."""
+    shipment = Shipment(frame.sparkSession.sparkContext)
+    if predictor.model.is_users_code:
+        shipment.check({"The model": predictor.model})
+    return shipment.wrap(predictor)
 
-    def score(columns: list[Any]) -> pa.StructArray:
-        outputs = predictor.outputs(local_batches(dict(zip(names, columns, strict=True)), predictor.encoder, names))
-        arrays = [predictor.encoder.labels.decode(outputs)]
-        if with_probability:
-            arrays.append(vectors.to_lists(probabilities(outputs)))
-        return pa.StructArray.from_arrays(arrays, [f"c{index}" for index in range(len(arrays))])
+
+def _scoring_udf(predictor: Any, names: list[str], types: Mapping[Score, pa.DataType]) -> Column:
+    kinds, fields = list(dict.fromkeys(kind for kind, _ in types)), [f"c{index}" for index in range(len(types))]
 
     def on_arrow(*columns: Any) -> Any:
-        with tasks.task_threads():
-            return score(list(columns))
+        batches = local_batches(dict(zip(names, columns, strict=True)), predictor.encoder, names)
+        with tasks.task_threads(predictor.model):
+            return pa.StructArray.from_arrays(list(predictor.scores(batches, kinds, tasks.task_gpu()).values()), fields)
 
     def on_pandas(*columns: Any) -> Any:
         return pa.RecordBatch.from_struct_array(on_arrow(*columns)).to_pandas()
 
     on_arrow.__annotations__ = on_pandas.__annotations__ = {}  # Spark would read them as the kind of UDF.
-    example = score([[] for _ in names]).type
-    schema = StructType([StructField(field.name, from_arrow_type(field.type, True)) for field in example])
+    schema = StructType([StructField(*pair) for pair in zip(fields, map(from_arrow_type, types.values()), strict=True)])
     # Before Spark 4.1, a scalar UDF gets its columns only by way of pandas.
     function = F.arrow_udf(on_arrow, schema) if hasattr(F, "arrow_udf") else F.pandas_udf(on_pandas, schema)  # type: ignore[call-overload]
     return function(*map(frames.column, names))
@@ -71,9 +76,7 @@ def _scores(predictor: Predictor, *, with_probability: bool) -> Column:
 def evaluate(predictor: Predictor, frame: DataFrame) -> Evaluation:
     frames.require_batch_frame("The data to evaluate", frame)
     require_like_training(predictor.encoder, frames.arrow_schema(frame), "the frame", labelled=True)
-    context = frame.sparkSession.sparkContext
-    ship_package(context)
-    shared = context.broadcast(predictor)
+    shared = frame.sparkSession.sparkContext.broadcast(_shipped(predictor, frame))
     try:
         with tasks.plain_errors():
             parts = frames.map_to_bytes(frame, predictor.encoder.columns, partial(_evaluate_partition, shared))
@@ -87,8 +90,8 @@ def evaluate(predictor: Predictor, frame: DataFrame) -> Evaluation:
 
 def _evaluate_partition(shared: Any, batches: Iterator[pa.RecordBatch]) -> Iterator[list[bytes]]:
     try:
-        with tasks.task_threads():
-            outcome = shared.value.evaluate(batches)
+        with tasks.task_threads(shared.value.model):
+            outcome = shared.value.evaluate(batches, tasks.task_gpu())
     except DataError as error:
         outcome = error
     yield [pickle.dumps(outcome)]

@@ -23,16 +23,15 @@ import numpy as np
 from pyspark import RDD, Broadcast, StorageLevel
 
 from sparktrain.data.encoder import Encoder
-from sparktrain.data.labels import ClassLabels
-from sparktrain.data.shard import Shard, ShardWriter
+from sparktrain.data.parcels import SPLITS, open_shards, write_shards
+from sparktrain.data.shard import Shard
 from sparktrain.errors import DataError, TrainingError
 from sparktrain.spark import jvm, tasks
-from sparktrain.spark.ingest import Ingested, in_validation
+from sparktrain.spark.ingest import Ingested
 
 logger = logging.getLogger("sparktrain")
 R = TypeVar("R")
 Task = Callable[[int, Mapping[str, Shard]], R]
-_SPLITS = ("train", "validation")
 _SWEEPS = 3
 
 
@@ -57,31 +56,22 @@ class _Files:
         return tasks.local_folder(worker) / f"sparktrain-{self.run_id}" / str(worker)
 
     def fill(self, worker: int, parcels: Iterable[bytes]) -> list[Handle]:
-        encoder, folder = self.encoder.value, self.folder(worker)
-        classes = encoder.labels.classes if isinstance(encoder.labels, ClassLabels) else None
-        rows = {split: np.zeros(1 if classes is None else len(classes), np.int64) for split in _SPLITS}
+        folder = self.folder(worker)
         folder.parent.mkdir(exist_ok=True)
         # The files appear whole or not at all, also when two attempts run at once.
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, tasks.task_threads():
             staged = Path(scratch, "shard")
-            staged.mkdir()
-            writers = {split: ShardWriter(staged / split) for split in _SPLITS}
-            for split, key, block in map(pickle.loads, parcels):
-                try:
-                    encoded = encoder.encode(block, for_training=split == "train")
-                except DataError as error:
-                    return [Handle(_executor(), error=error if split == "train" else in_validation(error))]
-                writers[split].add(key, encoded)
-                rows[split] += len(encoded) if classes is None else np.bincount(encoded.labels, minlength=len(classes))
+            try:
+                rows = write_shards(staged, self.encoder.value, map(pickle.loads, parcels))
+            except DataError as error:
+                return [Handle(_executor(), error=error)]
             # When a shuffle's fetch fails, PySpark just ends the input. Such a part must not pass for the whole.
-            if (found := sum(writer.rows for writer in writers.values())) != self.expected_rows[worker]:
+            if (found := sum(int(counts.sum()) for counts in rows.values())) != self.expected_rows[worker]:
                 raise DataError(
                     f"Spark rebuilt worker {worker}'s lost rows, and got {found:,} where there were "
                     f"{self.expected_rows[worker]:,}. The query's source changed, or the query is not deterministic. "
                     "Write the frame to a table or checkpoint it, and fit on that."
                 )
-            for writer in writers.values():
-                writer.close()
             try:
                 staged.rename(folder)
             except OSError:
@@ -91,7 +81,7 @@ class _Files:
 
     def open(self, worker: int) -> dict[str, Shard] | None:
         folder = self.folder(worker)
-        return {split: Shard(folder / split) for split in _SPLITS} if folder.exists() else None
+        return open_shards(folder) if folder.exists() else None
 
 
 @dataclass(frozen=True)
@@ -120,8 +110,7 @@ class _Visit(Generic[R]):
         shards = self.files.open(worker)
         outcome = _Outcome(self.empty, missed=frozenset([worker]))
         if shards is not None:
-            with tasks.task_threads():
-                outcome = _Outcome(self.task(worker, shards), frozenset([_executor()]))
+            outcome = _Outcome(self.task(worker, shards), frozenset([_executor()]))
         # Unread input would cost the Python worker. Read first, it would cost a wait for TCP's delayed ACK.
         for _ in records:
             pass
@@ -144,7 +133,7 @@ class Shards:
         for handle in handles:
             if handle.error is not None:
                 raise handle.error
-        self.rows = {split: np.stack([handle.rows[split] for handle in handles]) for split in _SPLITS}
+        self.rows = {split: np.stack([handle.rows[split] for handle in handles]) for split in SPLITS}
 
     def aggregate(self, task: Task[R], empty: R, merge: Callable[[R, R], R], depth: int) -> R:
         """Run ``task`` for every worker that has rows, in ``mapPartitions``, and merge the values in a tree."""

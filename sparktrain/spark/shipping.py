@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import inspect
 import os
+import pickle
 import sys
 import sysconfig
 import threading
@@ -54,20 +55,33 @@ def _sources() -> tuple[dict[str, bytes], str]:
     return sources, f"sparktrain-{hashlib.sha256(b''.join(sources.values())).hexdigest()[:12]}.zip"
 
 
+class _Pickled:
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._data,)
+
+
 class Shipment:
     """Pickles the user's objects so that the executors can load them.
 
     Code from the user's own modules that the executors cannot import, such as a test file, is sent by value.
-
-    Args:
-        objects: The objects, each under the words that name it in an error.
     """
 
-    def __init__(self, context: SparkContext, objects: Mapping[str, Any]) -> None:
+    def __init__(self, context: SparkContext) -> None:
+        self._context = context
         self._by_value: list[ModuleType] = []
         ship_package(context)
-        while problem := _probe(context, {name: self._checked(name, value) for name, value in objects.items()}):
+
+    def check(self, objects: Mapping[str, Any]) -> None:
+        """Prove in one job that the executors can load the objects, each under the words that name it in an error."""
+        while problem := _probe(self._context, {name: self._checked(name, value) for name, value in objects.items()}):
             self._solve(*problem)
+
+    def wrap(self, value: Any) -> Any:
+        """Something that plain pickle, which broadcasts use, turns into ``value`` on the executors."""
+        return _Pickled(self.dumps(value))
 
     def dumps(self, value: Any) -> bytes:
         with _lock:
@@ -119,11 +133,10 @@ def _is_users_own(module: ModuleType) -> bool:
 
 def _probe(context: SparkContext, pickles: Mapping[str, bytes]) -> tuple[str, str | None, str, str] | None:
     """What an executor fails to load, the module that it lacks, the error, and its Python."""
-    libraries, numpy_version = _LIBRARIES, np.__version__
+    libraries, numpy_version, shared = _LIBRARIES, np.__version__, context.broadcast(pickles)
 
     def load(partition: Any) -> list[Any]:  # Nested, so that it travels by value and needs none of what it checks.
         import importlib
-        import pickle
         import sys
 
         list(partition)
@@ -135,11 +148,14 @@ def _probe(context: SparkContext, pickles: Mapping[str, bytes]) -> tuple[str, st
                 return [
                     (name, None, f"it has NumPy {theirs}, and the driver {numpy_version}. Match them.", sys.executable)
                 ]
-            for name in pickles:
-                pickle.loads(pickles[name])
+            for name in shared.value:
+                pickle.loads(shared.value[name])
         except Exception as error:
             missing = error.name if isinstance(error, ModuleNotFoundError) else None
             return [(name, missing, f"{type(error).__name__}: {error}", sys.executable)]
         return []
 
-    return next(iter(context.parallelize([], context.defaultParallelism).mapPartitions(load).collect()), None)
+    try:
+        return next(iter(context.parallelize([], context.defaultParallelism).mapPartitions(load).collect()), None)
+    finally:
+        shared.destroy()

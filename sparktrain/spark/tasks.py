@@ -5,8 +5,9 @@ from __future__ import annotations
 import gc
 import os
 import re
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from pyspark.errors import PythonException
 from threadpoolctl import ThreadpoolController
 
 from sparktrain.errors import TrainingError
+from sparktrain.models.base import Model
 
 
 def task_context() -> TaskContext:
@@ -34,15 +36,27 @@ def local_folders() -> list[Path]:
     return [Path(folder) for folder in os.environ["SPARK_LOCAL_DIRS"].split(",")]
 
 
+def task_gpu() -> int | None:
+    """The index, as CUDA counts in this process, of the first GPU that Spark gave this task."""
+    given = task_context().resources().get("gpu")
+    if given is None or not given.addresses:
+        return None
+    address, visible = given.addresses[0], os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    return visible.index(address) if address in visible else int(address)
+
+
 @contextmanager
-def task_threads() -> Iterator[None]:
-    """Give BLAS as many threads as the task has CPUs."""
-    with _prepare_process().limit(limits=max(1, int(task_context().cpus()))):
+def task_threads(model: Model | None = None) -> Iterator[None]:
+    """Give BLAS, and the model, as many threads as the task has CPUs."""
+    threads = max(1, int(task_context().cpus()))
+    blas = _prepare_process("torch" in sys.modules).limit(limits=threads, user_api="blas")
+    with blas, nullcontext() if model is None else model.limit_threads(threads):
         yield
 
 
 @cache
-def _prepare_process() -> ThreadpoolController:
+def _prepare_process(has_torch: bool) -> ThreadpoolController:
+    """Runs once in a process, and once more when torch's many modules have been imported."""
     # PySpark collects garbage after every task. Walking all the imported modules again costs 30 ms or more a round.
     gc.collect()
     gc.freeze()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,24 +9,25 @@ from functools import partial
 
 from pyspark import Broadcast, SparkContext
 
-from sparktrain.data.loader import ShardLoader
 from sparktrain.data.shard import Shard
+from sparktrain.spark import tasks
 from sparktrain.spark.shards import Shards
-from sparktrain.training import worker as work
+from sparktrain.spark.shipping import Shipment
 from sparktrain.training.evaluation import Evaluation
 from sparktrain.training.loop import Commit
-from sparktrain.training.plan import Plan, Round
+from sparktrain.training.plan import Round
 from sparktrain.training.result import ParameterAveragingTrainingResult as Result
 from sparktrain.training.state import State, commit
 from sparktrain.training.stats import SparkTrainingStats
-
-_VALIDATION_BATCH = 4096
+from sparktrain.training.worker import Job, Replica, train_round
 
 
 class TreeExchange:
-    def __init__(self, context: SparkContext, shards: Shards, plan: Plan, pickled_job: bytes, depth: int) -> None:
-        self._context, self._shards, self._plan, self._depth = context, shards, plan, depth
-        self._job = context.broadcast(pickled_job)
+    is_stopped = False
+
+    def __init__(self, context: SparkContext, shards: Shards, job: Job, shipment: Shipment, depth: int) -> None:
+        self._context, self._shards, self._plan, self._depth = context, shards, job.plan, depth
+        self._job = context.broadcast(shipment.wrap(job))
 
     def advance(self, state: State, rounds: Sequence[Round]) -> Iterator[Commit]:
         for round in rounds:
@@ -65,18 +65,17 @@ class TreeExchange:
 
 
 def _train(
-    pickled_job: Broadcast[bytes], shared: Broadcast[State], round: Round, worker: int, shards: Mapping[str, Shard]
+    job: Broadcast[Job], shared: Broadcast[State], round: Round, worker: int, shards: Mapping[str, Shard]
 ) -> Result:
     stats = SparkTrainingStats()
     with stats.timed("total", round.number, worker):
         with stats.timed("broadcast_get", round.number, worker):
-            job, state = pickle.loads(pickled_job.value), shared.value
-        result = work.train_round(job, state, round, worker, ShardLoader(shards, **job.plan.loader_options(worker)))
+            model, state = job.value.model, shared.value
+        with tasks.task_threads(model):
+            result = train_round(job.value, state, round, worker, shards, tasks.task_gpu())
     return result.merge(Result(training_stats=stats))
 
 
-def _validate(
-    pickled_job: Broadcast[bytes], shared: Broadcast[State], worker: int, shards: Mapping[str, Shard]
-) -> Evaluation:
-    loader = ShardLoader(shards, batch_size=_VALIDATION_BATCH)
-    return work.validate(pickle.loads(pickled_job.value), shared.value, loader)
+def _validate(job: Broadcast[Job], shared: Broadcast[State], worker: int, shards: Mapping[str, Shard]) -> Evaluation:
+    with tasks.task_threads(job.value.model):
+        return Replica(job.value, worker, tasks.task_gpu()).validate(shared.value, shards)

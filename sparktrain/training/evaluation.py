@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from sparktrain.data.dataset import DataSet
-from sparktrain.data.labels import ClassLabels, Targets
+from sparktrain.data.dataset import MultiDataSet, Rows
+from sparktrain.data.labels import Labels, Targets, TensorLabels
 from sparktrain.errors import DataError
 from sparktrain.metrics.classification import ClassificationTotals
 from sparktrain.metrics.regression import RegressionTotals
@@ -24,32 +24,51 @@ class Evaluation:
     rows: int = 0
     weight: float = 0.0
     loss: float = 0.0
-    totals: Any = None
+    totals: dict[str, Any] = field(default_factory=dict)  # For each output, under the prefix of its metrics' names.
 
     @classmethod
-    def of(cls, network: Network, labels: ClassLabels | Targets, batches: Iterable[DataSet]) -> Evaluation:
+    def of(cls, network: Network, heads: Mapping[str, Labels], batches: Iterable[Rows]) -> Evaluation:
         whole = cls()
         for batch in batches:
-            outputs = network.forward(batch.features).astype(np.float64)
+            outputs, loss = network.score(batch)
             weights = np.ones(len(batch)) if batch.weights is None else batch.weights
-            totals: ClassificationTotals | RegressionTotals
-            if isinstance(labels, Targets):
-                restore = labels.normalizer.denormalize
-                totals = RegressionTotals.of(restore(outputs), restore(batch.labels), weights)
-            else:
-                totals = ClassificationTotals.of(probabilities(outputs), batch.labels, weights)
-            loss = float(network.loss(outputs, batch.labels)[0] @ weights)
+            totals = {}
+            for name, part in heads.items():
+                is_multi, is_named = isinstance(batch, MultiDataSet), isinstance(outputs, dict)
+                labels = batch.labels[name] if is_multi else batch.labels
+                mask = getattr(batch, "labels_masks", {}).get(name)
+                if mask is None or mask.any():
+                    own = (outputs[name] if is_named else outputs).astype(np.float64)
+                    totals[f"{name}_" if is_named else ""] = _totals(part, own, labels, mask, weights)
             whole = whole.merge(cls(len(batch), float(weights.sum()), loss, totals))
         return whole
 
     def merge(self, other: Evaluation) -> Evaluation:
-        if not (self.rows and other.rows):
-            return self if self.rows else other
-        totals = self.totals.merge(other.totals)
+        totals = self.totals | {
+            name: self.totals[name].merge(each) if name in self.totals else each for name, each in other.totals.items()
+        }
         return Evaluation(self.rows + other.rows, self.weight + other.weight, self.loss + other.loss, totals)
 
     def metrics(self) -> dict[str, Any]:
         if not self.weight:
-            cause = "all have a weight of zero" if self.rows else "are empty"
+            cause = "has only weights of zero" if self.rows else "is empty"
             raise DataError(f"The data to evaluate {cause}. Check the filters and weights that made it.")
-        return {"loss": self.loss / self.weight, **self.totals.metrics(), "examples": self.rows}
+        each = {
+            prefix + name: value for prefix, totals in self.totals.items() for name, value in totals.metrics().items()
+        }
+        return {"loss": self.loss / self.weight, **each, "examples": self.rows}
+
+
+def _totals(part: Labels, outputs: np.ndarray, labels: Any, mask: np.ndarray | None, weights: np.ndarray) -> Any:
+    if isinstance(part, Targets):
+        return RegressionTotals.of(part.normalizer.denormalize(outputs), part.normalizer.denormalize(labels), weights)
+    if isinstance(part, TensorLabels):  # Each element that is not masked counts as a row.
+        weights = np.broadcast_to(weights.reshape(-1, *[1] * (labels.ndim - 1)), labels.shape)
+        outputs = outputs.reshape(*labels.shape, -1)
+        outputs, labels, weights = (each if mask is None else each[mask] for each in (outputs, labels, weights))
+        outputs, labels, weights = outputs.reshape(labels.size, -1), labels.ravel(), weights.ravel()
+        if part.task == "regression":
+            return RegressionTotals.of(outputs, labels[:, None].astype(np.float64), weights)
+        kept = labels >= 0  # torch's losses ignore the class -100.
+        outputs, labels, weights = outputs[kept], labels[kept].astype(np.int64), weights[kept]
+    return ClassificationTotals.of(probabilities(outputs), labels, weights)

@@ -9,13 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from sparktrain import checks
+from sparktrain.data import vectors
 from sparktrain.data.encoder import Encoder
 from sparktrain.data.labels import ClassLabels
 from sparktrain.data.tables import is_spark_frame, local_batches
+from sparktrain.errors import DataError
 from sparktrain.models.base import Model
-from sparktrain.models.losses import probabilities
+from sparktrain.models.stored import StoredTorchModel
 from sparktrain.training import saving
-from sparktrain.training.predictor import Predictor
+from sparktrain.training.predictor import Predictor, signature_of
 from sparktrain.training.records import StatsStorageRouter
 from sparktrain.training.state import State
 from sparktrain.training.stats import Event, SparkTrainingStats
@@ -59,13 +62,20 @@ class FittedModel:
 
     @property
     def named_parameters(self) -> dict[str, np.ndarray]:
-        return {name: view.copy() for name, view in self._predictor.network.named_parameters.items()}
+        network = Predictor(self.model.on_cpu(), self.encoder, self.state).network()
+        return dict(network.named_parameters)
 
     @property
-    def classes(self) -> list[Any] | None:
-        """The labels in sorted order, which is that of the probabilities; ``None`` for a regression."""
-        labels = self.encoder.labels
-        return labels.classes.to_pylist() if isinstance(labels, ClassLabels) and labels.classes is not None else None
+    def classes(self) -> Any:
+        """The labels in sorted order, which is that of the probabilities; ``None`` for a regression.
+
+        For named labels, this and the predictions are dicts by name.
+        """
+        heads = self.encoder.heads.items()
+        return self._by_head({name: each.values if isinstance(each, ClassLabels) else None for name, each in heads})
+
+    def _by_head(self, values: dict[str, Any]) -> Any:
+        return next(iter(values.values())) if self.encoder.label_names is None else values
 
     @property
     def feature_names(self) -> list[str]:
@@ -76,25 +86,38 @@ class FittedModel:
         """For each feature column: its ``kind``, ``width``, ``nulls`` in training, and ``treatment`` in words."""
         return self.encoder.describe()
 
-    def predict(self, data: Any) -> np.ndarray:
+    def predict(self, data: Any) -> Any:
         """Each row's label or targets, in the label column's own values.
 
         ``data`` is a pandas or Arrow table, a dict of columns, one or several rows as dicts, or a NumPy or SciPy
         matrix of the feature columns in order.
         """
-        predictions = self.encoder.labels.decode(self._outputs(data))
-        if isinstance(self.encoder.labels, ClassLabels) or self.encoder.labels.is_scalar:
-            return predictions.to_numpy(zero_copy_only=False, writable=True)
-        return predictions.values.to_numpy().reshape(-1, len(self.encoder.labels.normalizer.units)).copy()
+        return self._scores(data, "prediction")
 
-    def predict_proba(self, data: Any) -> np.ndarray:
+    def predict_proba(self, data: Any) -> Any:
         """Each row's probability of each of ``classes``."""
-        if self.model.task != "classification":
-            raise TypeError(f"{type(self.model).__name__} is a regression and has no probabilities. Call predict.")
-        return probabilities(self._outputs(data))
+        if not self._predictor.types(["probability"]):
+            raise TypeError(
+                f"{self.model!r} does not give each row a class, and so has no probabilities. Call predict."
+            )
+        return self._scores(data, "probability")
 
-    def _outputs(self, data: Any) -> np.ndarray:
-        return self._predictor.outputs(local_batches(data, self.encoder, self.encoder.feature_columns))
+    def _scores(self, data: Any, kind: str) -> Any:
+        scores = self._predictor.scores(local_batches(data, self.encoder, self.encoder.feature_columns), [kind])
+        return self._by_head({name: vectors.from_lists(column) for (_, name), column in scores.items()})
+
+    def encode(self, data: Any) -> Any:
+        """What the network gets for these raw rows: a matrix, or a ``MultiDataSet`` without labels."""
+        batches = local_batches(data, self.encoder, self.encoder.feature_columns)
+        if not batches:
+            raise DataError("The input is empty. Pass at least one row.")
+        return self.encoder.encode_inputs(batches[0])
+
+    def to_torch(self) -> Any:
+        """A ``TorchModel``'s trained module: a new one, on the CPU and in eval mode. It takes what ``encode`` gives."""
+        if not hasattr(self.model, "trained_module"):
+            raise TypeError(f"{self.model!r} is not a TorchModel. Its weights are in named_parameters.")
+        return self.model.trained_module(signature_of(self.encoder), self.state.values)
 
     def transform(
         self, df: DataFrame, *, prediction_column: str = "prediction", probability_column: str | None = "probability"
@@ -104,8 +127,9 @@ class FittedModel:
             raise TypeError(f"transform takes a Spark DataFrame, but got {type(df).__name__}. For that, call predict.")
         from sparktrain.spark import scoring
 
-        is_classifier = self.model.task == "classification"
-        return scoring.transform(self._predictor, df, prediction_column, probability_column if is_classifier else None)
+        return scoring.transform(
+            self._predictor, df, {"prediction": prediction_column, "probability": probability_column}
+        )
 
     def evaluate(self, data: Any, *, sample_weight: str | None = None) -> dict[str, Any]:
         """The loss and metrics on a Spark DataFrame or a local table that has the label column."""
@@ -118,7 +142,7 @@ class FittedModel:
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write a folder of JSON and safetensors. A URI, such as ``s3a://...``, goes through the Spark session."""
-        parts = {name: getattr(self, name) for name in ("model", "encoder", "state")}
+        parts = {"model": self.model.stored(), "encoder": self.encoder, "state": self.state}
         notes = {name: getattr(self, name) for name in ("history", "rounds", "config", "class_balance")}
         saving.write(path, parts, {**notes, "stats": self.stats.events}, overwrite=overwrite)
 
@@ -131,8 +155,22 @@ class FittedModel:
         return f"FittedModel({self.model!r}, parameters={self.state.parameters.size}, epochs={last['epoch']}{shown})"
 
 
-def load(path: str | os.PathLike[str]) -> FittedModel:
-    """Open a model that ``FittedModel.save`` wrote. No stored code runs, and a local path needs no Spark."""
+def load(path: str | os.PathLike[str], *, module: Any = None, trust: bool = False) -> FittedModel:
+    """Open a model that ``FittedModel.save`` wrote. A local path needs no Spark.
+
+    Args:
+        module: For a ``TorchModel``: a module built like the trained one, a function that builds it, or a
+            ``TorchModel`` that also brings the loss. All its weights come from the file.
+        trust: Unpickle the saved module in place of ``module``. This runs the file's code; nothing else ever does.
+    """
     parts, notes = saving.read(path)
+    if isinstance(parts["model"], StoredTorchModel):
+        from sparktrain.torch.saving import restore
+
+        parts["model"] = restore(
+            parts["model"], signature_of(parts["encoder"]), module, trust=checks.flag("trust", trust)
+        )
+    elif module is not None:
+        raise ValueError(f"module= is for a saved TorchModel, but this is {parts['model']!r}. Leave it out.")
     stats = SparkTrainingStats(Event(*event) for event in notes.pop("stats"))
     return FittedModel(**parts, **notes, stats=stats)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import uuid
 import warnings
 from collections.abc import Mapping
@@ -14,13 +15,14 @@ import pyarrow as pa
 from sparktrain import checks
 from sparktrain.checks import Auto
 from sparktrain.data.balance import class_balance
+from sparktrain.data.choices import plan_encoder
 from sparktrain.data.encoder import Summary
-from sparktrain.data.labels import ClassLabels
-from sparktrain.data.schema import ColumnOptions, plan_encoder
+from sparktrain.data.labels import Targets
+from sparktrain.data.schema import ColumnOptions
 from sparktrain.errors import DataError
 from sparktrain.models.base import Model
 from sparktrain.plain import to_plain
-from sparktrain.training import loop
+from sparktrain.training import auto, loop
 from sparktrain.training.fitted import FittedModel
 from sparktrain.training.listeners import runs_on_workers
 from sparktrain.training.options import TrainingOptions
@@ -31,6 +33,7 @@ from sparktrain.training.state import State
 from sparktrain.training.stats import SparkTrainingStats
 from sparktrain.training.worker import Job
 
+logger = logging.getLogger("sparktrain")
 _CALLERS_OF_FIT = 4  # The stack level at which a warning points to the user's own line.
 
 
@@ -51,24 +54,18 @@ class Fitting:
         time_zone: str,
     ) -> None:
         self._options, self._columns = options, columns
-        self._model = checks.instance("The model", model, Model, "a model, such as st.MLPClassifier()")
+        self.model = checks.instance("The model", model, Model, "a model, such as st.MLPClassifier()")
         self._epochs = checks.whole_number("epochs", epochs, auto=True)
         self._listeners = [listener for listener in options.listeners if runs_on_workers(listener)]
         self.run_id = uuid.uuid4().hex
         self.journal = loop.Journal(router=StatsStorage() if options.router is None else options.router)
-        self.encoder = plan_encoder(
-            schema,
-            columns,
-            is_classifier=model.task == "classification",
-            has_intercept=model.has_intercept,
-            time_zone=time_zone,
-        )
+        self.encoder = plan_encoder(schema, columns, model.needs, time_zone)
 
     def users_objects(self) -> dict[str, Any]:
         """What the workers need that may be the user's own code, under the words that name it in an error."""
         options = self._options
         named = {
-            "The model": self._model,
+            "The model": self.model,
             "The optimizer": options.optimizer,
             "The outer optimizer": options.outer_optimizer,
         }
@@ -78,6 +75,8 @@ class Fitting:
 
     def fit_encoder(self, summary: Summary) -> None:
         self.encoder = self.encoder.fit(summary, self._columns.class_weight)
+        sample = self.encoder.encode(summary.sample, for_training=True)
+        self.model = self.model.bind(signature_of(self.encoder), sample, self._options.seed)
         for feature in self.encoder.features:
             if feature.looks_like_id:
                 warnings.warn(
@@ -86,22 +85,34 @@ class Fitting:
                     stacklevel=_CALLERS_OF_FIT,
                 )
 
+    def workers(self, shards: int, rows: int) -> int:
+        """How many workers train the rows that were dealt to ``shards`` shards."""
+        options = self._options
+        if options.repartition and options.num_workers == "auto":
+            return auto.num_workers(shards, rows)
+        if options.num_workers not in ("auto", shards):
+            logger.warning(
+                "With repartition=False, the %d partitions replace num_workers=%s.", shards, options.num_workers
+            )
+        return shards
+
     def make_job(self, rows: Mapping[str, np.ndarray], *, validates: bool) -> Job:
         """``rows`` has, for training and for validation, the count for each worker and class."""
         if validates and not rows["validation"].any():
             raise DataError("The validation data is empty. Give it rows or a larger fraction, or leave validation out.")
         self._validates, self._workers, self._balance = validates, len(rows["train"]), {}
-        labels = self.encoder.labels
-        if isinstance(labels, ClassLabels) and labels.classes is not None:
+        if (labels := self.encoder.class_labels) is not None:
             counts = {split: each.sum(axis=0) for split, each in rows.items() if each.any()}
-            self._balance = class_balance(labels.classes.to_pylist(), counts)
+            self._balance = class_balance(labels.values, counts)
         shard_rows = rows["train"].sum(axis=1).tolist()
         self._job = Job(
             run_id=self.run_id,
-            model=self._model,
+            model=self.model,
             signature=signature_of(self.encoder),
-            labels=labels,
-            plan=make_plan(self._options, self._model, shard_rows, self._epochs, is_sparse=self.encoder.is_sparse),
+            labels=self.encoder.heads,
+            plan=make_plan(
+                self._options, self.model, shard_rows, self._epochs, is_sparse=self.encoder.inputs[0].is_sparse
+            ),
             hooks=self._options.hooks,
             listeners=self._listeners,
         )
@@ -109,25 +120,25 @@ class Fitting:
 
     def train(self, exchange: loop.Exchange) -> None:
         job = self._job
-        state = State.initial(job.model.build(job.signature), job.plan.seed)
+        state = State.initial(job.model.on_cpu().build(job.signature), job.plan.seed)
         self._state = loop.train(exchange, state, job.plan, self._options, self.journal, validates=self._validates)
 
     def fitted(self) -> FittedModel:
-        plan, labels = self._job.plan, self.encoder.labels
+        plan, targets = self._job.plan, [each for each in self.encoder.labels if isinstance(each, Targets)]
         config = {
             **self._options.settings(),
             **vars(plan),
             "num_workers": self._workers,
             "features": self.encoder.feature_columns,
-            "label": self._columns.label if isinstance(self._columns.label, str) else labels.columns,
+            "label": self._columns.label if isinstance(self._columns.label, str) else self.encoder.label_columns,
             "sample_weight": self._columns.sample_weight,
-            "normalize": self.encoder.normalizer.name,
-            "normalize_target": None if isinstance(labels, ClassLabels) else labels.normalizer.name,
+            "normalize": self.encoder.inputs[0].normalizer.name,
+            "normalize_target": targets[0].normalizer.name if targets else None,
             "hooks": self._options.hooks,
             "listeners": self._options.listeners,
         }
         return FittedModel(
-            model=self._model,
+            model=self.model,
             encoder=self.encoder,
             state=self._state,
             history=self.journal.history,

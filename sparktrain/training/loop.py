@@ -25,6 +25,10 @@ class Commit(NamedTuple):
 
 
 class Exchange(Protocol):
+    @property
+    def is_stopped(self) -> bool:
+        """Whether the fit is to end with the rounds that have been yielded."""
+
     def advance(self, state: State, rounds: Sequence[Round]) -> Iterator[Commit]:
         """Run the rounds from ``state``, and yield each one that commits."""
 
@@ -73,11 +77,13 @@ def train(
                     listener.on_result(result)
                 progress.round_ended(epoch, result.rows, loss_sum / max(rows, 1))
 
-            record = {"epoch": epoch, "examples": rows, "loss": loss_sum / rows}
+            record = {"epoch": epoch, "examples": rows, "loss": loss_sum / max(rows, 1)}
             if validates:
                 with journal.stats.timed("validate", round.number):
                     metrics = exchange.validate(state).metrics()
                 record |= {f"val_{name}": value for name, value in metrics.items() if not isinstance(value, list)}
             journal.history.append(record)
             progress.epoch_ended(record)
+            if exchange.is_stopped:
+                break
     return state

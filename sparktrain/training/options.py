@@ -19,7 +19,7 @@ from sparktrain.training.listeners import TrainingListener
 from sparktrain.training.records import StatsStorageRouter
 
 Options = TypeVar("Options", bound="TrainingOptions")
-_CODE = ("hooks", "listeners", "router")
+_CODE = ("hooks", "listeners", "router", "trainer")
 
 
 @dataclass(kw_only=True)
@@ -30,6 +30,7 @@ class TrainingOptions:
     optimizer: Optimizer | Auto = "auto"
     outer_optimizer: Optimizer | Auto = "auto"
     average_optimizer_state: bool = True
+    repartition: bool = True
     shuffle_limit: int = ALWAYS_SHUFFLE
     train_ratio: float = 1.0
     seed: int = 0
@@ -45,7 +46,7 @@ class TrainingOptions:
         for name in ("optimizer", "outer_optimizer"):
             if not checks.is_auto(getattr(self, name)):
                 checks.instance(name, getattr(self, name), Optimizer, '"auto" or an optimizer, such as st.Adam()')
-        for name in ("average_optimizer_state", "collect_training_stats", "progress"):
+        for name in ("average_optimizer_state", "repartition", "collect_training_stats", "progress"):
             checks.flag(name, getattr(self, name))
         self.shuffle_limit = checks.whole_number("shuffle_limit", self.shuffle_limit, least=0)
         self.train_ratio = checks.number("train_ratio", self.train_ratio, "(0, 1]")
@@ -70,7 +71,7 @@ class TrainingOptions:
 
     def to_json(self) -> str:
         """The options as JSON. Hooks, listeners and the router are code, and are left out with a warning."""
-        if left_out := [name for name in _CODE if getattr(self, name)]:
+        if left_out := [name for name in _CODE if getattr(self, name, None)]:
             warnings.warn(f"JSON cannot hold {' or '.join(left_out)}. Pass them to from_json again.", stacklevel=2)
         return json.dumps(to_plain(self.settings(), {}), indent=2)
 

@@ -2,26 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from sparktrain.data import vectors
 from sparktrain.data.encoder import Encoder
-from sparktrain.data.labels import Targets
+from sparktrain.data.labels import ClassLabels, Labels, Targets, TensorLabels
+from sparktrain.data.tensors import Sequences
 from sparktrain.models.base import Model, Network, Signature
+from sparktrain.models.losses import probabilities
 from sparktrain.training.evaluation import Evaluation
 from sparktrain.training.state import State
 
+Score = tuple[str, str]  # "prediction" or "probability", and the output's name.
+
 
 def signature_of(encoder: Encoder) -> Signature:
-    if isinstance(encoder.labels, Targets):
-        return Signature(encoder.width, target_units=encoder.labels.normalizer.units)
-    assert encoder.labels.classes is not None
-    return Signature(encoder.width, classes=len(encoder.labels.classes))
+    width = sum(each.width for each in encoder.inputs)
+
+    def head(labels: Labels) -> Signature:
+        if isinstance(labels, Targets):
+            return Signature(width, target_units=labels.normalizer.units)
+        return Signature(width, classes=len(labels.values) if isinstance(labels, ClassLabels) else 0)
+
+    if encoder.label_names is None:
+        return head(encoder.labels[0])
+    return Signature(width, heads={name: head(labels) for name, labels in encoder.heads.items()})
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,22 +39,58 @@ class Predictor:
     model: Model
     encoder: Encoder
     state: State
+    _networks: dict[int | None, Network] = field(default_factory=dict)
 
-    @cached_property
-    def network(self) -> Network:
-        return self.state.copy_into(self.model.build(signature_of(self.encoder)))
+    def network(self, gpu: int | None = None) -> Network:
+        if gpu not in self._networks:
+            network = self.model.build(signature_of(self.encoder), gpu=gpu)
+            network.load(self.state.values)
+            self._networks[gpu] = network
+        return self._networks[gpu]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Predictor, (self.model, self.encoder, self.state)  # Without the network, whose views pickle as copies.
+        return Predictor, (self.model, self.encoder, self.state)  # Without the networks, whose views pickle as copies.
 
     def weighted_by(self, column: str | None) -> Predictor:
         return replace(self, encoder=replace(self.encoder, weight_column=column))
 
-    def outputs(self, batches: Iterable[pa.RecordBatch]) -> np.ndarray:
-        encoder = self.encoder
-        parts = [self.network.forward(encoder.encode_features(encoder.read_features(batch))) for batch in batches]
-        return np.concatenate(parts) if parts else np.zeros((0, signature_of(encoder).outputs), np.float32)
+    def types(self, kinds: Iterable[str]) -> dict[Score, pa.DataType]:
+        """The scores of those kinds that the model has. Only a class for each row has probabilities."""
+        return {
+            (kind, name): pa.list_(pa.float64()) if kind == "probability" else labels.prediction_type
+            for kind in kinds
+            for name, labels in self.encoder.heads.items()
+            if kind == "prediction" or isinstance(labels, ClassLabels)
+        }
 
-    def evaluate(self, batches: Iterable[pa.RecordBatch]) -> Evaluation:
-        encoded = (self.encoder.encode(self.encoder.read(batch), for_training=False) for batch in batches)
-        return Evaluation.of(self.network, self.encoder.labels, encoded)
+    def scores(
+        self, batches: Iterable[pa.RecordBatch], kinds: Iterable[str], gpu: int | None = None
+    ) -> dict[Score, pa.Array]:
+        types, heads = self.types(kinds), self.encoder.heads
+        parts: dict[Score, list[pa.Array]] = {score: [] for score in types}
+        for batch in self._cut(batches):
+            inputs = self.encoder.encode_inputs(batch)
+            outputs = self.network(gpu).forward(inputs)
+            for (kind, name), found in parts.items():
+                own = outputs[name] if isinstance(outputs, dict) else outputs
+                column = vectors.to_lists(probabilities(own)) if kind == "probability" else heads[name].decode(own)
+                found.append(_unpadded(column, heads[name], own, inputs))
+        return {score: pa.chunked_array(parts[score], kind).combine_chunks() for score, kind in types.items()}
+
+    def evaluate(self, batches: Iterable[pa.RecordBatch], gpu: int | None = None) -> Evaluation:
+        encoded = (self.encoder.encode(self.encoder.read(batch), for_training=False) for batch in self._cut(batches))
+        return Evaluation.of(self.network(gpu), self.encoder.heads, encoded)
+
+    def _cut(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        size = self.model.scoring_rows
+        return (batch.slice(start, size) for batch in batches for start in range(0, len(batch), size))
+
+
+def _unpadded(column: pa.Array, labels: Labels, outputs: np.ndarray, inputs: Any) -> pa.Array:
+    """Predictions for sequences are cut to the length of the first input that was padded as long as they are."""
+    if isinstance(labels, TensorLabels) and labels.tensor.is_ragged:
+        for mask in inputs.features_masks.values():
+            if mask.shape == outputs.shape[:2]:
+                kept = Sequences.of(np.flatnonzero(mask), mask.sum(axis=1))
+                return pa.ListArray.from_arrays(kept.offsets, column.flatten().take(kept.values))
+    return column

@@ -33,7 +33,7 @@ class Progress:
             self._show(epoch, loss)
 
     def epoch_ended(self, record: Mapping[str, Any]) -> None:
-        shown = next((name for name in ("val_accuracy", "val_rmse") if name in record), None)
+        shown = next((name for name in ("val_accuracy", "val_rmse", "val_loss") if name in record), None)
         self._validation = f", {shown} {record[shown]:.4g}" if shown else ""
         self._show(record["epoch"], record["loss"])
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from sparktrain.errors import TrainingError
-from sparktrain.models.base import Network
+from sparktrain.models.base import Network, Values
 from sparktrain.optim.base import Updater
 from sparktrain.optim.schedules import rate_at
 from sparktrain.plain import storable
@@ -30,7 +30,7 @@ class State:
     @classmethod
     def initial(cls, network: Network, seed: int) -> State:
         network.initialize(generator(seed, "initialize"))
-        return cls(parameters=network.flat_parameters, buffers=network.buffers, counters=network.counters)
+        return cls(**network.export()._asdict())
 
     def for_workers(self) -> State:
         return replace(self, outer_state=None)
@@ -38,11 +38,9 @@ class State:
     def for_scoring(self) -> State:
         return replace(self, outer_state=None, updater_state=None)
 
-    def copy_into(self, network: Network) -> Network:
-        network.flat_parameters = self.parameters
-        network.buffers[:] = self.buffers
-        network.counters[:] = self.counters
-        return network
+    @property
+    def values(self) -> Values:
+        return Values(self.parameters, self.buffers, self.counters)
 
 
 @np.errstate(all="ignore")
@@ -62,7 +60,8 @@ def commit(state: State, result: ParameterAveragingTrainingResult, plan: Plan, r
         updater_state=None if merged is None else plan.optimizer.from_mergeable(merged).astype(np.float32),
         outer_state=outer_state if outer.slots else None,
     )
-    arrays = (result.score, committed.parameters, committed.buffers, committed.updater_state)
+    changed = committed.buffers[committed.buffers != state.buffers]  # A constant mask may well hold infinities.
+    arrays = (result.score, committed.parameters, changed, committed.updater_state)
     if not all(array is None or np.isfinite(array).all() for array in arrays):
         raise TrainingError(
             f"Training diverged in round {round.number} (epoch {round.epoch}): the loss or the parameters became "

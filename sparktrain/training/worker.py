@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import copy
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from sparktrain.data.labels import ClassLabels, Targets
-from sparktrain.data.loader import Loader
-from sparktrain.models.base import Model, Signature
-from sparktrain.optim.base import Updater
+from sparktrain.data.dataset import Rows
+from sparktrain.data.labels import Labels
+from sparktrain.data.loader import Loader, ShardLoader
+from sparktrain.data.shard import Shard
+from sparktrain.models.base import Model, Network, Signature
 from sparktrain.optim.schedules import rate_at
 from sparktrain.randomness import generator
 from sparktrain.training.evaluation import Evaluation
@@ -24,6 +27,8 @@ from sparktrain.training.result import ParameterAveragingTrainingResult
 from sparktrain.training.state import State
 from sparktrain.training.stats import SparkTrainingStats
 
+AroundUpdate = Callable[[Network], AbstractContextManager[Any]]
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Job:
@@ -32,88 +37,131 @@ class Job:
     run_id: str
     model: Model
     signature: Signature
-    labels: ClassLabels | Targets
+    labels: Mapping[str, Labels]
     plan: Plan
     hooks: Sequence[TrainingHook] = ()
     listeners: Sequence[TrainingListener] = ()
+    staged: dict[int, Any] = field(default_factory=dict)  # Shards that this process keeps on a device, by worker.
 
 
-@np.errstate(over="ignore", invalid="ignore")  # The commit reports a round that diverges.
-def train_round(job: Job, state: State, round: Round, worker: int, loader: Loader) -> ParameterAveragingTrainingResult:
-    """Train a copy of ``state`` on this worker's minibatches of the round."""
-    if not loader.rows("train"):
-        return ParameterAveragingTrainingResult()
-    plan, optimizer, stats, records = job.plan, job.plan.optimizer, SparkTrainingStats(), StatsStorage()
-    with stats.timed("model_init", round.number, worker):
-        hooks, listeners = copy.deepcopy((job.hooks, job.listeners))
-        network = state.copy_into(job.model.build(job.signature))
-        network.random = generator(plan.seed, "worker", epoch=round.epoch, round=round.number, worker=worker)
-        kept = state.updater_state
-        updater_state = optimizer.initial_state(network.flat_parameters) if kept is None else kept.copy()
-        updater = Updater(optimizer, network.flat_parameters, updater_state)
-    context = WorkerContext(
-        run_id=job.run_id, worker=worker, epoch=round.epoch, round=round.number, model=network, router=records
-    )
-    context.step = steps_before = plan.steps_before(round)
-    state_born = 0 if plan.average_optimizer_state else steps_before
-    if round.number == 1:
-        for listener in listeners:
-            listener.on_start(context)
+class Replica:
+    """One worker's copy of the model. A round is ``load``, ``begin``, a ``step`` for each minibatch, and ``finish``."""
 
-    rows, loss_sum, laps = 0, 0.0, _Laps()
-    for minibatch in loader.minibatches("train", round.epoch - 1, round.start, round.stop):
-        step, size = steps_before + minibatch.position.step - round.start, len(minibatch)
-        laps.end("get_data")
-        for hook in hooks:
+    def __init__(self, job: Job, worker: int, gpu: int | None = None) -> None:
+        self.job, self.worker = job, worker
+        self.network = job.model.build(job.signature, gpu=gpu)
+        self._steps_before_state = 0
+
+    def loader(self, shards: Mapping[str, Shard]) -> Loader:
+        """Hooks expect NumPy arrays, so rows are kept on the network's device only when there are none."""
+        train = self.job.staged.get(self.worker) or (
+            shards["train"] if self.job.hooks else self.network.stage(shards["train"])
+        )
+        if train is not shards["train"]:
+            self.job.staged[self.worker] = train
+        return ShardLoader({"train": train}, **self.job.plan.loader_options(self.worker))
+
+    def load(self, state: State, round: Round) -> None:
+        plan = self.job.plan
+        self.network.load(state.values)
+        self.set_updater_state(state.updater_state)
+        self._steps_before_state = 0 if plan.average_optimizer_state else plan.steps_before(round)
+
+    def set_updater_state(self, state: np.ndarray | None) -> None:
+        self.updater = self.network.updater(self.job.plan.optimizer, state)
+
+    def begin(self, round: Round) -> None:
+        job, self._round, self._records = self.job, round, StatsStorage()
+        self._hooks, self._listeners = copy.deepcopy((job.hooks, job.listeners))
+        self.network.start_round(
+            generator(job.plan.seed, "worker", epoch=round.epoch, round=round.number, worker=self.worker)
+        )
+        self._context = WorkerContext(
+            run_id=job.run_id,
+            worker=self.worker,
+            epoch=round.epoch,
+            round=round.number,
+            step=job.plan.steps_before(round),
+            model=self.network,
+            router=self._records,
+        )
+        self._rows, self._loss_sum, self._began = 0, 0.0, time.time()
+        self._seconds = dict.fromkeys(("get_data", "gradient", "update", "hooks"), 0.0)
+        if round.number == 1:
+            for listener in self._listeners:
+                listener.on_start(self._context)
+
+    def step(self, minibatch: Rows, etl_seconds: float = 0.0, around_update: AroundUpdate | None = None) -> None:
+        """Run the hooks, one optimizer step and the listeners. ``etl_seconds`` is what fetching the rows took."""
+        plan, network, context, size = self.job.plan, self.network, self._context, len(minibatch)
+        if minibatch.position is not None:  # A small shard has no rows at some steps, and skips them.
+            context.step = (self._round.epoch - 1) * plan.steps_per_epoch + minibatch.position.step
+        started, loss = time.perf_counter(), 0.0
+        for hook in self._hooks if size else ():
             hook.pre_update(minibatch, network)
-        laps.end("hooks")
-        loss = 0.0
-        if len(minibatch):  # A hook may have dropped every row.
-            loss, gradient = network.loss_and_gradient(minibatch)
-            laps.end("gradient")
-            updater.step(gradient, rate_at(optimizer.learning_rate, step, plan.total_steps), step + 1 - state_born)
-            laps.end("update")
-        rows, loss_sum = rows + size, loss_sum + loss * size
-        for hook in hooks:
-            hook.post_update(minibatch, network)
-        context.step, context.loss, context.rows = step + 1, loss, size
-        for listener in listeners:
-            listener.on_step(context)
-        laps.end("hooks")
-    for listener in listeners:
-        listener.on_round_end(context)
+        hooked = computed = time.perf_counter()
+        # The commit reports a round that diverges.
+        with around_update(network) if around_update else nullcontext(), np.errstate(over="ignore", invalid="ignore"):
+            if len(minibatch):  # A hook may have dropped every row.
+                loss, gradient = network.loss_and_gradient(minibatch)
+                computed = time.perf_counter()
+                rate = rate_at(plan.optimizer.learning_rate, context.step, plan.total_steps)
+                self.updater.step(gradient, rate, context.step + 1 - self._steps_before_state)
+        updated = time.perf_counter()
+        self._rows, self._loss_sum = self._rows + size, self._loss_sum + loss * size
+        context.step, context.loss, context.rows = context.step + 1, loss, size
+        if size:
+            for hook in self._hooks:
+                hook.post_update(minibatch, network)
+            for listener in self._listeners:
+                listener.on_step(context)
+        self._seconds["get_data"] += etl_seconds
+        self._seconds["gradient"] += computed - hooked
+        self._seconds["update"] += updated - computed
+        self._seconds["hooks"] += hooked - started + time.perf_counter() - updated
 
-    for phase, seconds in laps.seconds.items():
-        stats.add(phase, laps.start, seconds, round.number, worker, rows)
-    is_averaged = plan.average_optimizer_state and optimizer.slots
-    return ParameterAveragingTrainingResult(
-        rows=rows,
-        parameters=network.flat_parameters if rows else None,
-        updater_state=optimizer.to_mergeable(updater_state) if is_averaged else None,
-        score=loss_sum / max(rows, 1),
-        buffers=network.buffers,
-        counters=network.counters,
-        training_stats=stats,
-        listener_meta_data=records.meta_data,
-        listener_static_info=records.static_info,
-        listener_updates=records.updates,
-    )
+    def finish(self) -> ParameterAveragingTrainingResult:
+        """The round's result. Its arrays may be the live ones, so merge it before the replica trains on."""
+        for listener in self._listeners:
+            listener.on_round_end(self._context)
+        stats, plan, values = SparkTrainingStats(), self.job.plan, self.network.export()
+        for phase, seconds in self._seconds.items():
+            stats.add(phase, self._began, seconds, self._round.number, self.worker, self._rows)
+        is_averaged = plan.average_optimizer_state and plan.optimizer.slots
+        return ParameterAveragingTrainingResult(
+            rows=self._rows,
+            parameters=values.parameters if self._rows else None,
+            updater_state=plan.optimizer.to_mergeable(self.updater.export_state()) if is_averaged else None,
+            score=self._loss_sum / max(self._rows, 1),
+            buffers=values.buffers,
+            counters=values.counters,
+            training_stats=stats,
+            listener_meta_data=self._records.meta_data,
+            listener_static_info=self._records.static_info,
+            listener_updates=self._records.updates,
+        )
+
+    def validate(self, state: State, shards: Mapping[str, Shard]) -> Evaluation:
+        """Score ``state`` on this worker's validation rows."""
+        self.network.load(state.values)
+        loader = ShardLoader(shards, batch_size=self.job.model.scoring_rows)
+        return Evaluation.of(self.network, self.job.labels, loader.minibatches("validation"))
 
 
-def validate(job: Job, state: State, loader: Loader) -> Evaluation:
-    """Score ``state`` on this worker's validation rows."""
-    network = state.copy_into(job.model.build(job.signature))
-    return Evaluation.of(network, job.labels, loader.minibatches("validation"))
-
-
-class _Laps:
-    """Adds the time since the last lap to a phase. Cheap enough to call several times in each step."""
-
-    def __init__(self) -> None:
-        self.start, self._last = time.time(), time.perf_counter()
-        self.seconds = dict.fromkeys(("get_data", "gradient", "update", "hooks"), 0.0)
-
-    def end(self, phase: str) -> None:
-        now = time.perf_counter()
-        self.seconds[phase] += now - self._last
-        self._last = now
+def train_round(
+    job: Job, state: State, round: Round, worker: int, shards: Mapping[str, Shard], gpu: int | None = None
+) -> ParameterAveragingTrainingResult:
+    """A whole round on a new replica."""
+    if not len(shards["train"]):
+        return ParameterAveragingTrainingResult()
+    stats = SparkTrainingStats()
+    with stats.timed("model_init", round.number, worker):
+        replica = Replica(job, worker, gpu)
+        replica.load(state, round)
+        replica.begin(round)
+        loader = replica.loader(shards)
+    clock = time.perf_counter()
+    for minibatch in loader.minibatches("train", round.epoch - 1, round.start, round.stop):
+        replica.step(minibatch, time.perf_counter() - clock)
+        clock = time.perf_counter()
+    return replica.finish().merge(ParameterAveragingTrainingResult(training_stats=stats))

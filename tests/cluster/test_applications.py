@@ -49,3 +49,85 @@ def test_scenario_11_a_library_that_the_executors_lack_is_named(tmp_path):
     environment = {**ENVIRONMENT, "PYSPARK_PYTHON": python, "PYSPARK_DRIVER_PYTHON": sys.executable}
     message = run_python("-c", BARE, env=environment).stdout
     assert all(words in message for words in ("module 'numpy'", python, "PYSPARK_PYTHON"))
+
+
+MAIN_SCRIPT = """
+import threading
+import torch
+import sparktrain as st
+from sparktrain.torch import TorchModel
+from support import blobs, frame_of, master, start_spark
+
+spark = start_spark("local-cluster[2,1,1024]")
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(4, 2)
+
+    def forward(self, x):
+        return self.layer(x)
+
+def loss(outputs, labels):
+    return torch.nn.functional.cross_entropy(outputs, labels)
+
+class Hook(st.TrainingHook):
+    def post_update(self, minibatch, model):
+        model.named_parameters["layer.bias"][:] = 0.25
+
+class OnDriver(st.TrainingListener):
+    rounds = 0
+
+    def on_result(self, result):
+        self.rounds, self.session = self.rounds + 1, spark
+
+frame, hook, listener = frame_of(spark, *blobs(200)), Hook(), OnDriver()
+trainer = master(hooks=[hook], listeners=[listener], optimizer=st.Adam(learning_rate=0.1), averaging_frequency=99)
+fitted = trainer.fit(TorchModel(Net(), loss=loss), frame, epochs=3)
+assert type(fitted.to_torch()) is Net and fitted.to_torch().layer.bias.tolist() == [0.25, 0.25]
+assert fitted.transform(frame).where("prediction = label").count() > 160
+
+hook.lock = threading.Lock()
+try:
+    trainer.fit(TorchModel(Net(), loss=loss), frame)
+except TypeError as error:
+    print(listener.rounds, error)
+"""
+
+
+def test_scenario_10_code_from_the_main_script_travels_and_a_lock_is_named(tmp_path):
+    (tmp_path / "job.py").write_text(MAIN_SCRIPT)
+    assert run_python(tmp_path / "job.py", env=ENVIRONMENT).stdout.startswith(
+        "3 The hook Hook (number 1) cannot be pickled"
+    )
+
+
+GPU_TASK = """
+import os
+import sys
+import torch
+import sparktrain as st
+from sparktrain.spark.tasks import task_gpu
+from sparktrain.torch import TorchModel
+from support import blobs, frame_of, master, start_spark
+
+settings = {f"spark.{role}.resource.gpu.amount": "1" for role in ("worker", "executor", "task")}
+spark = start_spark("local-cluster[1,1,1024]", **settings, **{"spark.worker.resource.gpu.discoveryScript": sys.argv[1]})
+frame = frame_of(spark, *blobs(20))
+master().fit(TorchModel(torch.nn.Linear(4, 2), device="cpu"), frame, epochs=1)
+print(spark.sparkContext.range(1, numSlices=1).map(lambda _: task_gpu()).collect())
+try:
+    master().fit(TorchModel(torch.nn.Linear(4, 2)), frame, epochs=1)
+except st.TrainingError as error:
+    print(error)
+"""
+
+
+def test_a_worker_asks_for_the_gpu_that_spark_gave_its_task(tmp_path):
+    """Spark is told of a GPU that torch cannot see, so this runs without one."""
+    script = tmp_path / "discover"
+    script.write_text("""#!/bin/sh\necho '{"name": "gpu", "addresses": ["97"]}'\n""")
+    script.chmod(0o755)
+    output = run_python("-c", GPU_TASK, script, env={**ENVIRONMENT, "CUDA_VISIBLE_DEVICES": "96,97"}).stdout
+    assert output.startswith("[1]")
+    assert "Spark gave this task a GPU, but torch sees none" in output

@@ -23,7 +23,7 @@ def fitted(columns, **options):
 
 def encoded(encoder, data):
     (batch,) = local_batches(data, encoder, encoder.feature_columns)
-    matrix = encoder.encode_features(encoder.read_features(batch))
+    matrix = encoder.encode_inputs(batch)
     assert matrix.dtype == np.float32
     return matrix
 

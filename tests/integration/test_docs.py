@@ -23,3 +23,8 @@ def test_the_demo_learns_the_digits():
     done = run_python(ROOT / "examples/digits.py")
     assert "epoch 15/15" in done.stderr
     assert float(re.search(r"Test accuracy: ([\d.]+)", done.stdout)[1]) > 0.95
+
+
+def test_the_example_with_two_outputs_learns_both():
+    scores = re.findall(r"Test \w+: ([\d.]+)", run_python(ROOT / "examples/two_outputs.py").stdout)
+    assert [float(score) > 0.9 for score in scores] == [True, True]

@@ -7,10 +7,12 @@ from support import ROOT, run_python
 pytestmark = pytest.mark.install
 
 TRAIN = """
+import importlib.util
 import sparktrain as st
 from pyspark.sql import SparkSession
 
 assert "site-packages" in st.__file__
+assert importlib.util.find_spec("torch") is None
 spark = SparkSession.builder.master("local[2]").getOrCreate()
 frame = spark.range(200).selectExpr("id / 200 AS x", "id >= 100 AS label")
 print(st.ParameterAveragingTrainingMaster().fit(st.LogisticRegression(), frame, epochs=3).predict([0.1, 0.9]))

@@ -55,3 +55,7 @@ def test_sms_with_hashed_text(spark, model):
 def test_wine_matches_least_squares(spark):
     train, test = every_fifth(spark, pd.read_csv(DATA / "wine/winequality-red.csv", sep=";"))
     assert master().fit(st.LinearRegression(), train, label="quality").evaluate(test)["rmse"] < 0.645
+
+
+def test_the_transformer_example():
+    assert printed_scores("sms_transformer.py", "sms/SMSSpamCollection")["accuracy"] >= 0.98

@@ -27,7 +27,7 @@ CASES = [
 def test_gradient_matches_finite_differences(model, size, is_sparse):
     random, is_classifier = np.random.default_rng(1), model.task == "classification"
     signature = Signature(6, classes=size) if is_classifier else Signature(6, target_units=np.ones(size))
-    network = model.build(signature, np.float64)
+    network = model.build(signature, dtype=np.float64)
     network.flat_parameters = random.normal(size=len(network.flat_parameters))
     x = random.normal(size=(9, 6)) * (random.random((9, 6)) < 0.6) * [1, 1, 0, 1, 1, 1]
     labels = random.integers(size, size=9) if is_classifier else random.normal(size=(9, size))

@@ -1,0 +1,208 @@
+"""Chooses each column's encoding from its type and the user's options, before any row is read."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+import pyarrow as pa
+
+from sparktrain import checks
+from sparktrain.data import vectors
+from sparktrain.data.categories import DEFAULT_HASH_BUCKETS, CategoryFeature, HashedFeature, is_text, is_word_list
+from sparktrain.data.encoder import ClassWeight, Encoder
+from sparktrain.data.features import Feature, NumberFeature, VectorFeature
+from sparktrain.data.inputs import Input
+from sparktrain.data.labels import ClassLabels, Labels, Targets, TensorLabels, not_numeric
+from sparktrain.data.limits import MAX_HASH_BUCKETS
+from sparktrain.data.normalize import AutoNormalizer, for_targets, normalizer_for
+from sparktrain.data.schema import (
+    ColumnOptions,
+    HashFeatures,
+    Names,
+    Needs,
+    by_name,
+    column_names,
+    require_columns,
+    require_weights,
+)
+from sparktrain.data.tensors import TensorFeature
+from sparktrain.data.times import TimeFeature, is_time
+from sparktrain.errors import DataError
+
+
+def plan_encoder(schema: pa.Schema, options: ColumnOptions, needs: Needs, time_zone: str = "UTC") -> Encoder:
+    """An encoder that is ready to read the training rows."""
+    for option in ("features", "label"):
+        if isinstance(given := getattr(options, option), Mapping):
+            if not needs.takes_named_tensors:
+                raise TypeError(f"{option} is a dict, which only a TorchModel takes. Pass a name or a list of names.")
+            column_names(f"The keys of {option}", list(given))
+    heads = by_name(options.label)
+    labels = [name for each in heads.values() for name in column_names("label", each)]
+    require_columns(schema.names, labels, "The label column")
+    if options.sample_weight is not None:
+        require_weights(schema, options.sample_weight)
+
+    others = [name for name in schema.names if name not in (*labels, options.sample_weight)]
+    if options.features is None and not others:
+        raise DataError(f"The frame has no feature columns, only {checks.listing(schema.names)}. Add at least one.")
+    inputs = by_name(options.features)
+    groups = [others if each is None else column_names("features", each) for each in inputs.values()]
+    names = [name for group in groups for name in group]
+    require_columns(schema.names, names, "The feature column")
+    # An array may be its own target, as in an autoencoder.
+    if both := [name for name in labels if name in names and not vectors.is_vector(schema.field(name).type)]:
+        raise DataError(f"Column {both[0]!r} is the label, and is in features too. Leave it out of features.")
+
+    # Under a name, a column alone is a tensor as it is, and a list of columns is an encoded matrix.
+    is_tensor = [key is not None and isinstance(each, str) for key, each in inputs.items()]
+    encoded = [name for group, as_it_is in zip(groups, is_tensor, strict=True) if not as_it_is for name in group]
+    features = _features(schema, encoded, options, time_zone)
+    is_prepared = not encoded or (len(encoded) == 1 and isinstance(features[encoded[0]], VectorFeature))
+    if needs.takes_named_tensors and is_prepared and checks.is_auto(options.normalize):
+        options = replace(options, normalize="none")  # The user's module gets the user's own arrays unchanged.
+    normalizer = normalizer_for("normalize", options.normalize)
+    if not encoded and normalizer.name != "none":
+        raise ValueError("normalize does not apply to named tensors. Name a list of columns to have them encoded.")
+    if isinstance(normalizer, AutoNormalizer) and not needs.has_intercept:
+        normalizer = replace(normalizer, centre=False)  # Centring would add an intercept in all but name.
+    return Encoder(
+        inputs=[
+            Input(
+                features=[_tensor(schema, name) if as_it_is else features[name] for name in group],
+                normalizer=normalizer,
+            )
+            for group, as_it_is in zip(groups, is_tensor, strict=True)
+        ],
+        labels=_labels(schema, heads, options, needs),
+        input_names=None if None in inputs else list(map(str, inputs)),
+        label_names=None if None in heads else list(map(str, heads)),
+        weight_column=options.sample_weight,
+    )
+
+
+def _features(schema: pa.Schema, names: list[str], options: ColumnOptions, time_zone: str) -> dict[str, Feature]:
+    types = {name: schema.field(name).type for name in names}
+    categorical = (
+        [] if options.categorical is None else column_names("categorical", options.categorical, may_be_empty=True)
+    )
+    require_columns(list(types), categorical, "The categorical column", "the features")
+    hashed = _buckets(options.hash_features, {name: kind for name, kind in types.items() if name not in categorical})
+    require_columns(list(types), hashed, "The hash_features column", "the features")
+    if twice := [name for name in categorical if name in hashed]:
+        raise ValueError(f"Column {twice[0]!r} is in both categorical and hash_features. Keep it in one of them.")
+    return {
+        name: _feature(name, kind, name in categorical, hashed.get(name), time_zone) for name, kind in types.items()
+    }
+
+
+def _feature(name: str, kind: pa.DataType, is_coded: bool, buckets: int | None, time_zone: str) -> Feature:
+    if buckets is not None:
+        if not (is_text(kind) or is_word_list(kind) or pa.types.is_integer(kind)):
+            raise DataError(
+                f"Column {name!r} is {kind}, but hash_features takes strings, arrays of strings and whole numbers. "
+                "Cast it to a string."
+            )
+        return HashedFeature(
+            column=name, buckets=buckets, holds_text=not pa.types.is_integer(kind), holds_lists=is_word_list(kind)
+        )
+    if is_coded and (pa.types.is_nested(kind) or pa.types.is_null(kind)):
+        raise DataError(f"Column {name!r} is {kind}, but a category is a single value. Leave it out of categorical.")
+    if is_coded or is_text(kind):
+        return CategoryFeature(column=name, holds_text=is_text(kind))
+    if vectors.is_number(kind):
+        return NumberFeature(column=name)
+    if vectors.is_vector(kind):
+        return VectorFeature(column=name)
+    if is_time(kind):
+        return TimeFeature(column=name, has_clock=pa.types.is_timestamp(kind), time_zone=time_zone)
+    remedy = f"Pass hash_features=[{name!r}]" if is_word_list(kind) else "Turn it into numbers, strings or an array"
+    raise DataError(
+        f"Column {name!r} is {kind}, which is not a feature as it is. {remedy}, or leave it out of features."
+    )
+
+
+def _buckets(option: HashFeatures, types: Mapping[str, pa.DataType]) -> dict[str, int]:
+    """The number of buckets for each column to hash."""
+    if option is None or option is False:
+        return {}
+    if isinstance(option, int | Integral):
+        texts = [name for name, kind in types.items() if is_text(kind) or is_word_list(kind)]
+        if not texts:
+            raise ValueError(
+                f"hash_features={option} hashes the string columns, but the features have none. "
+                "Name the columns to hash, as in hash_features=['user'], or leave the option out."
+            )
+        option = dict.fromkeys(texts, DEFAULT_HASH_BUCKETS if option is True else option)
+    elif not isinstance(option, Mapping):
+        option = dict.fromkeys(column_names("hash_features", option, may_be_empty=True), DEFAULT_HASH_BUCKETS)
+    return {
+        name: checks.whole_number("The buckets in hash_features", buckets, least=2, most=MAX_HASH_BUCKETS)
+        for name, buckets in option.items()
+    }
+
+
+def _tensor(schema: pa.Schema, name: str) -> TensorFeature:
+    kind = schema.field(name).type
+    if not (vectors.is_number(kind) or vectors.is_vector(kind)):
+        raise DataError(
+            f"Column {name!r} is {kind}, but a named tensor holds numbers. Tokenize or convert it, "
+            f"or put it in a list to have it encoded: features={{'input': [{name!r}]}}."
+        )
+    return TensorFeature.for_type(name, kind)
+
+
+def _labels(schema: pa.Schema, heads: Mapping[Any, Names], options: ColumnOptions, needs: Needs) -> list[Labels]:
+    tasks = needs.task if isinstance(needs.task, Mapping) else dict.fromkeys(heads, needs.task)
+    if set(tasks) != set(heads):
+        raise ValueError(f"task and loss name the outputs {list(tasks)}. Pass label= a dict with those same keys.")
+    labels: list[Labels] = []
+    for head, given in heads.items():
+        names = column_names("label", given)
+        if head is not None and isinstance(given, str) and vectors.is_vector(schema.field(given).type):
+            labels.append(TensorLabels(tensor=_tensor(schema, given), task=tasks[head]))
+        elif tasks[head] == "classification":
+            labels.append(_classes(schema, names))
+        else:
+            labels.append(_targets(schema, names, options, needs.has_intercept))
+    if options.class_weight is not None:
+        _check_class_weight(options.class_weight, labels)
+    is_asked = not (checks.is_auto(options.normalize_target) or options.normalize_target == "none")
+    if is_asked and not any(isinstance(each, Targets) for each in labels):
+        raise ValueError("normalize_target is for a regression on columns, and there is none. Leave the option out.")
+    return labels
+
+
+def _check_class_weight(class_weight: ClassWeight, labels: list[Labels]) -> None:
+    if len(labels) > 1 or not isinstance(labels[0], ClassLabels):
+        raise ValueError("class_weight is for a classifier with one label. Use sample_weight.")
+    if isinstance(class_weight, Mapping):
+        for value, weight in class_weight.items():
+            checks.number(f"class_weight[{value!r}]", weight)
+    elif class_weight != "balanced":
+        raise ValueError(f'class_weight must be "balanced" or a dict by class, but it is {class_weight!r}.')
+
+
+def _classes(schema: pa.Schema, names: list[str]) -> ClassLabels:
+    if len(names) > 1 or pa.types.is_nested(schema.field(names[0]).type):
+        raise DataError(
+            f"A classifier needs one label column with one value a row, but {checks.listing(names)} gives several. "
+            "Give each row's class itself, not a one-hot vector; for several numeric targets, use a regressor."
+        )
+    return ClassLabels(columns=names)
+
+
+def _targets(schema: pa.Schema, names: list[str], options: ColumnOptions, has_intercept: bool) -> Targets:
+    kinds = [schema.field(name).type for name in names]
+    for name, kind in zip(names, kinds, strict=True):
+        if not (vectors.is_number(kind) or vectors.is_vector(kind)):
+            raise not_numeric(name, kind)
+    choice = options.normalize_target
+    if checks.is_auto(choice):
+        choice = "standard" if has_intercept else AutoNormalizer(centre=False)
+        choice = "none" if options.normalize == "none" else choice
+    normalizer = for_targets("normalize_target", normalizer_for("normalize_target", choice))
+    return Targets(columns=names, normalizer=normalizer, is_scalar=len(names) == 1 and vectors.is_number(kinds[0]))

@@ -1,0 +1,107 @@
+"""One input of a model: a matrix that is encoded from any columns, or a tensor that is one column as it is."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from scipy import sparse
+
+from sparktrain.data.dataset import Matrix
+from sparktrain.data.features import Feature, is_worth_sparse
+from sparktrain.data.limits import MAX_WIDTH
+from sparktrain.data.normalize import Normalizer
+from sparktrain.data.summaries import Moments
+from sparktrain.data.tensors import TensorFeature
+from sparktrain.errors import DataError
+from sparktrain.plain import storable
+
+_Summary = tuple[int, list[Any]]  # The rows, and a summary for each feature.
+
+
+@storable
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Input:
+    """Features come in the order of their columns."""
+
+    features: Sequence[Feature]
+    normalizer: Normalizer
+
+    @property
+    def columns(self) -> list[str]:
+        return [feature.column for feature in self.features]
+
+    @property
+    def width(self) -> int:
+        return sum(feature.width for feature in self.features)
+
+    @property
+    def is_sparse(self) -> bool:
+        return is_worth_sparse(self.width, sum(feature.values_in_a_row for feature in self.features))
+
+    def read(self, table: pa.RecordBatch) -> list[Any]:
+        columns = []
+        for feature in self.features:
+            array = table.column(feature.column)
+            if array.null_count == len(array) and not feature.accepts(array.type):
+                array = pa.nulls(len(array))  # pandas calls a column of nothing but gaps a float column.
+            feature.require_type(array.type)
+            columns.append(feature.read(array))
+        return columns
+
+    def summarize(self, columns: list[Any], weights: np.ndarray | None = None) -> _Summary:
+        rows = columns[0].shape[0] if sparse.issparse(columns[0]) else len(columns[0])
+        return rows, [feature.summarize(values) for feature, values in zip(self.features, columns, strict=True)]
+
+    def merge(self, one: _Summary, other: _Summary) -> _Summary:
+        triples = zip(self.features, one[1], other[1], strict=True)
+        return one[0] + other[0], [feature.merge(mine, theirs) for feature, mine, theirs in triples]
+
+    def fit(self, summary: _Summary) -> Input:
+        rows, summaries = summary
+        pairs = [
+            feature.fit(each, rows, self.normalizer) for feature, each in zip(self.features, summaries, strict=True)
+        ]
+        moments = [each for _, each in pairs if each is not None]
+        normalizer = replace(self.normalizer, state=Moments.side_by_side(moments) if moments else None)
+        fitted = Input(features=[feature for feature, _ in pairs], normalizer=normalizer)
+        if fitted.width > MAX_WIDTH:
+            widest = max(fitted.features, key=lambda feature: feature.width)
+            raise DataError(
+                f"The columns give {fitted.width:,} features, above the limit of {MAX_WIDTH:,}. "
+                f"{widest.column!r} gives {widest.width:,} of them. "
+                "Leave columns out, or hash them into fewer buckets with hash_features=."
+            )
+        return fitted
+
+    def encode(self, columns: list[Any]) -> Matrix:
+        if isinstance(self.features[0], TensorFeature):
+            return self.features[0].tensor(columns[0])
+        pairs = list(zip(self.features, columns, strict=True))
+        numbers = self._normalized([feature.numbers(values) for feature, values in pairs])
+        entries = [feature.entries(values) for feature, values in pairs]
+        pieces = [piece for pair in zip(numbers, entries, strict=True) for piece in pair if piece is not None]
+        if self.is_sparse:
+            return sparse.csr_array(sparse.hstack([sparse.coo_array(piece) for piece in pieces], dtype=np.float32))
+        if len(pieces) == 1 and isinstance(pieces[0], np.ndarray):
+            return pieces[0].astype(np.float32, copy=False)
+        matrix, start = np.zeros((pieces[0].shape[0], self.width), np.float32), 0
+        for piece in pieces:
+            if isinstance(piece, np.ndarray):
+                matrix[:, start : start + piece.shape[1]] = piece
+            else:
+                matrix[piece.row, start + piece.col] = piece.data
+            start += piece.shape[1]
+        return matrix
+
+    def _normalized(self, parts: list[np.ndarray | None]) -> list[np.ndarray | None]:
+        """The parts are normalized side by side, because some normalizers work along the row."""
+        present = [part for part in parts if part is not None]
+        if not present:
+            return parts
+        joined = self.normalizer.normalize(np.hstack(present) if len(present) > 1 else present[0])
+        normalized = iter(np.hsplit(joined, np.cumsum([part.shape[1] for part in present[:-1]], dtype=int)))
+        return [None if part is None else next(normalized) for part in parts]

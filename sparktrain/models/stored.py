@@ -1,0 +1,26 @@
+"""A ``TorchModel`` as a saved model holds it. Reading this needs no torch, and runs no code."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sparktrain.plain import storable
+
+
+@storable
+@dataclass(frozen=True, kw_only=True, eq=False)
+class StoredTorchModel:
+    class_name: str
+    task: Any  # One for all outputs, or pairs of an output's name and its task.
+    output: str | int | None
+    autocast: str | None
+    gives_probabilities: Sequence[str | None]  # The outputs that end in a sigmoid.
+    own_code: Sequence[str]  # Which of "loss" and "output" were code, and so are only in the pickle.
+    trained: Sequence[Any]  # The name and shape of each parameter in the flat vector, in order.
+    buffers: Sequence[Any]  # The same for the buffers.
+    frozen: Sequence[Any]  # The name and values of each parameter that is not trained.
+    pickled: np.ndarray | None  # The module without its tensors, and the loss and output; None if they do not pickle.

@@ -1,0 +1,1 @@
+"""Replicas on the threads and GPUs of one machine, with no Spark."""

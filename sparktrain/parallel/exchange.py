@@ -1,0 +1,122 @@
+"""The thread exchange: this thread deals each step's minibatches to the trainers, and merges their results."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import reduce
+
+from sparktrain.data.dataset import MultiDataSet
+from sparktrain.data.shard import Shard
+from sparktrain.parallel.trainer import Trainer
+from sparktrain.training.evaluation import Evaluation
+from sparktrain.training.loop import Commit
+from sparktrain.training.plan import Round
+from sparktrain.training.result import ParameterAveragingTrainingResult as Result
+from sparktrain.training.state import State, commit
+from sparktrain.training.stats import SparkTrainingStats
+from sparktrain.training.worker import Job, Replica
+
+
+class ThreadExchange:
+    """The trainers' threads last for the whole fit. The first error of any of them stops them all."""
+
+    def __init__(
+        self,
+        job: Job,
+        shards: Sequence[Mapping[str, Shard]],
+        make_trainer: Callable[[Replica, str], Trainer],
+        stop: threading.Event,
+    ) -> None:
+        self._job, self._shards, self._stop = job, shards, stop
+        self._errors: list[BaseException] = []
+        gpus = job.model.local_gpus
+        self._replicas = [Replica(job, worker, worker % gpus if gpus else None) for worker in range(len(shards))]
+        self.trainers = [
+            make_trainer(replica, f"{job.run_id}_thread_{replica.worker}")
+            for replica in self._replicas
+            if len(shards[replica.worker]["train"])
+        ]
+        self._loaders = [trainer.replica.loader(shards[trainer.replica.worker]) for trainer in self.trainers]
+
+    @property
+    def is_stopped(self) -> bool:
+        return self._stop.is_set()
+
+    def start(self) -> None:
+        for trainer in self.trainers:
+            trainer.set_uncaught_exception_handler(self._stop_all(trainer.exception_handler))
+            trainer.start()
+
+    def _stop_all(
+        self, users: Callable[[Trainer, BaseException], None] | None
+    ) -> Callable[[Trainer, BaseException], None]:
+        def handle(failed: Trainer, error: BaseException) -> None:
+            self._errors.append(error)
+            for trainer in self.trainers:
+                trainer.request_stop()
+            if users is not None and error is self._errors[0]:
+                users(failed, error)
+
+        return handle
+
+    def close(self) -> None:
+        for trainer in self.trainers:
+            trainer.request_stop()
+        for trainer in self.trainers:
+            trainer.shutdown()
+
+    def advance(self, state: State, rounds: Sequence[Round]) -> Iterator[Commit]:
+        for round in rounds:
+            stats = SparkTrainingStats()
+            with stats.timed("broadcast", round.number):
+                for trainer in self.trainers:
+                    if trainer.averaging_required() or round.number == 1:
+                        trainer.replica.load(state, round)
+                    trainer.replica.begin(round)
+            with stats.timed("map_partitions", round.number):
+                round = self._deal(round)
+            with stats.timed("aggregate", round.number):
+                result = reduce(Result.merge, [trainer.replica.finish() for trainer in self.trainers])
+            with stats.timed("process_params", round.number):
+                state = commit(state, result, self._job.plan, round)
+            yield Commit(round, state, result.merge(Result(training_stats=stats)))
+            if self.is_stopped:
+                return
+
+    def _deal(self, round: Round) -> Round:
+        """Feed the round's minibatches and wait for them. Gives the round as far as it got before any stop."""
+        streams = [
+            loader.minibatches("train", round.epoch - 1, round.start, round.stop, empty=True)
+            for loader in self._loaders
+        ]
+        try:
+            for step in range(round.start, round.stop):
+                for trainer, stream in zip(self.trainers, streams, strict=True):
+                    clock = time.perf_counter()
+                    minibatch = next(stream)
+                    feed = trainer.feed_multi_data_set if isinstance(minibatch, MultiDataSet) else trainer.feed_data_set
+                    feed(minibatch, (time.perf_counter() - clock) * 1000)
+                if self.is_stopped:
+                    round = round._replace(stop=step + 1)
+                    break
+            for trainer in self.trainers:
+                trainer.wait_until_idle()
+        except Exception as error:
+            self._errors.append(error)
+        if self._errors:
+            raise self._errors[0]  # The cause, and not what the others met when they were stopped.
+        return round
+
+    def validate(self, state: State) -> Evaluation:
+        def score(replica: Replica) -> Evaluation:
+            own = replica.network.export()
+            own = own._replace(parameters=own.parameters.copy())
+            evaluation = replica.validate(state, self._shards[replica.worker])
+            replica.network.load(own)  # A trainer that is not averaged goes on from its own values.
+            return evaluation
+
+        with ThreadPoolExecutor(len(self._replicas)) as pool:
+            return reduce(Evaluation.merge, pool.map(score, self._replicas))

@@ -1,0 +1,163 @@
+"""Training on one machine's threads and GPUs."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from threadpoolctl import threadpool_limits
+
+from sparktrain import checks
+from sparktrain.checks import Auto
+from sparktrain.data.parcels import SPLITS, Packer, Parcel, joined_summary, open_shards, write_shards
+from sparktrain.data.schema import ColumnOptions, require_like_training
+from sparktrain.data.tables import local_table
+from sparktrain.errors import DataError
+from sparktrain.models.base import Model
+from sparktrain.parallel.exchange import ThreadExchange
+from sparktrain.parallel.shared_updates import SharedUpdates, SharedUpdateTrainer
+from sparktrain.parallel.trainer import Trainer
+from sparktrain.training.fitted import FittedModel
+from sparktrain.training.fitting import Fitting, validation_fraction
+from sparktrain.training.options import TrainingOptions
+from sparktrain.training.worker import Replica
+
+
+@dataclass(kw_only=True)
+class ParallelWrapper(TrainingOptions):
+    """Trains replicas on threads, with no Spark or Java. Given the same shards and seed, it gives Spark's model.
+
+    It has ``ParameterAveragingTrainingMaster``'s options but for ``exchange`` and ``aggregation_depth``, and these.
+
+    Args:
+        num_workers: By default one for each GPU that the model would use, or else for each core.
+        threads_per_worker: BLAS and torch threads for each replica. By default the cores are shared out.
+        training_mode: ``"averaging"``, or ``"shared_gradients"`` for ``SharedUpdateTrainer``.
+        threshold: With shared gradients, the size of each entry that is sent.
+        trainer: Your own subclass of ``Trainer``, or a function of the replica and the id that makes one.
+
+    Attributes:
+        trainers: Those of the fit that is running, or of the last one.
+    """
+
+    threads_per_worker: int | Auto = "auto"
+    training_mode: str = "averaging"
+    threshold: float = 1e-3
+    trainer: Callable[[Replica, str], Trainer] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.threads_per_worker = checks.whole_number("threads_per_worker", self.threads_per_worker, auto=True)
+        self.threshold = checks.number("threshold", self.threshold, "(0, inf)")
+        checks.one_of("training_mode", self.training_mode, ["averaging", "shared_gradients"])
+        if self.trainer is not None and not callable(self.trainer):
+            raise TypeError(f"trainer must be a subclass of st.Trainer, but it is {self.trainer!r:.80}.")
+        if self.training_mode == "shared_gradients" and not (
+            self.trainer is None and checks.is_auto(self.outer_optimizer)
+        ):
+            raise ValueError(
+                'training_mode="shared_gradients" has its own trainer and no outer_optimizer. Leave both out.'
+            )
+        self.trainers: list[Trainer] = []
+        self._stop = threading.Event()
+
+    def stop_fit(self) -> None:
+        """From any thread, end the running fit after the minibatches already dealt. It returns their average."""
+        self._stop.set()
+
+    def fit(
+        self,
+        model: Model,
+        data: Any,
+        *,
+        features: Any = None,
+        label: Any = "label",
+        validation: Any = None,
+        epochs: int | Auto = "auto",
+        **columns: Any,
+    ) -> FittedModel:
+        """Train ``model``. The other arguments are those of ``ParameterAveragingTrainingMaster.fit``.
+
+        Args:
+            data: A pandas or Arrow table, a dict of arrays, or a pair of features and labels. A list of tables is
+                taken as a DataFrame's partitions.
+        """
+        options, chosen = replace(self), ColumnOptions(features=features, label=label, **columns)
+        self._stop.clear()
+        parts = data if isinstance(data, list) and data else [data]
+        tables = [local_table("The training data", part, chosen.named_columns()) for part in parts]
+        if not any(map(len, tables)):
+            raise DataError("The training data is empty. Check the filters and joins that made it.")
+        fitting = Fitting(options, model, next(table for table in tables if len(table)).schema, chosen, epochs, "UTC")
+        if (fraction := validation_fraction(validation)) is not None:
+            validation = fraction or None
+        elif validation is not None:
+            validation = local_table("validation, unless it is a fraction,", validation, fitting.encoder.columns)
+        with fitting.journal.stats.timed("fit"), tempfile.TemporaryDirectory(prefix="sparktrain-") as folder:
+            rows = options._fill(fitting, tables, validation, Path(folder))
+            job = fitting.make_job(rows, validates=validation is not None)
+            shards = [open_shards(Path(folder, str(worker))) for worker in range(len(rows["train"]))]
+            active = sum(len(each["train"]) > 0 for each in shards)
+            threads = max(1, _cores() // active) if options.threads_per_worker == "auto" else options.threads_per_worker
+            exchange = ThreadExchange(job, shards, options._trainer_factory(active), self._stop)
+            with threadpool_limits(threads, "blas"), job.model.limit_threads(threads), closing(exchange):
+                self.trainers = exchange.trainers
+                exchange.start()
+                fitting.train(exchange)
+        return fitting.fitted()
+
+    def _fill(self, fitting: Fitting, tables: list[pa.Table], validation: Any, folder: Path) -> dict[str, np.ndarray]:
+        """Write each worker's shards, and return their rows by split, worker and class."""
+        timed, encoder = fitting.journal.stats.timed, fitting.encoder
+        wanted = (fitting.model.local_gpus or _cores()) if self.num_workers == "auto" else self.num_workers
+        shards = wanted if self.repartition else len(tables)
+        held_out = validation if isinstance(validation, float) else 0.0
+        packer = Packer(
+            encoder=encoder, workers=shards if self.repartition else None, seed=self.seed, held_out=held_out
+        )
+        sources = [(packer, table, "the training data") for table in tables]
+        if isinstance(validation, pa.Table):
+            for_validation = encoder.for_columns(validation.column_names)
+            packer = replace(packer, encoder=for_validation, split="validation", workers=shards)
+            sources.append((packer, validation, "the validation data"))
+        with timed("ingest"):
+            parcels: list[Parcel] = []
+            summary = None
+            for partition, (packer, table, name) in enumerate(sources):
+                for parcel, more in packer.parcels(_batches(packer, table, name), partition):
+                    parcels.append(parcel)
+                    summary = joined_summary(encoder, summary, more)
+            assert summary is not None
+            fitting.fit_encoder(summary)
+        workers = fitting.workers(shards, summary.rows)
+        with timed("fill_shards"):
+            counts = [
+                write_shards(folder / str(worker), fitting.encoder, (p for p in parcels if p.shard % workers == worker))
+                for worker in range(workers)
+            ]
+        return {split: np.stack([each[split] for each in counts]) for split in SPLITS}
+
+    def _trainer_factory(self, trainers: int) -> Callable[[Replica, str], Trainer]:
+        if self.training_mode == "shared_gradients":
+            return partial(SharedUpdateTrainer, updates=SharedUpdates(trainers, self.threshold))
+        return self.trainer or Trainer
+
+
+def _batches(packer: Packer, table: pa.Table, name: str) -> Sequence[pa.RecordBatch]:
+    if not len(table):
+        return []
+    require_like_training(packer.encoder, table.schema, name, labelled=True)
+    return table.select(packer.encoder.columns).to_batches()
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

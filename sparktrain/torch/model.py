@@ -1,0 +1,199 @@
+"""``TorchModel``: the user's module as a model that sparktrain trains."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+
+from sparktrain import checks
+from sparktrain.data.dataset import MultiDataSet, Rows
+from sparktrain.data.schema import Needs
+from sparktrain.errors import DataError
+from sparktrain.models.base import Model, Network, Signature, Values
+from sparktrain.randomness import generator
+from sparktrain.torch import calling, modules
+from sparktrain.torch.devices import RandomStream, choose_device
+from sparktrain.torch.network import TorchNetwork
+
+_CPU = torch.device("cpu")
+_TASKS = ("classification", "regression")
+
+
+class TorchModel(Model):
+    """Any ``torch.nn.Module``. Training starts from a float32 copy of it, so the module itself is never changed.
+
+    Args:
+        module: A module, or a function that builds one and is called under the fit's seed. A function with two
+            required parameters gets the width of the encoded features and the number of classes or targets.
+        loss: A function of the outputs and the labels; by default cross-entropy or mean squared error. For named
+            labels: a dict of such functions, whose results are added, or one function of the two dicts.
+        task: ``"classification"`` or ``"regression"``; for named labels, also a dict of them. By default it is
+            regression for torch's regression losses, and otherwise classification.
+        output: Picks the outputs from what the module returns: a key, an attribute, an index or a function.
+            ``"logits"`` is found without it.
+        device: ``"auto"`` is the worker's GPU if it was given one, and else the CPU. Or ``"cpu"`` or ``"cuda"``.
+        autocast: ``"bfloat16"`` runs the forward pass in that type. Parameters and the loss stay float32.
+    """
+
+    is_users_code = True
+    scoring_rows = 256
+
+    def __init__(
+        self,
+        module: nn.Module | Callable[..., nn.Module],
+        *,
+        loss: Any = None,
+        task: str | Mapping[str, str] | None = None,
+        output: str | int | Callable[[Any], Any] | None = None,
+        device: str | torch.device = "auto",
+        autocast: str | None = None,
+    ) -> None:
+        if not callable(module):
+            raise TypeError(
+                f"module must be a torch.nn.Module or a function that builds one, but it is {module!r:.80}."
+            )
+        losses = dict(loss) if isinstance(loss, Mapping) else {None: loss}
+        for each in losses.values():
+            if each is not None:
+                checks.instance("loss", each, Callable, "a function of the outputs and the labels")  # type: ignore[arg-type]
+            if isinstance(each, type):
+                raise TypeError(f"loss is the class {each.__name__}. Pass an instance of it: {each.__name__}().")
+            if isinstance(each, nn.Module) and modules.trained_parameters(each):
+                raise ValueError("The loss has parameters, which would not be trained. Move them into the module.")
+        if task is None:
+            guessed = {name: _TASKS[isinstance(each, calling.REGRESSION_LOSSES)] for name, each in losses.items()}
+            task = guessed.get(None) or {str(name): each for name, each in guessed.items()}
+        for each in task.values() if isinstance(task, Mapping) else [task]:
+            checks.one_of("task", each, _TASKS)
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(device)):
+            raise ValueError(f'device must be "auto", "cpu", "cuda" or "cuda:N", but it is {device!r}.')
+        self.module: Any = module
+        self.loss, self.task, self.output, self.device = loss, task, output, str(device)
+        self.autocast = (
+            None if autocast is None else checks.one_of("autocast", str(autocast).removeprefix("torch."), ["bfloat16"])
+        )
+        self.gives_probabilities = [name for name, each in losses.items() if isinstance(each, nn.BCELoss)]
+        self.has_lost_its_loss = False  # It was loaded without the loss that it was trained with.
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(self.task, takes_named_tensors=True)
+
+    @property
+    def local_gpus(self) -> int:
+        return torch.cuda.device_count() if self.device in ("auto", "cuda") else 0
+
+    @cached_property
+    def buffer_names(self) -> list[str]:
+        return list(modules.saved_buffers(self.module))
+
+    def with_module(self, module: nn.Module) -> TorchModel:
+        model = copy.copy(self)
+        model.module = module
+        model.__dict__.pop("buffer_names", None)
+        return model
+
+    def on_cpu(self) -> TorchModel:
+        model = copy.copy(self)
+        model.device = "cpu"
+        return model
+
+    def private_module(self, signature: Signature) -> nn.Module:
+        """A float32 module on the CPU that nothing else refers to."""
+        module = self.module
+        if not isinstance(module, nn.Module):
+            required = [each for each in inspect.signature(module).parameters.values() if each.default is each.empty]
+            sizes = (signature.inputs, signature.classes or signature.outputs)
+            module = (
+                module(*sizes) if sum(each.kind <= each.POSITIONAL_OR_KEYWORD for each in required) == 2 else module()
+            )
+            checks.instance("What the module's function returns", module, nn.Module, "a torch.nn.Module")
+        return copy.deepcopy(module).to(_CPU).float()
+
+    def bind(self, signature: Signature, sample: Rows, seed: int) -> TorchModel:
+        """Build or copy the module, and try it on two rows, so that a mismatch shows before the first round."""
+        if isinstance(self.loss, Mapping) and set(self.loss) != set(signature.heads or ()):
+            raise ValueError(f"loss names the outputs {list(self.loss)}. Pass label= a dict with those same keys.")
+        features = sample if isinstance(sample, MultiDataSet) else sample.features
+        with RandomStream(_CPU, int(generator(seed, "initialize").integers(2**63))).lent():
+            bound = self.with_module(self.private_module(signature))
+            with _explained(features):
+                if any(map(nn.parameter.is_lazy, [*bound.module.parameters(), *bound.module.buffers()])):
+                    with torch.no_grad():
+                        calling.run(bound.module.eval(), calling.caller(bound.module), features, _CPU)
+                if not modules.trained_parameters(bound.module):
+                    raise DataError("The module has no parameter to train. Set requires_grad on at least one.")
+                network = TorchNetwork(bound, signature, _CPU)
+                network.initialize(generator(seed, "initialize"))
+                outputs = network.forward(features)
+                for name, head in (signature.heads or {"": signature}).items():
+                    _require_width(name, head, outputs[name] if name else outputs)
+                network.score(sample)
+        return bound
+
+    def build(self, signature: Signature, *, gpu: int | None = None) -> Network:
+        return TorchNetwork(self, signature, choose_device(self.device, gpu))
+
+    def trained_module(self, signature: Signature, values: Values) -> nn.Module:
+        """A module of its own with those values, on the CPU and in eval mode."""
+        network = TorchNetwork(self, signature, _CPU)
+        network.load(values)
+        return modules.clone(network.module, lambda name, tensor: tensor.clone()).eval()
+
+    @contextmanager
+    def limit_threads(self, threads: int) -> Iterator[None]:
+        before = torch.get_num_threads()
+        torch.set_num_threads(threads)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
+
+    def warn_if_loss_is_lost(self) -> None:
+        if self.has_lost_its_loss:
+            message = (
+                "The loss is the task's default, and not training's. Load with module=TorchModel(module, loss=...)."
+            )
+            warnings.warn(message, stacklevel=2)
+
+    def stored(self) -> Any:
+        from sparktrain.torch.saving import store
+
+        return store(self)
+
+    def __repr__(self) -> str:
+        return f"TorchModel({getattr(self.module, '__name__', type(self.module).__name__)}, task={self.task!r})"
+
+
+def _require_width(name: str, head: Signature, outputs: Any) -> None:
+    allowed = {head.outputs, head.classes or head.outputs}
+    if head.outputs and (outputs.ndim != 2 or outputs.shape[1] not in allowed):
+        wanted = f"{head.classes} classes" if head.classes else f"{head.outputs} targets"
+        raise DataError(
+            f"The module's output {name + ' ' if name else ''}has the shape {outputs.shape[1:]} for each row, but the "
+            f"training rows have {wanted}. Give it one value for each, or check task= and the label column."
+        )
+
+
+@contextmanager
+def _explained(features: Any) -> Iterator[None]:
+    try:
+        yield
+    except DataError:
+        raise
+    except Exception as error:
+        arrays = features.features if isinstance(features, MultiDataSet) else {"features": features}
+        given = ", ".join(f"{name} of {array.dtype} {array.shape}" for name, array in arrays.items())
+        hint = (
+            "" if isinstance(features, MultiDataSet) else " To keep a column's shape and type, pass features= a dict."
+        )
+        raise DataError(f"The module or its loss failed on two training rows, given {given}: {error}{hint}") from error

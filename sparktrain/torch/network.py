@@ -1,0 +1,184 @@
+"""A module behind the ``Network`` interface."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from itertools import groupby
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from sparktrain.data.dataset import MultiDataSet, Rows
+from sparktrain.data.shard import Shard
+from sparktrain.models.base import Network, Outputs, Signature, Values, named_views
+from sparktrain.optim.base import Optimizer, Updater
+from sparktrain.torch import calling, modules
+from sparktrain.torch.devices import RandomStream, StagedRows, to_tensor, to_tensors
+from sparktrain.torch.updater import TorchGradient, TorchUpdater
+
+if TYPE_CHECKING:
+    from sparktrain.torch.model import TorchModel
+
+
+class TorchNetwork(Network):
+    """``module`` is a copy whose trained parameters are views of one flat tensor, and whose frozen ones are shared.
+
+    ``flat_parameters`` and ``named_parameters`` are NumPy views on the CPU, and tensors on a GPU.
+    """
+
+    def __init__(self, model: TorchModel, signature: Signature, device: torch.device) -> None:
+        self._model, self.device = model, device
+        self._heads = None if signature.heads is None else list(signature.heads)
+        shapes = {name: tuple(each.shape) for name, each in modules.trained_parameters(model.module).items()}
+        self._tensor = torch.empty(
+            sum(int(np.prod(shape)) for shape in shapes.values()), dtype=torch.float32, device=device
+        )
+        self._gradient = torch.empty_like(self._tensor)
+        self._views = named_views(self._tensor, shapes)
+        buffers = dict(model.module.named_buffers())
+        self.module = modules.clone(
+            model.module,
+            lambda name, tensor: self._views[name] if name in shapes else tensor.to(device, copy=name in buffers),
+        )
+        self._parameters = list(modules.trained_parameters(self.module).values())
+        edges = np.cumsum([0, *(view.numel() for view in self._views.values())]).tolist()
+        self._places = list(zip(self._parameters, edges, edges[1:], strict=False))
+        self._flat = self._tensor.numpy() if device.type == "cpu" else self._tensor  # type: ignore[assignment]
+        self.named_parameters = MappingProxyType(named_views(self._flat, shapes))
+        self._loss = _moved(model.loss, device)
+        self._call = calling.caller(self.module)
+        self._is_training: bool | None = None
+        self._stream = RandomStream(device, 0)
+
+    def initialize(self, random: np.random.Generator) -> None:
+        for name, parameter in modules.trained_parameters(self._model.module).items():
+            self._views[name].copy_(parameter.detach())
+
+    def _assign(self, values: Any) -> None:
+        self._retie()
+        self._tensor.copy_(to_tensor(values, self.device))
+
+    def _buffers(self) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """The float ones and the others. They are looked up anew, since a module may assign to them."""
+        buffers = [self.module.get_buffer(name) for name in self._model.buffer_names]
+        return [each for each in buffers if each.is_floating_point()], [
+            each for each in buffers if not each.is_floating_point()
+        ]
+
+    def load(self, values: Values) -> None:
+        super().load(values)
+        for buffers, flat in zip(self._buffers(), (values.buffers, values.counters), strict=True):
+            parts = to_tensor(flat, self.device).split([each.numel() for each in buffers])
+            for buffer, part in zip(buffers, parts, strict=False):
+                buffer.copy_(part.view_as(buffer))
+
+    def export(self) -> Values:
+        self._retie()
+        floats, counters = (
+            np.concatenate(
+                [np.zeros(0, dtype), *(each.detach().cpu().numpy().ravel() for each in buffers)], dtype=dtype
+            )
+            for buffers, dtype in zip(self._buffers(), (np.float32, np.int64), strict=True)
+        )
+        return Values(self._tensor.cpu().numpy(), floats, counters)
+
+    def _retie(self) -> None:
+        """Assigning to a parameter's ``data``, as hooks and cuDNN do, moves it out of the flat tensor. Move it back."""
+        for parameter, view in zip(self._parameters, self._views.values(), strict=True):
+            if parameter.data_ptr() != view.data_ptr():
+                parameter.data = view.copy_(parameter.detach())
+
+    def start_round(self, random: np.random.Generator) -> None:
+        super().start_round(random)
+        self._stream = RandomStream(self.device, int(random.integers(2**63)))
+
+    def updater(self, optimizer: Optimizer, state: np.ndarray | None) -> Updater:
+        if state is None:
+            state = optimizer.initial_state(np.empty(len(self._tensor), np.float32))
+        return TorchUpdater(optimizer, self._tensor, torch.tensor(state, device=self.device))
+
+    def stage(self, shard: Shard) -> Any:
+        size = shard.dense_bytes
+        if self.device.type != "cuda" or size is None or size > torch.cuda.mem_get_info(self.device)[0] / 2:
+            return shard
+        return StagedRows(shard, self.device)
+
+    def forward(self, features: Any) -> Outputs:
+        with torch.no_grad():
+            return self._for_numpy(self._outputs(features, is_training=False))
+
+    def score(self, rows: Rows) -> tuple[Outputs, float]:
+        self._model.warn_if_loss_is_lost()
+        with torch.no_grad():
+            outputs = self._outputs(rows if isinstance(rows, MultiDataSet) else rows.features, is_training=False)
+            return self._for_numpy(outputs), float(self._mean_loss(outputs, rows)) * len(rows)
+
+    def loss_and_gradient(self, minibatch: Rows) -> tuple[float, TorchGradient]:
+        for parameter in self._parameters:
+            parameter.grad = None
+        features = minibatch if isinstance(minibatch, MultiDataSet) else minibatch.features
+        with torch.enable_grad():
+            with self._stream.lent():
+                loss = self._mean_loss(self._outputs(features, is_training=True), minibatch)
+            loss.backward()
+        self._retie()
+        stretches = []
+        for is_reached, group in groupby(self._places, key=lambda place: place[0].grad is not None):
+            if is_reached:
+                parameters, starts, stops = zip(*group, strict=True)
+                stretches.append(slice(starts[0], stops[-1]))
+                torch.cat([each.grad.to_dense().reshape(-1) for each in parameters], out=self._gradient[stretches[-1]])
+        return loss.item(), TorchGradient(self._gradient, stretches)
+
+    def _outputs(self, features: Any, *, is_training: bool) -> Any:
+        if self._is_training != is_training:
+            self.module.train(is_training)
+            self._is_training = is_training
+        with self._autocast():
+            returned = calling.run(self.module, self._call, features, self.device)
+        return calling.select(returned, self._model.output, self._heads)
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, torch.bfloat16) if self._model.autocast else nullcontext()
+
+    def _mean_loss(self, outputs: Any, rows: Rows) -> torch.Tensor:
+        loss, task = self._loss, self._model.task
+        weights = None if rows.weights is None else to_tensor(rows.weights, self.device)
+        if not isinstance(rows, MultiDataSet):
+            return calling.head_loss(loss, task, outputs, to_tensor(rows.labels, self.device), None, weights)
+        labels, masks = to_tensors(rows.labels, self.device), to_tensors(rows.labels_masks, self.device)
+        if self._heads is None:
+            outputs = dict.fromkeys(labels, outputs)
+        elif callable(loss) and not calling.has_reduction(loss):  # The user's one function of all the outputs.
+            if masks and "masks" not in inspect.signature(getattr(loss, "forward", loss)).parameters:
+                raise TypeError(f"The labels {list(masks)} are masked. Give the loss function a parameter named masks.")
+            return calling.mean_loss(loss(outputs, labels, **({"masks": masks} if masks else {})), weights)
+        each = [
+            calling.head_loss(_of(loss, name), _of(task, name), outputs[name], labels[name], masks.get(name), weights)
+            for name in labels
+        ]
+        return sum(each[1:], each[0])
+
+    def _for_numpy(self, outputs: Any, head: str | None = None) -> Outputs:
+        if isinstance(outputs, dict):
+            return {name: self._for_numpy(each, name) for name, each in outputs.items()}
+        outputs = outputs.float()
+        if {head, None} & {*self._model.gives_probabilities}:
+            outputs = torch.logit(outputs, eps=1e-7)
+        return (outputs[:, None] if outputs.dim() == 1 else outputs).cpu().numpy()
+
+
+def _of(setting: Any, head: str) -> Any:
+    return setting.get(head) if isinstance(setting, Mapping) else setting
+
+
+def _moved(loss: Any, device: torch.device) -> Any:
+    if isinstance(loss, Mapping):
+        return {name: _moved(each, device) for name, each in loss.items()}
+    return copy.deepcopy(loss).to(device) if isinstance(loss, nn.Module) else loss

@@ -1,0 +1,101 @@
+"""A ``TorchModel`` to and from its stored form. Its tensors are data; its code is a pickle, read only with trust."""
+
+from __future__ import annotations
+
+import pickle
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from sparktrain import checks
+from sparktrain.models.base import Signature
+from sparktrain.models.stored import StoredTorchModel
+from sparktrain.torch import modules
+from sparktrain.torch.model import TorchModel
+
+
+def store(model: TorchModel) -> StoredTorchModel:
+    module = model.module
+    code = {"loss": model.loss is not None or model.has_lost_its_loss, "output": callable(model.output)}
+    return StoredTorchModel(
+        class_name=type(module).__name__,
+        task=list(model.task.items()) if isinstance(model.task, Mapping) else model.task,
+        output=None if callable(model.output) else model.output,
+        autocast=model.autocast,
+        gives_probabilities=model.gives_probabilities,
+        own_code=[name for name, is_code in code.items() if is_code],
+        trained=_shapes(modules.trained_parameters(module)),
+        buffers=_shapes(modules.saved_buffers(module)),
+        frozen=[(name, each.detach().numpy().ravel()) for name, each in modules.frozen_parameters(module).items()],
+        pickled=_pickled(model),
+    )
+
+
+def restore(stored: StoredTorchModel, signature: Signature, module: Any, *, trust: bool) -> TorchModel:
+    """``module`` is a module, a function that builds one, or a ``TorchModel`` that also brings the loss and output."""
+    given = module if isinstance(module, TorchModel) else None
+    code = {"loss": None, "output": None} if given is None else {"loss": given.loss, "output": given.output}
+    if module is None:
+        if not trust or stored.pickled is None:
+            remedy = "" if stored.pickled is None else " Or, if you trust the file to run code, pass trust=True."
+            raise ValueError(
+                f"This model's module is code. Pass a new one, as module={stored.class_name}(...).{remedy}"
+            )
+        skeleton, code = pickle.loads(stored.pickled.tobytes())
+        module = modules.clone(skeleton, lambda _, each: torch.zeros_like(each, device="cpu") if each.is_meta else each)
+    if "output" in stored.own_code and code["output"] is None:
+        raise ValueError(
+            "This model's output= was a function. Pass module=TorchModel(module, output=...) or trust=True."
+        )
+    model = TorchModel(
+        module if given is None else given.module,
+        loss=code["loss"],
+        task=stored.task if isinstance(stored.task, str) else dict(stored.task),
+        output=code["output"] if "output" in stored.own_code else stored.output,
+        device="auto" if given is None else given.device,
+        autocast=stored.autocast,
+    )
+    model.gives_probabilities = list(stored.gives_probabilities)
+    model.has_lost_its_loss = "loss" in stored.own_code and model.loss is None
+    return model.with_module(_matched(stored, model.private_module(signature)))
+
+
+def _matched(stored: StoredTorchModel, module: nn.Module) -> nn.Module:
+    """The module with the saved frozen values, once its tensors prove to be the saved ones."""
+    frozen = dict(stored.frozen)
+    if any(map(nn.parameter.is_lazy, module.parameters())):
+        raise ValueError("The module has lazy layers, whose shapes are not known yet. Run it on one minibatch first.")
+    for name, parameter in module.named_parameters():
+        parameter.requires_grad_(name not in frozen and parameter.is_floating_point())
+    found = _shapes(modules.trained_parameters(module)) + _shapes(modules.saved_buffers(module))
+    found += [[name, each.numel()] for name, each in modules.frozen_parameters(module).items()]
+    saved = [*stored.trained, *stored.buffers, *([name, values.size] for name, values in stored.frozen)]
+    if found != saved:
+        lacking, extra = ([tuple(each) for each in a if each not in b] for a, b in ((saved, found), (found, saved)))
+        raise ValueError(
+            f"The module is not the saved {stored.class_name}: it lacks the tensors [{checks.listing(lacking, 3)}] and "
+            f"has [{checks.listing(extra, 3)}], or has them in another order. Build it as it was built for training."
+        )
+    for name, parameter in modules.frozen_parameters(module).items():
+        parameter.copy_(torch.tensor(frozen[name]).view(parameter.shape))
+    return module
+
+
+def _shapes(tensors: Mapping[str, torch.Tensor]) -> list[list[Any]]:
+    return [[name, list(tensor.shape)] for name, tensor in tensors.items()]
+
+
+def _pickled(model: TorchModel) -> np.ndarray | None:
+    import cloudpickle  # Executors need not have it.
+
+    saved = model.module.state_dict().keys()
+    skeleton = modules.clone(model.module, lambda name, tensor: tensor.to("meta") if name in saved else tensor)
+    try:
+        return np.frombuffer(cloudpickle.dumps((skeleton, {"loss": model.loss, "output": model.output})), np.uint8)
+    except Exception as error:
+        warnings.warn(f"The module does not pickle ({error}), so loading it will need module=.", stacklevel=2)
+        return None
