@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-cluster test-install test-realdata test-spark35 bench bench-scaling bench-tables bench-defaults java
+.PHONY: demo test lint test-cluster test-install test-realdata test-spark35 bench bench-scaling bench-tables bench-defaults bench-cnn bench-threads java
 
 demo: java $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -25,7 +25,7 @@ test-spark35: java .venv-spark35/.ready
 bench: java $(VENV)/.dev
 	$(BIN)/python benchmarks/main_job.py
 
-bench-scaling bench-tables bench-defaults: bench-%: java $(VENV)/.dev
+bench-scaling bench-tables bench-defaults bench-cnn bench-threads: bench-%: java $(VENV)/.dev
 	$(BIN)/python benchmarks/$*.py
 
 java:
@@ -38,5 +38,5 @@ $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml
 
 .venv-spark35/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv-spark35
-	.venv-spark35/bin/pip install -q -e . "pyspark==3.5.*" "pandas<3" "numpy<2" setuptools scikit-learn psutil pytest pytest-timeout
+	.venv-spark35/bin/pip install -q -e . "pyspark==3.5.*" "pandas<3" "numpy<2" "pyarrow<18" setuptools scikit-learn psutil pytest pytest-timeout
 	touch $@

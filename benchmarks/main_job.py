@@ -3,56 +3,22 @@
 from __future__ import annotations
 
 import argparse
-import logging
-import os
 import tempfile
 from pathlib import Path
 from typing import Any
 
+import ddp
 import numpy as np
-import torch
 from common import fashion_mnist, race, report, start_spark, write_parquet
-from pyspark.ml.torch.distributor import TorchDistributor
+from ddp import BATCH, WORKERS
 from threadpoolctl import threadpool_limits
 
 import sparktrain as st
 from sparktrain.models.base import Signature
 from sparktrain.optim.base import Updater
+from sparktrain.torch import TorchModel
 
-WORKERS, BATCH, RATE, EPOCHS, HIDDEN = 2, 64, 1e-3, 10, [256, 128]
-
-
-def torch_mlp() -> Any:
-    from torch import nn
-
-    return nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 10))
-
-
-def train_ddp(folder: str, epochs: int) -> tuple[dict[str, Any], Any]:
-    """One rank: its own Parquet file held as one tensor, no DataLoader, one thread, fused Adam and a static graph."""
-    import pyarrow.parquet as pq
-    import torch.distributed as dist
-
-    torch.set_num_threads(1)
-    torch.set_flush_denormal(True)
-    torch.manual_seed(0)
-    dist.init_process_group("gloo")
-    table = pq.read_table(f"{folder}/part-{dist.get_rank()}.parquet")
-    x = torch.tensor(table["features"].combine_chunks().flatten().to_numpy().reshape(-1, 784))
-    y = torch.tensor(table["label"].to_numpy())
-    mean = x.mean(0) / dist.get_world_size()  # sparktrain centres its input by default, so the peer does too.
-    dist.all_reduce(mean)
-    x -= mean
-    module = torch_mlp()
-    model = torch.nn.parallel.DistributedDataParallel(module, gradient_as_bucket_view=True, static_graph=True)
-    optimizer = torch.optim.Adam(model.parameters(), lr=RATE, fused=True)
-    for _ in range(epochs):
-        for rows in torch.randperm(len(x)).split(BATCH):
-            optimizer.zero_grad()
-            torch.nn.functional.cross_entropy(model(x[rows]), y[rows]).backward()
-            optimizer.step()
-    dist.destroy_process_group()
-    return module.state_dict(), mean
+RATE, EPOCHS, HIDDEN = 1e-3, 10, [256, 128]
 
 
 def bare_compute(x: np.ndarray, y: np.ndarray) -> None:
@@ -67,7 +33,6 @@ def bare_compute(x: np.ndarray, y: np.ndarray) -> None:
 
 
 def main(folder: Path, repeats: int) -> None:
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     spark = start_spark()
     (x, y), (test_x, test_y) = fashion_mnist("train"), fashion_mnist("t10k")
     write_parquet(folder, x, y, WORKERS)
@@ -75,37 +40,41 @@ def main(folder: Path, repeats: int) -> None:
         num_workers=WORKERS, batch_size=BATCH, optimizer=st.Adam(learning_rate=RATE), progress=False
     )
 
-    def ours(epochs: int = EPOCHS) -> st.FittedModel:
+    def built_in(epochs: int = EPOCHS) -> st.FittedModel:
         return master.fit(st.MLPClassifier(hidden_layer_sizes=HIDDEN), spark.read.parquet(str(folder)), epochs=epochs)
 
+    def same_module(epochs: int = EPOCHS) -> st.FittedModel:
+        frame = spark.read.parquet(str(folder))
+        return master.fit(TorchModel(ddp.mlp), frame, epochs=epochs, normalize="internal_mean")  # The peer's centring.
+
     def peer(epochs: int = EPOCHS) -> Any:
-        distributor = TorchDistributor(num_processes=WORKERS, local_mode=False, use_gpu=False)
-        distributor.logger.setLevel(logging.ERROR)
-        return distributor.run(train_ddp, str(folder), epochs)
+        return ddp.fit(ddp.mlp, folder, epochs, RATE)
 
     print("Warming the session with one epoch of each")
-    ours(1), peer(1)
-    seconds, results = race({"sparktrain": ours, "DDP": peer, "bare epoch": lambda: bare_compute(x, y)}, repeats)
+    built_in(1), same_module(1), peer(1)
+    runners = {
+        "MLPClassifier": built_in,
+        "TorchModel": same_module,
+        "DDP": peer,
+        "bare epoch": lambda: bare_compute(x, y),
+    }
+    seconds, results = race(runners, repeats)
 
-    module, (weights, mean) = torch_mlp(), results["DDP"]
-    module.load_state_dict(weights)
-    theirs = float(np.mean(module(torch.tensor(test_x) - mean).argmax(1).numpy() == test_y))
-    accuracy = float(np.mean(results["sparktrain"].predict(test_x) == test_y))
-    speedup, ideal = seconds["DDP"] / seconds["sparktrain"], seconds["bare epoch"] * EPOCHS / WORKERS
-    print(f"\n{results['sparktrain'].stats}\n")
-    print(f"sparktrain        {seconds['sparktrain']:6.1f} s  accuracy {accuracy:.4f}")
-    print(f"TorchDistributor  {seconds['DDP']:6.1f} s  accuracy {theirs:.4f}")
-    print(f"bare compute      {ideal:6.1f} s  (one core's time, divided by {WORKERS} workers)")
-    print(
-        f"sparktrain is {speedup:.2f} times as fast as DDP, in {seconds['sparktrain'] / ideal:.2f} times the bare time"
-    )
-    report(
-        {
-            "at least 2 times as fast": speedup >= 2,
-            "accuracy of at least 0.875": accuracy >= 0.875,
-            "accuracy within 0.01 of DDP's": accuracy >= theirs - 0.01,
-        }
-    )
+    theirs, ideal = np.mean(results["DDP"](test_x) == test_y), seconds["bare epoch"] * EPOCHS / WORKERS
+    print(f"\nTorchDistributor with DDP: {seconds['DDP']:.1f} s, accuracy {theirs:.4f}")
+    print(f"Bare compute, which is one core's time divided by {WORKERS} workers: {ideal:.1f} s")
+    targets = {}
+    for name, wanted in (("MLPClassifier", 2), ("TorchModel", 1.5)):
+        accuracy, speedup = np.mean(results[name].predict(test_x) == test_y), seconds["DDP"] / seconds[name]
+        print(
+            f"\n{name}: {seconds[name]:.1f} s, accuracy {accuracy:.4f}, {seconds[name] / ideal:.2f} times bare compute"
+        )
+        print(results[name].stats)
+        targets[f"{name} is at least {wanted} times as fast as DDP ({speedup:.2f})"] = speedup >= wanted
+        targets[f"{name}'s accuracy is at least 0.875, and within 0.01 of DDP's"] = accuracy >= max(
+            0.875, theirs - 0.01
+        )
+    report(targets)
 
 
 if __name__ == "__main__":
