@@ -19,6 +19,7 @@ from sparktrain.errors import DataError
 from sparktrain.plain import storable
 
 DEFAULT_HASH_BUCKETS = 2**20
+_PUNCTUATION = ".,;:!?'\""  # Around a lone word. Other marks may be part of an id.
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -168,7 +169,9 @@ class HashedFeature(Feature):
         elif is_text(array.type):
             text = pc.utf8_lower(pc.utf8_trim_whitespace(array))
             words = pc.replace_substring_regex(text, r"[^\pL\pN\pM]+", " ")
-            lists = pc.utf8_split_whitespace(pc.if_else(pc.match_substring_regex(text, r"\s"), words, text))
+            lists = pc.utf8_split_whitespace(
+                pc.if_else(pc.match_substring_regex(text, r"\s"), words, pc.utf8_trim(text, _PUNCTUATION))
+            )
         else:
             try:
                 numbers = comparable(array, pa.int64())

@@ -90,6 +90,13 @@ def _features(schema: pa.Schema, names: list[str], options: ColumnOptions, time_
         [] if options.categorical is None else column_names("categorical", options.categorical, may_be_empty=True)
     )
     require_columns(list(types), categorical, "The categorical column", "the features")
+    categorical += [
+        name
+        for name in names
+        if schema.field(name).metadata == vectors.WAS_CATEGORICAL
+        and not is_text(types[name])
+        and name not in categorical
+    ]
     hashed = _buckets(options.hash_features, {name: kind for name, kind in types.items() if name not in categorical})
     require_columns(list(types), hashed, "The hash_features column", "the features")
     if twice := [name for name in categorical if name in hashed]:
@@ -165,9 +172,13 @@ def _labels(schema: pa.Schema, heads: Mapping[Any, Names], options: ColumnOption
         if head is not None and isinstance(given, str) and vectors.is_vector(schema.field(given).type):
             labels.append(TensorLabels(tensor=_tensor(schema, given), task=tasks[head]))
         elif tasks[head] == "classification":
+            if needs.is_task_a_guess and pa.types.is_floating(schema.field(names[0]).type):
+                raise ValueError(
+                    f'Column {names[0]!r} may hold classes or amounts. Pass task="classification" or "regression".'
+                )
             labels.append(_classes(schema, names))
         else:
-            labels.append(_targets(schema, names, options, needs.has_intercept))
+            labels.append(_targets(schema, names, options, needs))
     if options.class_weight is not None:
         _check_class_weight(options.class_weight, labels)
     is_asked = not (checks.is_auto(options.normalize_target) or options.normalize_target == "none")
@@ -190,19 +201,22 @@ def _classes(schema: pa.Schema, names: list[str]) -> ClassLabels:
     if len(names) > 1 or pa.types.is_nested(schema.field(names[0]).type):
         raise DataError(
             f"A classifier needs one label column with one value a row, but {checks.listing(names)} gives several. "
-            "Give each row's class itself, not a one-hot vector; for several numeric targets, use a regressor."
+            "Give each row's class itself, not a one-hot vector; for several numeric targets, use a regressor. "
+            "For a TorchModel with an array of labels in each row, pass label= a dict."
         )
     return ClassLabels(columns=names)
 
 
-def _targets(schema: pa.Schema, names: list[str], options: ColumnOptions, has_intercept: bool) -> Targets:
+def _targets(schema: pa.Schema, names: list[str], options: ColumnOptions, needs: Needs) -> Targets:
     kinds = [schema.field(name).type for name in names]
     for name, kind in zip(names, kinds, strict=True):
         if not (vectors.is_number(kind) or vectors.is_vector(kind)):
             raise not_numeric(name, kind)
     choice = options.normalize_target
     if checks.is_auto(choice):
-        choice = "standard" if has_intercept else AutoNormalizer(centre=False)
-        choice = "none" if options.normalize == "none" else choice
+        choice = "standard" if needs.has_intercept else AutoNormalizer(centre=False)
+        if needs.takes_named_tensors:  # The module may end in a softplus or a sigmoid: only shrink large targets.
+            choice = AutoNormalizer(centre=False, least_divisor=1.0)
+        choice = "none" if options.normalize == "none" or not needs.may_scale_targets else choice
     normalizer = for_targets("normalize_target", normalizer_for("normalize_target", choice))
     return Targets(columns=names, normalizer=normalizer, is_scalar=len(names) == 1 and vectors.is_number(kinds[0]))

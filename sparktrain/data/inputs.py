@@ -13,7 +13,7 @@ from scipy import sparse
 from sparktrain.data.dataset import Matrix
 from sparktrain.data.features import Feature, is_worth_sparse
 from sparktrain.data.limits import MAX_WIDTH
-from sparktrain.data.normalize import Normalizer
+from sparktrain.data.normalize import AutoNormalizer, Normalizer
 from sparktrain.data.summaries import Moments
 from sparktrain.data.tensors import TensorFeature
 from sparktrain.errors import DataError
@@ -29,6 +29,7 @@ class Input:
 
     features: Sequence[Feature]
     normalizer: Normalizer
+    constant: np.ndarray | None = None  # Numbers that never varied in training, and so are always encoded as 0.
 
     @property
     def columns(self) -> list[str]:
@@ -67,7 +68,10 @@ class Input:
         ]
         moments = [each for _, each in pairs if each is not None]
         normalizer = replace(self.normalizer, state=Moments.side_by_side(moments) if moments else None)
-        fitted = Input(features=[feature for feature, _ in pairs], normalizer=normalizer)
+        constant = None
+        if isinstance(normalizer, AutoNormalizer) and normalizer.centre and normalizer.state is not None:
+            constant = np.flatnonzero(normalizer.state.range == 0)  # Their weights stay at the random start.
+        fitted = Input(features=[feature for feature, _ in pairs], normalizer=normalizer, constant=constant)
         if fitted.width > MAX_WIDTH:
             widest = max(fitted.features, key=lambda feature: feature.width)
             raise DataError(
@@ -103,5 +107,7 @@ class Input:
         if not present:
             return parts
         joined = self.normalizer.normalize(np.hstack(present) if len(present) > 1 else present[0])
+        if self.constant is not None:
+            joined[:, self.constant] = 0
         normalized = iter(np.hsplit(joined, np.cumsum([part.shape[1] for part in present[:-1]], dtype=int)))
         return [None if part is None else next(normalized) for part in parts]

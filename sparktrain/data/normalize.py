@@ -150,13 +150,14 @@ class AutoNormalizer(FeaturewiseNormalizer):
     """
 
     centre: bool = True
+    least_divisor: float = 0.0
 
     name = "auto"
 
     def centre_and_divisor(self, state: Moments) -> tuple[Any, Any]:
         if self.centre:
             return state.mean, np.sqrt(state.variance * state.count / np.maximum(state.nonzero, 1))
-        return 0.0, self.sparse_divisors("", state)
+        return 0.0, np.maximum(self.sparse_divisors("", state), self.least_divisor)
 
     def sparse_divisors(self, column: str, moments: Moments) -> np.ndarray:
         squares = moments.spread + moments.count * moments.mean**2

@@ -52,7 +52,9 @@ class Needs(NamedTuple):
 
     task: str | Mapping[str, str]
     has_intercept: bool = True
-    takes_named_tensors: bool = False
+    takes_named_tensors: bool = False  # It is the user's own module.
+    is_task_a_guess: bool = False
+    may_scale_targets: bool = True
 
 
 def require_columns(present: Sequence[str], wanted: Iterable[str], role: str, frame: str = "the frame") -> None:

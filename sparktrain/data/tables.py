@@ -23,7 +23,8 @@ def is_spark_frame(data: Any) -> bool:
 
 def local_batches(data: Any, encoder: Encoder, columns: Sequence[str]) -> list[pa.RecordBatch]:
     """The named columns of ``data``. Without names, as in a matrix, it holds the encoder's feature columns in order."""
-    given = _by_name(data, encoder)
+    is_pair = isinstance(data, tuple) and len(data) == 2 and "label" in columns and hasattr(data[0], "shape")
+    given = local_table("The input", data) if is_pair else _by_name(data, encoder)
     require_columns(_column_names(given), columns, "The model's column", "the input")
     return [batch for batch in _table(given, columns).to_batches() if len(batch)]
 
@@ -34,6 +35,7 @@ def local_table(name: str, data: Any, columns: Iterable[str] | None = None) -> p
         raise TypeError(f"{name} is a Spark DataFrame. Train on it with ParameterAveragingTrainingMaster.")
     if isinstance(data, tuple) and len(data) == 2:
         features, label = data
+        label = np.ravel(label) if getattr(label, "shape", ())[1:] == (1,) else label
         if hasattr(features, "columns"):
             require_columns([*_column_names(features), "label"], ["label"], "The label column", name)
             data = {**{str(key): features[key] for key in _keys(features)}, "label": label}
@@ -55,7 +57,18 @@ def _table(given: Any, columns: Sequence[str]) -> pa.Table:
     arrays = {name: _to_arrow(name, given[keys[name]]) for name in columns}
     if len(lengths := {len(array) for array in arrays.values()}) > 1:
         raise DataError(f"The input's columns have different lengths: {sorted(lengths)}. Give each one for every row.")
-    return pa.table(arrays)
+    coded = {name for name in columns if _is_categorical(given[keys[name]])}
+    fields = [
+        pa.field(name, each.type, metadata=vectors.WAS_CATEGORICAL if name in coded else None)
+        for name, each in arrays.items()
+    ]
+    return pa.table(arrays, pa.schema(fields))
+
+
+def _is_categorical(values: Any) -> bool:
+    return str(getattr(values, "dtype", "")) == "category" or isinstance(
+        getattr(values, "type", None), pa.DictionaryType
+    )
 
 
 def _keys(table: Any) -> list[Any]:
@@ -131,12 +144,16 @@ def _split_matrix(data: Any, encoder: Encoder) -> dict[str, Any]:
 
 def _to_arrow(name: str, values: Any) -> pa.Array:
     if sparse.issparse(values):
-        rows = sparse.csr_array(values)
+        rows = sparse.csr_array(values.reshape(1, -1) if values.ndim == 1 else values)
         offsets = rows.indptr.astype(np.int32)
         parts = [np.zeros(rows.shape[0], np.int8), np.full(rows.shape[0], rows.shape[1], np.int32)]
         parts += [pa.ListArray.from_arrays(offsets, each) for each in (rows.indices, rows.data)]
         return pa.StructArray.from_arrays(parts, [field.name for field in vectors.VECTOR])
     try:
+        if hasattr(values, "sparse"):  # A pandas column.
+            values = values.sparse.to_dense()
+        if hasattr(values, "cat") and values.cat.categories.dtype.name.startswith("interval"):  # From pandas.cut.
+            values = values.cat.rename_categories(str)
         if isinstance(values, pa.ChunkedArray):
             values = values.combine_chunks()
         if isinstance(values, pa.FixedShapeTensorArray):
@@ -151,7 +168,7 @@ def _to_arrow(name: str, values: Any) -> pa.Array:
                 lengths = [0, *map(len, values)]
                 return pa.ListArray.from_arrays(np.cumsum(lengths), vectors.to_lists(np.concatenate(list(values))))
             values = pa.array(values, from_pandas=True)
-    except (pa.ArrowException, TypeError, ValueError) as error:
+    except (pa.ArrowException, OverflowError, TypeError, ValueError) as error:
         raise DataError(
             f"Column {name!r} mixes values of different types or shapes ({error}). Give it one of each."
         ) from None
@@ -160,7 +177,7 @@ def _to_arrow(name: str, values: Any) -> pa.Array:
         array = array.storage
     if isinstance(array, pa.DictionaryArray):
         array = array.dictionary_decode()
-    return array.cast(pa.large_string()) if array.type == pa.string_view() else array
+    return array.cast({pa.string_view(): pa.large_string(), pa.float16(): pa.float32()}.get(array.type, array.type))
 
 
 def _vector_struct(vector: Any) -> dict[str, Any] | None:

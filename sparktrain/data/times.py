@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,10 +11,13 @@ import pyarrow.compute as pc
 from scipy import sparse
 
 from sparktrain.data import vectors
-from sparktrain.data.features import NumberFeature, one_hot
+from sparktrain.data.features import Feature, NumberFeature, one_hot
+from sparktrain.data.normalize import Normalizer
+from sparktrain.data.summaries import Moments
 from sparktrain.errors import DataError
 from sparktrain.plain import storable
 
+_WAVE = Moments.of(np.sin((np.arange(360)[:, None] + 0.5) * np.pi / 180))
 _WEEKDAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
 
 
@@ -50,9 +54,14 @@ class TimeFeature(NumberFeature):
     def _measures(self, values: pa.Array) -> np.ndarray:
         days = vectors.to_float64(values)
         turns = [days / 365.2425, days % 1] if self.has_clock else [days / 365.2425]
-        # Rounded, so that a wave which is constant but for rounding is not scaled up into noise.
-        waves = [np.round(wave(2 * np.pi * turn), 6) for turn in turns for wave in (np.sin, np.cos)]
+        waves = [wave(2 * np.pi * turn) for turn in turns for wave in (np.sin, np.cos)]
         return np.stack([days, *waves], axis=1)
+
+    def fit(self, summary: Any, rows: int, normalizer: Normalizer) -> tuple[Feature, Moments]:
+        """The waves are scaled as if training had seen whole turns. A few days of one would be blown up."""
+        fitted, seen = super().fit(summary, rows, normalizer)
+        days = Moments(*(values[:1] for values in vars(seen).values()))
+        return fitted, Moments.side_by_side([days, *[_WAVE] * (len(seen) - 1)])
 
     def entries(self, values: pa.Array) -> sparse.coo_array:
         days = vectors.to_float64(values)

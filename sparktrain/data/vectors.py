@@ -18,6 +18,8 @@ VECTOR = pa.struct(
     {"type": pa.int8(), "size": pa.int32(), "indices": pa.list_(pa.int32()), "values": pa.list_(pa.float64())}
 )
 
+WAS_CATEGORICAL = {b"categorical": b"true"}  # The metadata of a field that was a pandas or Arrow category.
+
 
 def is_number(kind: pa.DataType) -> bool:
     types = pa.types

@@ -18,7 +18,7 @@ class StoredTorchModel:
     task: Any  # One for all outputs, or pairs of an output's name and its task.
     output: str | int | None
     autocast: str | None
-    gives_probabilities: Sequence[str | None]  # The outputs that end in a sigmoid.
+    readings: Sequence[Any]  # Each output's name, and what turns it into logits or values.
     own_code: Sequence[str]  # Which of "loss" and "output" were code, and so are only in the pickle.
     trained: Sequence[Any]  # The name and shape of each parameter in the flat vector, in order.
     buffers: Sequence[Any]  # The same for the buffers.

@@ -95,6 +95,8 @@ class ParallelWrapper(TrainingOptions):
         self._stop.clear()
         parts = data if isinstance(data, list) and data else [data]
         tables = [local_table("The training data", part, chosen.named_columns()) for part in parts]
+        if len(kinds := {str(table.schema.types) for table in tables if len(table)}) > 1:
+            raise DataError(f"The tables' columns differ in type: {' and '.join(kinds)}. Convert them to the same.")
         if not any(map(len, tables)):
             raise DataError("The training data is empty. Check the filters and joins that made it.")
         fitting = Fitting(options, model, next(table for table in tables if len(table)).schema, chosen, epochs, "UTC")

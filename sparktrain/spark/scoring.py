@@ -14,6 +14,7 @@ from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import from_arrow_type
 from pyspark.sql.types import StructField, StructType
 
+from sparktrain.data import vectors
 from sparktrain.data.schema import require_like_training
 from sparktrain.data.tables import local_batches
 from sparktrain.errors import DataError
@@ -64,13 +65,21 @@ def _scoring_udf(predictor: Any, names: list[str], types: Mapping[Score, pa.Data
             return pa.StructArray.from_arrays(list(predictor.scores(batches, kinds, tasks.task_gpu()).values()), fields)
 
     def on_pandas(*columns: Any) -> Any:
-        return pa.RecordBatch.from_struct_array(on_arrow(*columns)).to_pandas()
+        return pa.RecordBatch.from_struct_array(on_arrow(*map(_from_pandas, columns))).to_pandas()
 
     on_arrow.__annotations__ = on_pandas.__annotations__ = {}  # Spark would read them as the kind of UDF.
     schema = StructType([StructField(*pair) for pair in zip(fields, map(from_arrow_type, types.values()), strict=True)])
     # Before Spark 4.1, a scalar UDF gets its columns only by way of pandas.
     function = F.arrow_udf(on_arrow, schema) if hasattr(F, "arrow_udf") else F.pandas_udf(on_pandas, schema)  # type: ignore[call-overload]
     return function(*map(frames.column, names))
+
+
+def _from_pandas(column: Any) -> Any:
+    """Older Sparks give a Vector column as a pandas frame of its struct's fields."""
+    if column.ndim == 1:
+        return column
+    fields = [pa.array(column[field.name], field.type, from_pandas=True) for field in vectors.VECTOR]
+    return pa.StructArray.from_arrays(fields, fields=list(vectors.VECTOR), mask=fields[0].is_null())
 
 
 def evaluate(predictor: Predictor, frame: DataFrame) -> Evaluation:

@@ -16,13 +16,13 @@ from torch import nn
 
 from sparktrain import checks
 from sparktrain.data.dataset import MultiDataSet, Rows
-from sparktrain.data.schema import Needs
+from sparktrain.data.schema import Needs, by_name
 from sparktrain.errors import DataError
 from sparktrain.models.base import Model, Network, Signature, Values
 from sparktrain.randomness import generator
-from sparktrain.torch import calling, modules
+from sparktrain.torch import calling, losses, modules
 from sparktrain.torch.devices import RandomStream, choose_device
-from sparktrain.torch.network import TorchNetwork
+from sparktrain.torch.network import TorchNetwork, inputs_of
 
 _CPU = torch.device("cpu")
 _TASKS = ("classification", "regression")
@@ -61,17 +61,14 @@ class TorchModel(Model):
             raise TypeError(
                 f"module must be a torch.nn.Module or a function that builds one, but it is {module!r:.80}."
             )
-        losses = dict(loss) if isinstance(loss, Mapping) else {None: loss}
-        for each in losses.values():
-            if each is not None:
-                checks.instance("loss", each, Callable, "a function of the outputs and the labels")  # type: ignore[arg-type]
-            if isinstance(each, type):
-                raise TypeError(f"loss is the class {each.__name__}. Pass an instance of it: {each.__name__}().")
-            if isinstance(each, nn.Module) and modules.trained_parameters(each):
-                raise ValueError("The loss has parameters, which would not be trained. Move them into the module.")
+        each_loss = {name: losses.checked(each) for name, each in by_name(loss).items()}
+        loss = each_loss if isinstance(loss, Mapping) else each_loss[None]
+        self._is_task_a_guess = task is None and not all(
+            each is None or losses.has_reduction(each) for each in each_loss.values()
+        )
         if task is None:
-            guessed = {name: _TASKS[isinstance(each, calling.REGRESSION_LOSSES)] for name, each in losses.items()}
-            task = guessed.get(None) or {str(name): each for name, each in guessed.items()}
+            guessed = {name: losses.task_of(each) for name, each in each_loss.items()}
+            task = guessed.get(None) or guessed
         for each in task.values() if isinstance(task, Mapping) else [task]:
             checks.one_of("task", each, _TASKS)
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(device)):
@@ -81,12 +78,15 @@ class TorchModel(Model):
         self.autocast = (
             None if autocast is None else checks.one_of("autocast", str(autocast).removeprefix("torch."), ["bfloat16"])
         )
-        self.gives_probabilities = [name for name, each in losses.items() if isinstance(each, nn.BCELoss)]
+        self.readings: dict[str | None, list[str]] = {}  # How each output is read, once the module has been tried.
         self.has_lost_its_loss = False  # It was loaded without the loss that it was trained with.
 
     @property
     def needs(self) -> Needs:
-        return Needs(self.task, takes_named_tensors=True)
+        scalable = all(map(losses.suits_any_scale, by_name(self.loss).values()))
+        return Needs(
+            self.task, takes_named_tensors=True, is_task_a_guess=self._is_task_a_guess, may_scale_targets=scalable
+        )
 
     @property
     def local_gpus(self) -> int:
@@ -117,27 +117,39 @@ class TorchModel(Model):
                 module(*sizes) if sum(each.kind <= each.POSITIONAL_OR_KEYWORD for each in required) == 2 else module()
             )
             checks.instance("What the module's function returns", module, nn.Module, "a torch.nn.Module")
-        return copy.deepcopy(module).to(_CPU).float()
+        if isinstance(module, torch.jit.ScriptModule):
+            raise TypeError(
+                "The module is TorchScript, which cannot be pickled. Pass the module that it was made from."
+            )
+        return modules.copied(module).to(_CPU).float()
 
     def bind(self, signature: Signature, sample: Rows, seed: int) -> TorchModel:
         """Build or copy the module, and try it on two rows, so that a mismatch shows before the first round."""
         if isinstance(self.loss, Mapping) and set(self.loss) != set(signature.heads or ()):
             raise ValueError(f"loss names the outputs {list(self.loss)}. Pass label= a dict with those same keys.")
-        features = sample if isinstance(sample, MultiDataSet) else sample.features
+        features = inputs_of(sample)
         with RandomStream(_CPU, int(generator(seed, "initialize").integers(2**63))).lent():
             bound = self.with_module(self.private_module(signature))
             with _explained(features):
                 if any(map(nn.parameter.is_lazy, [*bound.module.parameters(), *bound.module.buffers()])):
                     with torch.no_grad():
-                        calling.run(bound.module.eval(), calling.caller(bound.module), features, _CPU)
+                        calling.run(bound.module.eval(), features, _CPU, calling.caller(bound.module))
                 if not modules.trained_parameters(bound.module):
                     raise DataError("The module has no parameter to train. Set requires_grad on at least one.")
                 network = TorchNetwork(bound, signature, _CPU)
                 network.initialize(generator(seed, "initialize"))
+                bound.readings = network.readings(sample)
                 outputs = network.forward(features)
                 for name, head in (signature.heads or {"": signature}).items():
                     _require_width(name, head, outputs[name] if name else outputs)
                 network.score(sample)
+        if isinstance(sample, MultiDataSet) and (unused := calling.unused_masks(bound.module, sample)):
+            warnings.warn(
+                f"The input {unused[0]!r} is padded with zeros to each minibatch's longest row. "
+                "Unless the module ignores zeros, a row's result depends on the others. "
+                f"Give forward a parameter {unused[0]}_mask.",
+                stacklevel=5,
+            )
         return bound
 
     def build(self, signature: Signature, *, gpu: int | None = None) -> Network:
@@ -193,7 +205,9 @@ def _explained(features: Any) -> Iterator[None]:
     except Exception as error:
         arrays = features.features if isinstance(features, MultiDataSet) else {"features": features}
         given = ", ".join(f"{name} of {array.dtype} {array.shape}" for name, array in arrays.items())
-        hint = (
-            "" if isinstance(features, MultiDataSet) else " To keep a column's shape and type, pass features= a dict."
-        )
-        raise DataError(f"The module or its loss failed on two training rows, given {given}: {error}{hint}") from error
+        hint = " To keep a column's shape and type, pass features= a dict."
+        if isinstance(features, MultiDataSet):
+            hint = " With named labels, one loss function gets dicts, and a dict of loss functions gets tensors."
+        raise DataError(
+            f"The module or its loss failed on two training rows, given {given}: {str(error).rstrip('.')}.{hint}"
+        ) from error

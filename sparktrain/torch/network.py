@@ -18,7 +18,7 @@ from sparktrain.data.dataset import MultiDataSet, Rows
 from sparktrain.data.shard import Shard
 from sparktrain.models.base import Network, Outputs, Signature, Values, named_views
 from sparktrain.optim.base import Optimizer, Updater
-from sparktrain.torch import calling, modules
+from sparktrain.torch import calling, losses, modules
 from sparktrain.torch.devices import RandomStream, StagedRows, to_tensor, to_tensors
 from sparktrain.torch.updater import TorchGradient, TorchUpdater
 
@@ -54,6 +54,7 @@ class TorchNetwork(Network):
         self._loss = _moved(model.loss, device)
         self._call = calling.caller(self.module)
         self._is_training: bool | None = None
+        self._kept_in_eval = modules.frozen_in_eval(self.module)
         self._stream = RandomStream(device, 0)
 
     def initialize(self, random: np.random.Generator) -> None:
@@ -116,16 +117,29 @@ class TorchNetwork(Network):
     def score(self, rows: Rows) -> tuple[Outputs, float]:
         self._model.warn_if_loss_is_lost()
         with torch.no_grad():
-            outputs = self._outputs(rows if isinstance(rows, MultiDataSet) else rows.features, is_training=False)
-            return self._for_numpy(outputs), float(self._mean_loss(outputs, rows)) * len(rows)
+            outputs = self._outputs(inputs_of(rows), is_training=False)
+            is_summed = getattr(self._loss, "reduction", None) == "sum"
+            return self._for_numpy(outputs), float(self._mean_loss(outputs, rows)) * (1 if is_summed else len(rows))
+
+    def ignored_label(self, head: str) -> int:
+        return getattr(_of(self._loss, head), "ignore_index", -100)
+
+    def readings(self, rows: Rows) -> dict[str | None, list[str]]:
+        """How each output is to be read, as those rows show."""
+        with torch.enable_grad():
+            outputs = self._outputs(inputs_of(rows), is_training=False)
+        labels = rows.labels if isinstance(rows, MultiDataSet) else {"": rows.labels}
+        return {
+            head: losses.reading_of(_of(self._loss, head), _of(self._model.task, head), each, own.shape)
+            for (head, each), own in zip(outputs.items(), labels.values(), strict=True)
+        }
 
     def loss_and_gradient(self, minibatch: Rows) -> tuple[float, TorchGradient]:
         for parameter in self._parameters:
             parameter.grad = None
-        features = minibatch if isinstance(minibatch, MultiDataSet) else minibatch.features
         with torch.enable_grad():
             with self._stream.lent():
-                loss = self._mean_loss(self._outputs(features, is_training=True), minibatch)
+                loss = self._mean_loss(self._outputs(inputs_of(minibatch), is_training=True), minibatch)
             loss.backward()
         self._retie()
         stretches = []
@@ -136,45 +150,61 @@ class TorchNetwork(Network):
                 torch.cat([each.grad.to_dense().reshape(-1) for each in parameters], out=self._gradient[stretches[-1]])
         return loss.item(), TorchGradient(self._gradient, stretches)
 
-    def _outputs(self, features: Any, *, is_training: bool) -> Any:
+    def _outputs(self, features: Any, *, is_training: bool) -> dict[Any, torch.Tensor]:
+        """By name, which is ``None`` when the labels have none."""
         if self._is_training != is_training:
             self.module.train(is_training)
+            for layer in self._kept_in_eval:
+                layer.eval()
             self._is_training = is_training
-        with self._autocast():
-            returned = calling.run(self.module, self._call, features, self.device)
-        return calling.select(returned, self._model.output, self._heads)
+        rows = len(features) if isinstance(features, MultiDataSet) else features.shape[0]
+        try:
+            with self._autocast():
+                returned = calling.run(self.module, features, self.device, self._call)
+        except ValueError as error:
+            if rows == 1 and "more than 1 value per channel" in str(error):
+                raise ValueError(
+                    "Batch norm cannot train on a minibatch of one row. A small shard has small minibatches, "
+                    "so raise batch_size, use fewer workers, or leave repartition on."
+                ) from error
+            raise
+        selected = calling.select(returned, self._model.output, self._heads)
+        outputs: dict[Any, torch.Tensor] = {None: selected} if self._heads is None else selected
+        # A squeeze() in the module also removes the axis of the rows, when there is only one.
+        return {name: each[None] if rows == 1 and each.shape[:1] != (1,) else each for name, each in outputs.items()}
 
     def _autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16) if self._model.autocast else nullcontext()
 
-    def _mean_loss(self, outputs: Any, rows: Rows) -> torch.Tensor:
-        loss, task = self._loss, self._model.task
+    def _mean_loss(self, outputs: dict[Any, torch.Tensor], rows: Rows) -> torch.Tensor:
         weights = None if rows.weights is None else to_tensor(rows.weights, self.device)
-        if not isinstance(rows, MultiDataSet):
-            return calling.head_loss(loss, task, outputs, to_tensor(rows.labels, self.device), None, weights)
-        labels, masks = to_tensors(rows.labels, self.device), to_tensors(rows.labels_masks, self.device)
-        if self._heads is None:
-            outputs = dict.fromkeys(labels, outputs)
-        elif callable(loss) and not calling.has_reduction(loss):  # The user's one function of all the outputs.
-            if masks and "masks" not in inspect.signature(getattr(loss, "forward", loss)).parameters:
+        labels = to_tensors(rows.labels if isinstance(rows, MultiDataSet) else {"": rows.labels}, self.device)
+        masks = to_tensors(getattr(rows, "labels_masks", {}), self.device)
+        if self._heads is not None and callable(self._loss) and not losses.has_reduction(self._loss):
+            if masks and "masks" not in inspect.signature(getattr(self._loss, "forward", self._loss)).parameters:
                 raise TypeError(f"The labels {list(masks)} are masked. Give the loss function a parameter named masks.")
-            return calling.mean_loss(loss(outputs, labels, **({"masks": masks} if masks else {})), weights)
-        each = [
-            calling.head_loss(_of(loss, name), _of(task, name), outputs[name], labels[name], masks.get(name), weights)
-            for name in labels
-        ]
-        return sum(each[1:], each[0])
+            return losses.mean_loss(self._loss(outputs, labels, **({"masks": masks} if masks else {})), weights)
+        parts = []
+        for (head, each), name in zip(outputs.items(), self._heads or labels, strict=True):
+            loss, reading = _of(self._loss, head), self._model.readings.get(head, [])
+            # The default losses take logits. The user's takes what the module gives.
+            each = losses.as_scores(each, [step for step in reading if loss is None or step == "classes_first"])
+            parts.append(
+                losses.head_loss(loss, _of(self._model.task, head), each, labels[name], masks.get(name), weights)
+            )
+        return sum(parts[1:], parts[0])
 
-    def _for_numpy(self, outputs: Any, head: str | None = None) -> Outputs:
-        if isinstance(outputs, dict):
-            return {name: self._for_numpy(each, name) for name, each in outputs.items()}
-        outputs = outputs.float()
-        if {head, None} & {*self._model.gives_probabilities}:
-            outputs = torch.logit(outputs, eps=1e-7)
-        return (outputs[:, None] if outputs.dim() == 1 else outputs).cpu().numpy()
+    def _for_numpy(self, outputs: dict[Any, torch.Tensor]) -> Outputs:
+        scores = {head: losses.as_scores(each, self._model.readings.get(head, [])) for head, each in outputs.items()}
+        arrays = {head: (each[:, None] if each.dim() == 1 else each).cpu().numpy() for head, each in scores.items()}
+        return arrays[None] if self._heads is None else arrays
 
 
-def _of(setting: Any, head: str) -> Any:
+def inputs_of(rows: Rows) -> Any:
+    return rows if isinstance(rows, MultiDataSet) else rows.features
+
+
+def _of(setting: Any, head: str | None) -> Any:
     return setting.get(head) if isinstance(setting, Mapping) else setting
 
 

@@ -26,7 +26,7 @@ def store(model: TorchModel) -> StoredTorchModel:
         task=list(model.task.items()) if isinstance(model.task, Mapping) else model.task,
         output=None if callable(model.output) else model.output,
         autocast=model.autocast,
-        gives_probabilities=model.gives_probabilities,
+        readings=list(model.readings.items()),
         own_code=[name for name, is_code in code.items() if is_code],
         trained=_shapes(modules.trained_parameters(module)),
         buffers=_shapes(modules.saved_buffers(module)),
@@ -59,7 +59,7 @@ def restore(stored: StoredTorchModel, signature: Signature, module: Any, *, trus
         device="auto" if given is None else given.device,
         autocast=stored.autocast,
     )
-    model.gives_probabilities = list(stored.gives_probabilities)
+    model.readings = dict(stored.readings)
     model.has_lost_its_loss = "loss" in stored.own_code and model.loss is None
     return model.with_module(_matched(stored, model.private_module(signature)))
 

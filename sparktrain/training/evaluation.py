@@ -39,7 +39,9 @@ class Evaluation:
                 mask = getattr(batch, "labels_masks", {}).get(name)
                 if mask is None or mask.any():
                     own = (outputs[name] if is_named else outputs).astype(np.float64)
-                    totals[f"{name}_" if is_named else ""] = _totals(part, own, labels, mask, weights)
+                    totals[f"{name}_" if is_named else ""] = _totals(
+                        part, own, labels, mask, weights, network.ignored_label(name)
+                    )
             whole = whole.merge(cls(len(batch), float(weights.sum()), loss, totals))
         return whole
 
@@ -59,7 +61,9 @@ class Evaluation:
         return {"loss": self.loss / self.weight, **each, "examples": self.rows}
 
 
-def _totals(part: Labels, outputs: np.ndarray, labels: Any, mask: np.ndarray | None, weights: np.ndarray) -> Any:
+def _totals(
+    part: Labels, outputs: np.ndarray, labels: Any, mask: np.ndarray | None, weights: np.ndarray, ignored: int
+) -> Any:
     if isinstance(part, Targets):
         return RegressionTotals.of(part.normalizer.denormalize(outputs), part.normalizer.denormalize(labels), weights)
     if isinstance(part, TensorLabels):  # Each element that is not masked counts as a row.
@@ -69,6 +73,6 @@ def _totals(part: Labels, outputs: np.ndarray, labels: Any, mask: np.ndarray | N
         outputs, labels, weights = outputs.reshape(labels.size, -1), labels.ravel(), weights.ravel()
         if part.task == "regression":
             return RegressionTotals.of(outputs, labels[:, None].astype(np.float64), weights)
-        kept = labels >= 0  # torch's losses ignore the class -100.
-        outputs, labels, weights = outputs[kept], labels[kept].astype(np.int64), weights[kept]
+        kept = labels != ignored
+        outputs, labels, weights = outputs[kept], np.rint(labels[kept]).astype(np.int64), weights[kept]
     return ClassificationTotals.of(probabilities(outputs), labels, weights)

@@ -73,6 +73,14 @@ def test_what_training_never_saw_has_a_set_meaning():
 def test_a_column_of_only_nulls_is_harmless():
     encoder, batch = fitted({"n": pa.nulls(2, pa.float64()), "c": pa.nulls(2, pa.string())}, normalize="auto")
     assert encoded(encoder, batch).tolist() == [[0, 1, 1]] * 2
+    assert encoded(encoder, {"n": 500, "c": "a"}).tolist() == [[0, 0, 0]]
+
+
+def test_what_barely_varied_in_training_is_not_blown_up_later():
+    encoder, _ = fitted({"n": [1e6] * 2, "d": [date(2024, 1, 1), date(2024, 1, 3)]}, normalize="auto")
+    later = dict(zip(names(encoder), encoded(encoder, {"n": 2e6, "d": date(2024, 7, 1)})[0], strict=True))
+    assert later["n"] == 0
+    assert abs(later["d year cosine"]) < 1.5
 
 
 def test_large_numbers_are_centred_before_they_become_float32():
@@ -106,9 +114,9 @@ def test_times_are_read_by_the_training_sessions_clock():
 def test_hashing_counts_words_and_keeps_only_the_buckets_that_training_used():
     encoder, batch = fitted({"text": ["Free, FREE café!", "user-17", None, ""]}, hash_features=1000, pieces=2)
     free, cafe, user = (f"text#{zlib.crc32(token.encode()) % 1000}" for token in ("free", "café", "user-17"))
-    rows = np.vstack([encoded(encoder, batch), encoded(encoder, {"text": ["a café elsewhere"]})])
+    rows = np.vstack([encoded(encoder, batch), encoded(encoder, {"text": ["a café elsewhere", "Free!"]})])
     counts = [{name: value for name, value in zip(names(encoder), row, strict=True) if value} for row in rows]
-    assert counts == [{free: 2, cafe: 1}, {user: 1}, {"text is null": 1}, {}, {cafe: 1}]
+    assert counts == [{free: 2, cafe: 1}, {user: 1}, {"text is null": 1}, {}, {cafe: 1}, {free: 1}]
 
 
 def test_whole_numbers_and_word_lists_hash_the_same_from_pandas():

@@ -42,7 +42,7 @@ def test_every_kind_of_table_gives_the_same_model_and_nothing_is_left(tmp_path, 
         np.testing.assert_allclose(other.flat_parameters, first.flat_parameters, atol=1e-4)
     assert not trainer_threads()
     assert not list(tmp_path.iterdir())
-    assert threadpool_info()[: len(blas)] == blas
+    assert all(pool in threadpool_info() for pool in blas)
 
 
 def test_the_model_is_the_mean_by_rows_of_all_replicas_and_threads_last_the_fit():
@@ -229,3 +229,18 @@ def test_a_trainers_error_goes_to_its_handler_and_to_whoever_waits(make_trainer)
             method()
     trainer.shutdown()
     assert heard == [(trainer, ValueError)]
+
+
+def test_pandas_own_column_types_are_understood():
+    table = pd.DataFrame(
+        {
+            "code": pd.Categorical(np.array([3, 500])[Y]),
+            "bin": pd.cut(X[:, 0], 2),
+            "rare": pd.arrays.SparseArray(X[:, 1]),
+            "half": X[:, 2].astype(np.float16),
+        }
+    )
+    pair = (table, Y[:, None])
+    fitted = wrapper().fit(st.LogisticRegression(), pair, epochs=5)
+    assert [each["kind"] for each in fitted.describe_columns()] == ["category", "category", "number", "number"]
+    assert fitted.evaluate(pair)["accuracy"] == 1

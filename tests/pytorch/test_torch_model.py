@@ -306,3 +306,85 @@ def test_format_1_of_a_torch_model_opens_whole():
     folder = ROOT / "tests/fixtures/format-1"
     predicted = st.load(folder / "torch", module=Awkward).predict_proba({"features": X[:3]})
     np.testing.assert_allclose(predicted["kind"], np.loadtxt(folder / "expected-torch.txt"), atol=1e-6)
+
+
+class Squeezed(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).sigmoid().squeeze()
+
+
+@pytest.mark.parametrize(
+    ("build", "loss"),
+    [
+        (lambda: Squeezed(4, 1), nn.functional.binary_cross_entropy),
+        (lambda: Squeezed(4, 1), lambda outputs, labels: (outputs - labels) ** 2),
+        (lambda: Squeezed(4, 1), None),
+        (lambda: nn.Sequential(nn.Linear(4, 2), nn.Softmax(1)), None),
+    ],
+)
+def test_a_module_that_gives_probabilities_is_read_so(build, loss):
+    fitted = wrapper().fit(TorchModel(build, loss=loss), (X, Y % 2), epochs=1)
+    own = fitted.to_torch()(torch.tensor(X)).detach().reshape(60, -1)[:, -1]
+    np.testing.assert_allclose(fitted.predict_proba(X)[:, 1], own, atol=1e-5)
+    np.testing.assert_allclose(fitted.predict_proba(X[0])[:, 1], own[:1], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("last", "loss"), [(nn.Identity(), nn.PoissonNLLLoss()), (nn.Softplus(), nn.functional.mse_loss)]
+)
+def test_positive_targets_stay_positive_and_in_their_own_units(last, loss):
+    table = pd.DataFrame({"kind": ["few", "many"] * 30, "label": [2.0, 30.0] * 30})
+    model = TorchModel(lambda: nn.Sequential(nn.Linear(2, 1), last), loss=loss)
+    fitted = wrapper(optimizer=st.Adam(learning_rate=st.LinearDecay(0.3), beta2=0.9)).fit(model, table, epochs=60)
+    np.testing.assert_allclose(fitted.predict(table[:2]), [2, 30], rtol=0.1)
+
+
+@pytest.mark.parametrize("options", [{"weight": torch.tensor([1.0, 9, 2])}, {"reduction": "sum"}])
+def test_weights_of_one_and_the_batching_do_not_change_the_loss(options):
+    model, table = TorchModel(lambda: nn.Linear(4, 3), loss=nn.CrossEntropyLoss(**options)), {"features": X, "label": Y}
+    plain = wrapper().fit(model, table, epochs=1)
+    weighted = wrapper().fit(model, {**table, "w": np.ones(60)}, sample_weight="w", epochs=1)
+    assert weighted.history[0]["loss"] == pytest.approx(plain.history[0]["loss"], rel=1e-5)
+    twice = {name: np.concatenate([column] * 2) for name, column in table.items()}
+    assert plain.evaluate(twice)["loss"] == pytest.approx(plain.evaluate(table)["loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_images_have_their_classes_on_the_first_axis_and_ignored_labels_do_not_count(size):
+    pixels = np.random.default_rng(0).integers(3, size=(60, size, size))
+    table = {"image": np.moveaxis(np.eye(3)[pixels], -1, 1), "pixels": pixels}
+    model = TorchModel(lambda: nn.Conv2d(3, 3, 1), loss=nn.CrossEntropyLoss(ignore_index=0))
+    fitted = wrapper(optimizer=st.Adam(learning_rate=0.2)).fit(
+        model, table, features={"input": "image"}, label={"y": "pixels"}, epochs=5
+    )
+    assert fitted.evaluate(table)["y_accuracy"] == 1
+    np.testing.assert_array_equal(fitted.predict(table)["y"][pixels > 0], pixels[pixels > 0])
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
+def test_frozen_batch_norm_stays_frozen_and_weight_norm_trains():
+    module = nn.Sequential(nn.BatchNorm1d(4).requires_grad_(False).eval(), nn.utils.weight_norm(nn.Linear(4, 3)))
+    trained = wrapper().fit(TorchModel(module), (X, Y), epochs=1).to_torch()
+    assert not trained[0].running_mean.any()
+    assert not torch.equal(trained[1].weight_g, module[1].weight_g)
+
+
+def test_a_mask_reaches_attention_mask_and_one_that_reaches_nothing_brings_a_warning():
+    class Attends(nn.EmbeddingBag):
+        def forward(self, input_ids, attention_mask=None):
+            assert torch.equal(attention_mask, input_ids > 0)
+            return super().forward(input_ids)
+
+    table = {**sequences(), "label": np.arange(80) % 2}
+    wrapper().fit(TorchModel(Attends(5, 2)), table, features={"input_ids": "ids"}, epochs=1)
+    with pytest.warns(UserWarning, match=r"'x' is padded.*x_mask"):
+        wrapper().fit(TorchModel(nn.EmbeddingBag(5, 2)), table, features={"x": "ids"}, epochs=1)
+
+
+def test_what_would_be_misread_is_refused():
+    with pytest.raises(ValueError, match="'label' may hold classes or amounts"):
+        wrapper().fit(TorchModel(nn.Linear(4, 3), loss=lambda outputs, labels: outputs.sum()), (X, Y * 1.0))
+    with pytest.raises(st.DataError, match="not a one-hot vector"):
+        wrapper().fit(TorchModel(nn.Linear(4, 3), loss=nn.CrossEntropyLoss()), (X, np.eye(3)[Y]), label={"y": "label"})
+    with pytest.raises(ValueError, match=r"one row.*raise batch_size"):
+        wrapper(batch_size=1).fit(TorchModel(Awkward), (X, Y))

@@ -28,11 +28,11 @@ def test_threads_and_spark_give_the_same_model(spark, model, repartition):
 class TwoByTwo(nn.Module):
     def __init__(self):
         super().__init__()
-        self.embed, self.kind, self.size = nn.Embedding(4, 4, padding_idx=0), nn.Linear(4, 2), nn.Conv2d(1, 1, 2)
+        self.embed, self.kind, self.size = nn.Embedding(4, 4), nn.Linear(4, 2), nn.Conv2d(1, 1, 2)
 
-    def forward(self, ids, image):
+    def forward(self, ids, image, ids_mask):
         assert (ids.dtype, torch.get_num_threads() == 1 or not self.training) == (torch.int64, True)
-        return self.kind(self.embed(ids).sum(1)), self.size(image).flatten()
+        return self.kind((self.embed(ids) * ids_mask[..., None]).sum(1)), self.size(image).flatten()
 
 
 def test_named_inputs_and_outputs_go_through_fit_transform_and_evaluate(spark):

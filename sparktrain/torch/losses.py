@@ -1,0 +1,139 @@
+"""How a module's outputs meet the labels: in the loss, and when they are read as predictions."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+_REGRESSION = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
+_AS_MODULES: dict[Any, type[nn.Module]] = {
+    F.mse_loss: nn.MSELoss,
+    F.l1_loss: nn.L1Loss,
+    F.smooth_l1_loss: nn.SmoothL1Loss,
+    F.huber_loss: nn.HuberLoss,
+    F.poisson_nll_loss: nn.PoissonNLLLoss,
+    F.cross_entropy: nn.CrossEntropyLoss,
+    F.nll_loss: nn.NLLLoss,
+    F.binary_cross_entropy: nn.BCELoss,
+    F.binary_cross_entropy_with_logits: nn.BCEWithLogitsLoss,
+}
+_RESHAPES = ("Squeeze", "Unsqueeze", "View", "Reshape", "UnsafeView", "Select", "Permute", "Transpose", "ToCopy")
+
+
+def checked(loss: Any) -> Any:
+    """The loss, as a module if it is one of torch's functions, since a module says more about itself."""
+    if isinstance(loss, type):
+        raise TypeError(f"loss is the class {loss.__name__}. Pass an instance of it: {loss.__name__}().")
+    if loss is not None and not callable(loss):
+        raise TypeError(f"loss must be a function of the outputs and the labels, but it is {loss!r:.80}.")
+    if isinstance(loss, nn.Module) and any(each.requires_grad for each in loss.parameters()):
+        raise ValueError("The loss has parameters, which would not be trained. Move them into the module.")
+    function, keywords = (loss.func, loss.keywords) if isinstance(loss, partial) and not loss.args else (loss, {})
+    return next((kind(**keywords) for known, kind in _AS_MODULES.items() if known is function), loss)
+
+
+def task_of(loss: Any) -> str:
+    return "regression" if isinstance(loss, (*_REGRESSION, nn.PoissonNLLLoss)) else "classification"
+
+
+def suits_any_scale(loss: Any) -> bool:
+    return loss is None or isinstance(loss, _REGRESSION)
+
+
+def has_reduction(loss: Any) -> bool:
+    """Whether it is like torch's own loss modules, which take one output and can give a loss for each row."""
+    return isinstance(loss, nn.Module) and isinstance(getattr(loss, "reduction", None), str)
+
+
+def reading_of(loss: Any, task: str, outputs: torch.Tensor, labels: Sequence[int]) -> list[str]:
+    """What ``as_scores`` must undo. The graph of ``outputs`` shows whether the module ends in a sigmoid or softmax."""
+    if task == "regression":
+        return ["log_rates"] if isinstance(loss, nn.PoissonNLLLoss) and loss.log_input else []
+    last: Any = outputs.grad_fn
+    while last is not None and last.name().startswith(_RESHAPES):
+        last = last.next_functions[0][0]
+    name = "" if last is None else last.name()
+    reading = ["classes_first"] if _has_classes_first(outputs.shape, labels) else []
+    if name.startswith("Softmax") and outputs.numel() > math.prod(labels):
+        return [*reading, "softmax"]
+    is_probability = name.startswith(("Sigmoid", "Softmax")) or isinstance(loss, nn.BCELoss)
+    return [*reading, "sigmoid"] if is_probability else reading
+
+
+def as_scores(outputs: torch.Tensor, reading: Sequence[str]) -> torch.Tensor:
+    """Logits with the classes on the last axis, or predicted values."""
+    outputs = outputs.movedim(1, -1).float() if "classes_first" in reading else outputs.float()
+    if "sigmoid" in reading:
+        return torch.logit(outputs, eps=1e-7)
+    if "softmax" in reading:
+        return outputs.clamp(min=1e-30).log()
+    return outputs.exp() if "log_rates" in reading else outputs
+
+
+def _has_classes_first(outputs: Sequence[int], labels: Sequence[int]) -> bool:
+    """Images have their classes on axis 1, and sequences on the last. That settles shapes which fit both."""
+    fits_first = len(outputs) > 2 and (outputs[0], *outputs[2:]) == tuple(labels)
+    return fits_first and (len(outputs) > 3 or tuple(outputs[:-1]) != tuple(labels))
+
+
+def head_loss(
+    loss: Any, task: str, outputs: torch.Tensor, labels: torch.Tensor, mask: torch.Tensor | None, weights: Any
+) -> torch.Tensor:
+    """The mean loss over the rows, or over the places that ``mask`` keeps. Any classes are on the last axis."""
+    outputs = outputs.float()
+    if mask is not None:
+        mask = mask.bool()
+        if outputs.shape[: mask.dim()] != mask.shape:
+            raise _mismatch(outputs, labels)
+        weights = None if weights is None else weights.view(-1, *[1] * (mask.dim() - 1)).expand_as(mask)[mask]
+        outputs, labels = outputs[mask], labels[mask]
+        if not len(labels):
+            return outputs.sum()
+    usual: Callable[..., torch.Tensor]
+    if outputs.numel() == labels.numel():  # Equal shapes, so that the loss never broadcasts by accident.
+        if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss):
+            raise ValueError(
+                f"{type(loss).__name__} needs an output for each class, and each label as a class and not a one-hot "
+                "vector. For a single logit, or for independent flags, use BCEWithLogitsLoss."
+            )
+        labels = labels.reshape(outputs.shape).float()
+        labels = labels * 2 - 1 if isinstance(loss, nn.SoftMarginLoss) else labels
+        usual = F.mse_loss if task == "regression" else F.binary_cross_entropy_with_logits
+    elif task == "classification" and outputs.shape[:-1] == labels.shape:
+        outputs, labels, usual = outputs.movedim(-1, 1), labels.long(), F.cross_entropy
+    elif loss is None or has_reduction(loss):
+        raise _mismatch(outputs, labels)
+    if weights is None:
+        return mean_loss((usual if loss is None else loss)(outputs, labels), None)
+    if loss is None:
+        return mean_loss(usual(outputs, labels, reduction="none"), weights)
+    if not has_reduction(loss):
+        return mean_loss(loss(outputs, labels), weights)
+    unreduced = copy.copy(loss)
+    unreduced.reduction = "none"
+    each = unreduced(outputs, labels)
+    # The module's own reduction may add up, or divide by its class weights. Weights of 1 must not change that.
+    scale = (loss(outputs, labels).mean() / each.mean()).detach().nan_to_num(1.0)
+    return mean_loss(each, weights) * scale
+
+
+def mean_loss(losses: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
+    if weights is None:
+        return losses.mean() if losses.dim() else losses
+    if not losses.dim() or len(losses) != len(weights):
+        raise ValueError("The rows are weighted, but the loss gives one number for all. Return a loss for each row.")
+    return (losses.reshape(len(weights), -1).mean(dim=1) * weights).mean()
+
+
+def _mismatch(outputs: torch.Tensor, labels: torch.Tensor) -> ValueError:
+    return ValueError(
+        f"The outputs have the shape {tuple(outputs.shape)}, but the labels {tuple(labels.shape)}. "
+        "They need the same shape, or one more axis for the classes. Reshape them with output=."
+    )
