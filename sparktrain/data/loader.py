@@ -19,7 +19,7 @@ from sparktrain.randomness import MAX_SEED
 SPLITS = ("test", "validation", "train")
 ALWAYS_SHUFFLE = 2**32 - 1
 _SERVING_ORDER = ("train", "validation", "test")  # Validation follows training, so that it judges this epoch's model.
-_VALUES_IN_A_FETCH = 2**16  # Narrow rows are gathered several minibatches at once, while they still fit in the cache.
+_VALUES_IN_A_FETCH = 2**19  # Several minibatches are gathered at once, which saves Python's time and the GIL.
 
 
 def rows_in_a_pass(rows: int, train_ratio: float) -> int:
@@ -119,7 +119,7 @@ class Loader(ABC):
                     yield part
             # Slicing sparse rows costs as much as fetching them, and named tensors are padded for each minibatch.
             if isinstance(fetched, DataSet) and isinstance(fetched.features, np.ndarray):
-                together = max(1, (len(steps) - 1) * _VALUES_IN_A_FETCH // max(fetched.features.size, 64))
+                together = max(1, (len(steps) - 1) * _VALUES_IN_A_FETCH // max(fetched.features.size, 4096))
 
     def _indices(self, split: str, epoch: int, start: int, stop: int) -> np.ndarray:
         shuffle = min(epoch + 1, self.shuffle_limit)

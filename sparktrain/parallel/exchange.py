@@ -1,14 +1,16 @@
-"""The thread exchange: this thread deals each step's minibatches to the trainers, and merges their results."""
+"""The thread exchange: this thread feeds each round's minibatches to the trainers, and merges their results."""
 
 from __future__ import annotations
 
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
+from itertools import chain, cycle
+from typing import Any
 
 from sparktrain.data.dataset import MultiDataSet
+from sparktrain.data.loader import Loader
 from sparktrain.data.shard import Shard
 from sparktrain.parallel.trainer import Trainer
 from sparktrain.training.evaluation import Evaluation
@@ -17,7 +19,7 @@ from sparktrain.training.plan import Round
 from sparktrain.training.result import ParameterAveragingTrainingResult as Result
 from sparktrain.training.state import State, commit
 from sparktrain.training.stats import SparkTrainingStats
-from sparktrain.training.worker import Job, Replica
+from sparktrain.training.worker import Job, Replica, timed
 
 
 class ThreadExchange:
@@ -32,6 +34,7 @@ class ThreadExchange:
     ) -> None:
         self._job, self._shards, self._stop = job, shards, stop
         self._errors: list[BaseException] = []
+        self._pace = threading.Lock()
         gpus = job.model.local_gpus
         self._replicas = [Replica(job, worker, worker % gpus if gpus else None) for worker in range(len(shards))]
         self.trainers = [
@@ -88,27 +91,36 @@ class ThreadExchange:
 
     def _deal(self, round: Round) -> Round:
         """Feed the round's minibatches and wait for them. Gives the round as far as it got before any stop."""
-        streams = [
-            loader.minibatches("train", round.epoch - 1, round.start, round.stop, empty=True)
-            for loader in self._loaders
-        ]
+        self._furthest = round.start
+        streams = [self._stream(loader, round) for loader in self._loaders]
         try:
-            for step in range(round.start, round.stop):
-                for trainer, stream in zip(self.trainers, streams, strict=True):
-                    clock = time.perf_counter()
-                    minibatch = next(stream)
+            if any(map(_has_own_feeding, self.trainers)):
+                for trainer, (minibatch, seconds) in zip(
+                    cycle(self.trainers), chain.from_iterable(zip(*streams, strict=True))
+                ):
                     feed = trainer.feed_multi_data_set if isinstance(minibatch, MultiDataSet) else trainer.feed_data_set
-                    feed(minibatch, (time.perf_counter() - clock) * 1000)
-                if self.is_stopped:
-                    round = round._replace(stop=step + 1)
-                    break
+                    feed(minibatch, seconds * 1000)
+            else:
+                for trainer, stream in zip(self.trainers, streams, strict=True):
+                    trainer.feed_stream(stream)
             for trainer in self.trainers:
                 trainer.wait_until_idle()
         except Exception as error:
             self._errors.append(error)
         if self._errors:
             raise self._errors[0]  # The cause, and not what the others met when they were stopped.
-        return round
+        return round._replace(stop=self._furthest + 1)
+
+    def _stream(self, loader: Loader, round: Round) -> Iterator[tuple[Any, float]]:
+        """One trainer's minibatches. After a stop, all go as far as the furthest has, so none waits for another."""
+        for minibatch, seconds in timed(
+            loader.minibatches("train", round.epoch - 1, round.start, round.stop, empty=True)
+        ):
+            with self._pace:
+                if minibatch.position.step > self._furthest and self.is_stopped:
+                    return
+                self._furthest = max(self._furthest, minibatch.position.step)
+            yield minibatch, seconds
 
     def validate(self, state: State) -> Evaluation:
         def score(replica: Replica) -> Evaluation:
@@ -120,3 +132,10 @@ class ThreadExchange:
 
         with ThreadPoolExecutor(len(self._replicas)) as pool:
             return reduce(Evaluation.merge, pool.map(score, self._replicas))
+
+
+def _has_own_feeding(trainer: Trainer) -> bool:
+    """A trainer that overrides how single minibatches are fed must get them one by one."""
+    return any(
+        getattr(type(trainer), name) is not getattr(Trainer, name) for name in ("feed_data_set", "feed_multi_data_set")
+    )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from sparktrain.data.dataset import DataSet, MultiDataSet, Rows
 from sparktrain.models.base import Network
 from sparktrain.training.worker import Replica
 
+Fed = Iterable[tuple[Rows, float]]  # Minibatches, each with the seconds that fetching it took.
 Handler = Callable[["Trainer", BaseException], None]
 
 
@@ -29,7 +30,7 @@ class Trainer:
         self._thread = threading.Thread(target=self._run, name=uuid, daemon=True)
         self._changed = threading.Condition()
         self._training = threading.RLock()  # Held during a step, so that nothing else sees half of one.
-        self._waiting: tuple[Rows, float] | None = None  # The queue, which holds one minibatch.
+        self._waiting: Fed | None = None  # The queue, which holds one minibatch or one stream.
         self._is_started = self._is_busy = self._is_stopping = False
         self._error: BaseException | None = None
         self.exception_handler: Handler | None = None
@@ -47,17 +48,19 @@ class Trainer:
 
     def feed_data_set(self, minibatch: DataSet, etl_time: float = 0.0) -> None:
         """Queue a minibatch, and block while one is already waiting. ``etl_time`` is the ms spent fetching it."""
-        self._feed(checks.instance("The minibatch", minibatch, DataSet, "a DataSet"), etl_time)
+        self.feed_stream([(checks.instance("The minibatch", minibatch, DataSet, "a DataSet"), etl_time / 1000)])
 
     def feed_multi_data_set(self, minibatch: MultiDataSet, etl_time: float = 0.0) -> None:
-        self._feed(checks.instance("The minibatch", minibatch, MultiDataSet, "a MultiDataSet"), etl_time)
+        checks.instance("The minibatch", minibatch, MultiDataSet, "a MultiDataSet")
+        self.feed_stream([(minibatch, etl_time / 1000)])
 
-    def _feed(self, minibatch: Rows, etl_time: float) -> None:
+    def feed_stream(self, minibatches: Fed) -> None:
+        """Queue many minibatches at once. The trainer's own thread draws them, which saves a handover for each."""
         with self._changed:
             self._wait_for(lambda: self._waiting is None)
             if self._is_stopping:
                 raise RuntimeError(f"The trainer {self._uuid} was shut down, and takes no more minibatches.")
-            self._waiting = minibatch, etl_time / 1000
+            self._waiting = minibatches
             self._changed.notify_all()
 
     def get_model(self) -> Network:
@@ -140,8 +143,11 @@ class Trainer:
     def _run(self) -> None:
         try:
             while (fed := self._next()) is not None:
-                with self._training:
-                    self.fit_minibatch(*fed)
+                for minibatch, etl_seconds in fed:
+                    with self._training:
+                        self.fit_minibatch(minibatch, etl_seconds)
+                    if self._is_stopping:
+                        return
         except BaseException as error:
             with self._changed:
                 self._error = error
@@ -149,7 +155,7 @@ class Trainer:
             if self.exception_handler is not None:
                 self.exception_handler(self, error)
 
-    def _next(self) -> tuple[Rows, float] | None:
+    def _next(self) -> Fed | None:
         with self._changed:
             self._is_started, self._is_busy = True, False
             if self._waiting is None:

@@ -6,6 +6,7 @@ import os
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -71,7 +72,7 @@ class ParallelWrapper(TrainingOptions):
         self._stop = threading.Event()
 
     def stop_fit(self) -> None:
-        """From any thread, end the running fit after the minibatches already dealt. It returns their average."""
+        """From any thread, end the running fit once all trainers have taken equal steps. It returns their average."""
         self._stop.set()
 
     def fit(
@@ -141,11 +142,13 @@ class ParallelWrapper(TrainingOptions):
             assert summary is not None
             fitting.fit_encoder(summary)
         workers = fitting.workers(shards, summary.rows)
-        with timed("fill_shards"):
-            counts = [
-                write_shards(folder / str(worker), fitting.encoder, (p for p in parcels if p.shard % workers == worker))
-                for worker in range(workers)
-            ]
+
+        def fill(worker: int) -> dict[str, np.ndarray]:
+            own = (parcel for parcel in parcels if parcel.shard % workers == worker)
+            return write_shards(folder / str(worker), fitting.encoder, own)
+
+        with timed("fill_shards"), ThreadPoolExecutor(_cores()) as pool:
+            counts = list(pool.map(fill, range(workers)))
         return {split: np.stack([each[split] for each in counts]) for split in SPLITS}
 
     def _trainer_factory(self, trainers: int) -> Callable[[Replica, str], Trainer]:

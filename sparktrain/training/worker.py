@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -160,8 +160,14 @@ def train_round(
         replica.load(state, round)
         replica.begin(round)
         loader = replica.loader(shards)
-    clock = time.perf_counter()
-    for minibatch in loader.minibatches("train", round.epoch - 1, round.start, round.stop):
-        replica.step(minibatch, time.perf_counter() - clock)
-        clock = time.perf_counter()
+    for minibatch, seconds in timed(loader.minibatches("train", round.epoch - 1, round.start, round.stop)):
+        replica.step(minibatch, seconds)
     return replica.finish().merge(ParameterAveragingTrainingResult(training_stats=stats))
+
+
+def timed(minibatches: Iterable[Any]) -> Iterator[tuple[Any, float]]:
+    """Each minibatch, with the seconds that fetching it took."""
+    clock = time.perf_counter()
+    for minibatch in minibatches:
+        yield minibatch, time.perf_counter() - clock
+        clock = time.perf_counter()

@@ -101,22 +101,39 @@ def test_a_threads_error_reaches_the_caller_and_stops_the_others(mode):
     class Fail(st.TrainingListener):
         def on_step(self, context):
             steps.append(context.step)
+            time.sleep(0.05 * (context.worker != 1))
             if (context.worker, context.step) == (1, 3):
                 raise KeyError("injected fault")
 
     with pytest.raises(KeyError, match="injected fault"):
-        wrapper(num_workers=3, batch_size=1, listeners=[Fail()], training_mode=mode).fit(st.LinearSVC(), (X, Y))
-    assert max(steps) < 8
+        wrapper(num_workers=3, batch_size=1, listeners=[Fail()], training_mode=mode, averaging_frequency=40).fit(
+            st.LinearSVC(), (X, Y)
+        )
+    assert max(steps) < 20  # The round has 40.
     assert not trainer_threads()
 
 
-def test_stop_fit_returns_the_average_so_far():
+def test_a_trainer_that_overrides_feeding_gets_each_minibatch_and_the_same_model():
+    fed = []
+
+    class Own(st.Trainer):
+        def feed_data_set(self, minibatch, etl_time=0.0):
+            fed.append((self.get_uuid()[-1], len(minibatch)))
+            super().feed_data_set(minibatch, etl_time)
+
+    own, usual = (wrapper(trainer=kind).fit(st.LinearSVC(), (X, Y), epochs=1) for kind in (Own, None))
+    assert fed == [("0", 10), ("1", 10)] * 6
+    np.testing.assert_array_equal(own.flat_parameters, usual.flat_parameters)
+
+
+@pytest.mark.parametrize("mode", ["averaging", "shared_gradients"])
+def test_stop_fit_returns_the_average_so_far(mode):
     class Stop(st.TrainingListener):
         def on_step(self, context):
             if context.step == 3:
                 parallel.stop_fit()
 
-    parallel = wrapper(batch_size=1, listeners=[Stop()], averaging_frequency=1000)
+    parallel = wrapper(batch_size=1, listeners=[Stop()], averaging_frequency=1000, training_mode=mode)
     fitted = parallel.fit(st.LinearSVC(), (X, Y), epochs=5)
     (only,) = fitted.rounds
     assert only["examples"] == 2 * only["steps"] == fitted.history[-1]["examples"] < 20
