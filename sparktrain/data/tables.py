@@ -104,21 +104,23 @@ def _is_one_row(data: Mapping[str, Any], encoder: Encoder) -> bool:
 
 
 def _depth(value: Any) -> float:
-    """How many levels of lists the value has, going by its first items."""
+    """How many levels of lists the value has, going by its first items that are not null."""
     if hasattr(value, "toArray"):  # A Spark Vector.
         return 1
     if sparse.issparse(value) or isinstance(value, pa.Array | pa.ChunkedArray):
         return math.inf
     if isinstance(value, str | bytes) or not hasattr(value, "__len__"):
         return 0
-    return 1 + _depth(next(iter(value))) if len(value) else math.inf
+    first = next((item for item in value if item is not None), None)
+    return math.inf if first is None else 1 + _depth(first)
 
 
 def _split_matrix(data: Any, encoder: Encoder) -> dict[str, Any]:
     features = encoder.features
     if not (hasattr(data, "__len__") or sparse.issparse(data)) or isinstance(data, str):
         raise TypeError(f"The input must be a pandas or Arrow table, an array, or rows, but it is {data!r:.80}.")
-    if len(features) == 1 and (features[0].rank or _depth(data) == 1 or isinstance(data, pa.Array | pa.ChunkedArray)):
+    is_column = not sparse.issparse(data) and _depth(data) in (1, math.inf)
+    if len(features) == 1 and (features[0].rank or is_column):
         return {features[0].column: [data] if _depth(data) <= features[0].rank else data}
     if sparse.issparse(data):
         matrix = sparse.csr_array(data)

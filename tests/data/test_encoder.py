@@ -125,6 +125,11 @@ def test_whole_numbers_and_word_lists_hash_the_same_from_pandas():
     np.testing.assert_array_equal(encoded(encoder, batch.to_pandas()), encoded(encoder, batch))
 
 
+def test_a_column_that_starts_with_a_null_is_not_taken_for_one_row():
+    encoder, _ = fitted({"tags": [["a"], None]}, hash_features="tags")
+    assert encoded(encoder, {"tags": [None, ["a"]]}).tolist() == [[0, 1], [1, 0]]
+
+
 def test_wide_rows_stay_sparse_beside_centred_numbers():
     columns = {"age": [10.0, 30.0], "v": sparse_vectors(5000, {7: 4.0}, {7: 4.0, 4999: -3.0})}
     encoder, batch = fitted(columns, normalize="auto")
