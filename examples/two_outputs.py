@@ -36,6 +36,7 @@ fitted = st.ParallelWrapper(num_workers=2).fit(
     train,
     features={"image": "pixels", "facts": ["parity"]},  # A name is a tensor as it is; a list is encoded.
     label={"digit": "target", "ink": "ink"},
+    normalize_target="standard",  # The head is linear, so the target may be centred.
     epochs=8,
 )
 scores = fitted.evaluate(test)

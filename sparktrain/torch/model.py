@@ -83,7 +83,9 @@ class TorchModel(Model):
 
     @property
     def needs(self) -> Needs:
-        scalable = all(map(losses.suits_any_scale, by_name(self.loss).values()))
+        tasks = by_name(self.task)
+        of_targets = [each for name, each in by_name(self.loss).items() if tasks.get(name) != "classification"]
+        scalable = all(map(losses.suits_any_scale, of_targets))
         return Needs(
             self.task, takes_named_tensors=True, is_task_a_guess=self._is_task_a_guess, may_scale_targets=scalable
         )

@@ -41,7 +41,7 @@ def optimizer(model: Model, rows: int, steps: int, epochs: int, *, is_sparse: bo
     schedule = WarmUp(LinearDecay(min(peak, 0.003) if model.is_users_code else peak))
     if model.is_linear or is_sparse or model.is_users_code:
         return Adam(learning_rate=schedule)
-    decay = min(epochs * 600 / rows, 4)
+    decay = min(epochs * 600 / rows, steps / 250, 4)  # A short fit has no time to memorize.
     return AdamW(learning_rate=schedule, weight_decay=_two_digits(decay / (peak * steps / 2)))
 
 
