@@ -29,7 +29,7 @@ def test_a_wheel_and_a_git_url_each_install_and_train(tmp_path):
     run_python("-m", "venv", tmp_path / "venv")
 
     outside = {"python": tmp_path / "venv/bin/python", "cwd": tmp_path}
-    for requirement in (f"{next(tmp_path.glob('*.whl'))}[spark]", f"sparktrain[spark] @ git+{source.as_uri()}"):
+    for requirement in (f"{next(tmp_path.glob('*.whl'))}[spark]", f"sparktrain[spark] @ git+file://localhost{source}"):
         run_python("-m", "pip", "install", "-q", requirement, **outside)
         assert run_python("-c", TRAIN, **outside).stdout.strip() == "[False  True]"
         run_python("-m", "pip", "uninstall", "-qy", "sparktrain", **outside)
