@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import ddp
+import networks
 import numpy as np
 from common import fashion_mnist, race, report, start_spark, write_parquet
 
@@ -26,12 +27,12 @@ def main(folder: Path) -> None:
 
     def ours(epochs: int = EPOCHS) -> object:
         frame = spark.read.parquet(str(folder))
-        return master.fit(TorchModel(ddp.cnn), frame, epochs=epochs, normalize="internal_mean").predict
+        return master.fit(TorchModel(networks.cnn), frame, epochs=epochs, normalize="internal_mean").predict
 
     print("Warming the session")
-    ours(1), ddp.fit(ddp.cnn, folder, 0, RATE)
+    ours(1), ddp.fit(networks.mlp, folder, 1, RATE)
     seconds, predictors = race(
-        {"sparktrain": ours, "DDP": lambda: ddp.fit(ddp.cnn, folder, EPOCHS, RATE, decays=True)}, 1
+        {"sparktrain": ours, "DDP": lambda: ddp.fit(networks.cnn, folder, EPOCHS, RATE, decays=True)}, 1
     )
     accuracy = {name: np.mean(predict(test_x) == test_y) for name, predict in predictors.items()}
     for name in seconds:

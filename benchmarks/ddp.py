@@ -1,4 +1,4 @@
-"""The peer, TorchDistributor with DDP, and the modules that both sides train."""
+"""The peer, TorchDistributor with DDP."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import networks
 import numpy as np
 import torch
 from pyspark import cloudpickle
@@ -16,24 +17,8 @@ from pyspark.ml.torch.distributor import TorchDistributor
 from torch import nn
 
 WORKERS, BATCH = 2, 64
-cloudpickle.register_pickle_by_value(sys.modules[__name__])  # The executors cannot import this file.
-
-
-def mlp() -> nn.Module:
-    return nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 10))
-
-
-def cnn() -> nn.Module:
-    def block(inputs: int, outputs: int) -> list[nn.Module]:
-        return [
-            nn.Conv2d(inputs, outputs, 3, padding=1, bias=False),
-            nn.MaxPool2d(2),
-            nn.BatchNorm2d(outputs),
-            nn.ReLU(),
-        ]
-
-    head = [nn.Flatten(), nn.Linear(32 * 7 * 7, 64), nn.ReLU(), nn.Linear(64, 10)]
-    return nn.Sequential(nn.Unflatten(1, (1, 28, 28)), *block(1, 16), *block(16, 32), *head)
+for _module in (sys.modules[__name__], networks):
+    cloudpickle.register_pickle_by_value(_module)  # The executors cannot import these files.
 
 
 def fit(build: Callable[[], nn.Module], folder: Path, epochs: int, rate: float, *, decays: bool = False) -> Any:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import ddp
+import networks
 import numpy as np
 from common import fashion_mnist, race, report, start_spark, write_parquet
 from ddp import BATCH, WORKERS
@@ -45,10 +46,12 @@ def main(folder: Path, repeats: int) -> None:
 
     def same_module(epochs: int = EPOCHS) -> st.FittedModel:
         frame = spark.read.parquet(str(folder))
-        return master.fit(TorchModel(ddp.mlp), frame, epochs=epochs, normalize="internal_mean")  # The peer's centring.
+        return master.fit(
+            TorchModel(networks.mlp), frame, epochs=epochs, normalize="internal_mean"
+        )  # The peer's centring.
 
     def peer(epochs: int = EPOCHS) -> Any:
-        return ddp.fit(ddp.mlp, folder, epochs, RATE)
+        return ddp.fit(networks.mlp, folder, epochs, RATE)
 
     print("Warming the session with one epoch of each")
     built_in(1), same_module(1), peer(1)

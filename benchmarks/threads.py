@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from common import fashion_mnist, race, report
-from ddp import mlp
+from networks import mlp
 
 import sparktrain as st
 from sparktrain.torch import TorchModel

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -26,6 +27,7 @@ from sparktrain.torch.network import TorchNetwork, inputs_of
 
 _CPU = torch.device("cpu")
 _TASKS = ("classification", "regression")
+_FROZEN: WeakKeyDictionary[nn.Module, dict[torch.device, dict[str, torch.Tensor]]] = WeakKeyDictionary()
 
 
 class TorchModel(Model):
@@ -97,6 +99,14 @@ class TorchModel(Model):
     @cached_property
     def buffer_names(self) -> list[str]:
         return list(modules.saved_buffers(self.module))
+
+    def frozen_on(self, device: torch.device) -> dict[str, torch.Tensor]:
+        """The frozen parameters. They go to a device once, and all rounds and replicas there share them."""
+        copies = _FROZEN.setdefault(self.module, {})
+        if device not in copies:
+            frozen = modules.frozen_parameters(self.module)
+            copies[device] = {name: each.detach().to(device) for name, each in frozen.items()}
+        return copies[device]
 
     def with_module(self, module: nn.Module) -> TorchModel:
         model = copy.copy(self)

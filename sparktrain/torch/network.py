@@ -41,10 +41,9 @@ class TorchNetwork(Network):
         )
         self._gradient = torch.empty_like(self._tensor)
         self._views = named_views(self._tensor, shapes)
-        buffers = dict(model.module.named_buffers())
+        placed = {**model.frozen_on(device), **self._views}
         self.module = modules.clone(
-            model.module,
-            lambda name, tensor: self._views[name] if name in shapes else tensor.to(device, copy=name in buffers),
+            model.module, lambda name, tensor: placed[name] if name in placed else tensor.to(device, copy=True)
         )
         self._parameters = list(modules.trained_parameters(self.module).values())
         edges = np.cumsum([0, *(view.numel() for view in self._views.values())]).tolist()

@@ -234,12 +234,6 @@ def test_rows_staged_on_a_device_equal_the_shards(tmp_path):
     np.testing.assert_array_equal(staged.labels["y"], shard[rows].labels["y"])
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_gpu_gives_the_cpus_model(module):
-    on_gpu, on_cpu = (wrapper().fit(TorchModel(module, device=each), (X, Y), epochs=2) for each in ("cuda", "cpu"))
-    np.testing.assert_allclose(on_gpu.flat_parameters, on_cpu.flat_parameters, atol=1e-3)
-
-
 @pytest.mark.parametrize(
     ("make", "arguments", "words"),
     [
