@@ -8,7 +8,7 @@ from sparktrain.data.dataset import DataSet, MultiDataSet
 from sparktrain.data.full_batch import FullBatchLoader, LoaderMSEMixin
 from sparktrain.data.loader import Loader
 from sparktrain.data.normalize import Normalizer
-from sparktrain.errors import DataError, TrainingError
+from sparktrain.errors import DataError, DivergenceError, TrainingError
 from sparktrain.models.linear import LinearRegression, LinearSVC, LogisticRegression
 from sparktrain.models.mlp import MLPClassifier, MLPRegressor
 from sparktrain.optim.adaptive import AdaGrad, Adam, AdamW, RMSProp
@@ -18,6 +18,7 @@ from sparktrain.optim.sgd import SGD
 from sparktrain.parallel.shared_updates import SharedUpdateTrainer
 from sparktrain.parallel.trainer import Trainer
 from sparktrain.parallel.wrapper import ParallelWrapper
+from sparktrain.training.callbacks import Callback, CallbackContext, EarlyStopping
 from sparktrain.training.fitted import FittedModel, load
 from sparktrain.training.hooks import TrainingHook
 from sparktrain.training.listeners import ScoreListener, TrainingListener
@@ -35,9 +36,13 @@ __all__ = [
     "AdaGrad",
     "Adam",
     "AdamW",
+    "Callback",
+    "CallbackContext",
     "CosineDecay",
     "DataError",
     "DataSet",
+    "DivergenceError",
+    "EarlyStopping",
     "ExponentialDecay",
     "FittedModel",
     "FullBatchLoader",

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import numpy as np
@@ -38,9 +39,13 @@ def to_plain(value: Any, tensors: dict[str, np.ndarray], path: str = "", *, stri
         return value
     if isinstance(value, list | tuple):
         return [child(item, index) for index, item in enumerate(value)]
+    if isinstance(value, timedelta):
+        return {"type": "timedelta", "seconds": value.total_seconds()}
     if isinstance(value, Mapping):
+        if "type" in value or not all(isinstance(key, str) for key in value):
+            return {"type": "pairs", "pairs": child(list(value.items()), "pairs")}
         return {key: child(item, key) for key, item in value.items()}
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         tensors[path] = np.ascontiguousarray(value)  # safetensors writes wrong bytes for a strided array.
         return {"type": "tensor", "name": path}
     if isinstance(value, pa.Array):
@@ -69,6 +74,10 @@ def from_plain(value: Any, tensors: Mapping[str, np.ndarray]) -> Any:
     kind = value.get("type")
     if kind is None:
         return fields
+    if kind == "pairs":
+        return {tuple(key) if isinstance(key, list) else key: item for key, item in fields["pairs"]}
+    if kind == "timedelta":
+        return timedelta(**fields)
     if kind == "tensor":
         return tensors[value["name"]]
     if kind == "arrow":

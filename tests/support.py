@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from itertools import pairwise
 from pathlib import Path
 
@@ -28,8 +29,36 @@ def start_spark(url, **settings):
     return session
 
 
+def wait_until(condition, seconds=120):
+    deadline = time.time() + seconds
+    while not condition():
+        assert time.time() < deadline
+        time.sleep(0.1)
+
+
+def wait_for_executors(session, count=2):
+    from sparktrain.spark import jvm
+
+    wait_until(lambda: len(jvm.executor_slots(session.sparkContext)) == count)
+
+
 def master(**options):
     return st.ParameterAveragingTrainingMaster(**{"num_workers": 2, "progress": False, **options})
+
+
+def wrapper(**options):
+    return st.ParallelWrapper(**{"num_workers": 2, "batch_size": 10, "progress": False, **options})
+
+
+class Crash(st.Callback):
+    """Ends the fit with an error after that round, before its checkpoint."""
+
+    def __init__(self, round):
+        self.round = round
+
+    def on_round_end(self, context):
+        if context.round == self.round:
+            raise SystemError("injected crash")
 
 
 def blobs(rows, width=4, classes=2, seed=0):

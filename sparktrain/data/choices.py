@@ -180,14 +180,14 @@ def _labels(schema: pa.Schema, heads: Mapping[Any, Names], options: ColumnOption
         else:
             labels.append(_targets(schema, names, options, needs))
     if options.class_weight is not None:
-        _check_class_weight(options.class_weight, labels)
+        check_class_weight(options.class_weight, labels)
     is_asked = not (checks.is_auto(options.normalize_target) or options.normalize_target == "none")
     if is_asked and not any(isinstance(each, Targets) for each in labels):
         raise ValueError("normalize_target is for a regression on columns, and there is none. Leave the option out.")
     return labels
 
 
-def _check_class_weight(class_weight: ClassWeight, labels: list[Labels]) -> None:
+def check_class_weight(class_weight: ClassWeight, labels: list[Labels]) -> None:
     if len(labels) > 1 or not isinstance(labels[0], ClassLabels):
         raise ValueError("class_weight is for a classifier with one label. Use sample_weight.")
     if isinstance(class_weight, Mapping):

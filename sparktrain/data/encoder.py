@@ -130,17 +130,21 @@ class Encoder:
 
     def fit(self, summary: Summary, class_weight: ClassWeight = None) -> Encoder:
         parts = [part.fit(each) for part, each in zip(self._parts, summary.parts, strict=True)]
+        fitted = replace(self, inputs=parts[: len(self.inputs)], labels=parts[len(self.inputs) :])
+        return fitted.reweighted(summary, class_weight)
+
+    def reweighted(self, summary: Summary, class_weight: ClassWeight = None) -> Encoder:
+        """The fitted encoder with the weights of those training rows, which need not be the ones it was fitted on."""
         class_weights, weight = None, summary.weight
-        if class_weight is not None and self.class_labels is not None:
-            class_weights = self.class_labels.weights_of_classes(class_weight, summary.parts[-1])
-            weight = float(class_weights @ summary.parts[-1].weights)
+        if self.class_labels is not None:
+            by_class = self.class_labels.totals(summary.parts[-1])
+            if class_weight is not None:
+                class_weights = self.class_labels.weights_of_classes(class_weight, by_class)
+                weight = float(class_weights @ by_class)
         if not weight > 0:
             source = "class_weight" if summary.weight > 0 else f"Column {self.weight_column!r}"
             raise DataError(f"{source} gives every training row a weight of zero. Give some rows a positive weight.")
-        inputs, labels = parts[: len(self.inputs)], parts[len(self.inputs) :]
-        return replace(
-            self, inputs=inputs, labels=labels, class_weights=class_weights, mean_weight=weight / summary.rows
-        )
+        return replace(self, class_weights=class_weights, mean_weight=weight / summary.rows)
 
     def encode_inputs(self, table: pa.RecordBatch) -> Matrix | MultiDataSet:
         """What a network's ``forward`` takes."""

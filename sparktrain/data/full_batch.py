@@ -13,7 +13,7 @@ from sparktrain import checks
 from sparktrain.data.balance import class_balance
 from sparktrain.data.dataset import DataSet
 from sparktrain.data.labels import ClassLabels
-from sparktrain.data.loader import SPLITS, Loader
+from sparktrain.data.loader import SplitsLoader
 from sparktrain.data.normalize import Normalizer, for_targets, normalizer_for
 from sparktrain.data.splitting import HoldOut
 from sparktrain.errors import DataError
@@ -22,7 +22,7 @@ from sparktrain.randomness import generator
 Given = DataSet | tuple[Any, Any]
 
 
-class FullBatchLoader(Loader):
+class FullBatchLoader(SplitsLoader):
     """Normalizes all rows once, by the training rows' statistics, and gathers minibatches from them by index.
 
     Args:
@@ -70,14 +70,6 @@ class FullBatchLoader(Loader):
             split: DataSet(self.normalizer.normalize(rows.features).astype(np.float32), labels[split], rows.weights)
             for split, rows in splits.items()
         }
-
-    @property
-    def class_lengths(self) -> tuple[int, int, int]:
-        test, validation, train = (len(self._splits.get(split, ())) for split in SPLITS)
-        return test, validation, train
-
-    def fetch(self, split: str, indices: np.ndarray) -> DataSet:
-        return self._splits[split][indices]
 
     def _classes_of(self, labels: np.ndarray) -> pa.Array | None:
         return pa.array(labels, from_pandas=True)

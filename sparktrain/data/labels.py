@@ -88,12 +88,20 @@ class ClassLabels:
         assert self.classes is not None
         return self.classes.take(_best_class(outputs))
 
-    def weights_of_classes(self, class_weight: str | Mapping[Any, float] | None, summary: Counts) -> np.ndarray:
-        if class_weight is None:
-            return np.ones(len(summary))
+    def totals(self, summary: Counts) -> np.ndarray:
+        """The weight of each class among the summarized rows, which for a warm start are not the first fit's."""
+        known = self.values
+        if unknown := sorted(set(summary.values.to_pylist()) - set(known)):
+            raise DataError(
+                f"Label column {self.columns[0]!r} has {checks.listing(unknown, 5)}, but the fitted model's classes "
+                f"are {checks.listing(known)}. A warm start cannot add classes: filter them out, or fit a new model."
+            )
+        return np.bincount(self.encode(summary.values), summary.weights, len(known))
+
+    def weights_of_classes(self, class_weight: str | Mapping[Any, float], totals: np.ndarray) -> np.ndarray:
         if isinstance(class_weight, str):  # "balanced": every class gets the same total weight.
-            return summary.weights.mean() / np.where(summary.weights > 0, summary.weights, np.inf)
-        known = summary.values.to_pylist()
+            return totals.mean() / np.where(totals > 0, totals, np.inf)
+        known = self.values
         if unknown := [value for value in class_weight if value not in known]:
             raise DataError(
                 f"class_weight names {checks.listing(unknown)}, but the classes in column {self.columns[0]!r} are "

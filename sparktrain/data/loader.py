@@ -20,6 +20,7 @@ SPLITS = ("test", "validation", "train")
 ALWAYS_SHUFFLE = 2**32 - 1
 _SERVING_ORDER = ("train", "validation", "test")  # Validation follows training, so that it judges this epoch's model.
 _VALUES_IN_A_FETCH = 2**19  # Several minibatches are gathered at once, which saves Python's time and the GIL.
+_BYTES_AHEAD = 32 * 2**20
 
 
 def rows_in_a_pass(rows: int, train_ratio: float) -> int:
@@ -109,6 +110,7 @@ class Loader(ABC):
             start = steps[-1]
             if edges[0] == edges[-1] and not empty:
                 continue
+            self._will_read(split, epoch, edges[0], edges[-1])
             indices = self._indices(split, epoch, edges[0], edges[-1])
             fetched = self.fetch(split, indices)
             for step, (first, end) in zip(steps, pairwise(edges), strict=False):
@@ -120,6 +122,9 @@ class Loader(ABC):
             # Slicing sparse rows costs as much as fetching them, and named tensors are padded for each minibatch.
             if isinstance(fetched, DataSet) and isinstance(fetched.features, np.ndarray):
                 together = max(1, (len(steps) - 1) * _VALUES_IN_A_FETCH // max(fetched.features.size, 4096))
+
+    def _will_read(self, split: str, epoch: int, start: int, stop: int) -> None:  # noqa: B027
+        """Called before the rows at those places in the epoch's order are fetched."""
 
     def _indices(self, split: str, epoch: int, start: int, stop: int) -> np.ndarray:
         shuffle = min(epoch + 1, self.shuffle_limit)
@@ -218,17 +223,36 @@ class Loader(ABC):
         return self._latest is not None and self._latest.split == closing and self.last_minibatch
 
 
-class ShardLoader(Loader):
-    """A worker's loader, over the mapped files of its shard."""
+class SplitsLoader(Loader):
+    """Over ``_splits``, each of which gives its rows for an array of indices."""
 
-    def __init__(self, shards: Mapping[str, Any], **options: Any) -> None:
-        super().__init__(**options)
-        self._shards = shards
+    _splits: Mapping[str, Any]
 
     @property
     def class_lengths(self) -> tuple[int, int, int]:
-        test, validation, train = (len(self._shards.get(split, ())) for split in SPLITS)
+        test, validation, train = (len(self._splits.get(split, ())) for split in SPLITS)
         return test, validation, train
 
-    def fetch(self, split: str, indices: np.ndarray) -> Rows:
-        return self._shards[split][indices]
+    def fetch(self, split: str, indices: np.ndarray) -> Any:
+        return self._splits[split][indices]
+
+
+class ShardLoader(SplitsLoader):
+    """A worker's loader. For a shard that streams from disk, it has the kernel read ahead in the shuffled order."""
+
+    def __init__(self, shards: Mapping[str, Any], **options: Any) -> None:
+        super().__init__(**options)
+        self._splits, self._options = shards, options
+        self._scout: ShardLoader | None = None  # It is further on in the order, of which a loader holds one window.
+        self._hinted = (0, 0)  # The epoch, and how far into it.
+
+    def _will_read(self, split: str, epoch: int, start: int, stop: int) -> None:
+        shard = self._splits[split]
+        if split != "train" or not getattr(shard, "streamed_bytes", 0):
+            return
+        ahead = max(_BYTES_AHEAD * len(shard) // shard.streamed_bytes, 1)
+        first = max(start, self._hinted[1]) if self._hinted[0] == epoch else start
+        if first < min(stop + ahead, self.rows(split)):
+            self._scout = self._scout or ShardLoader(self._splits, **self._options)
+            self._hinted = epoch, min(stop + 2 * ahead, self.rows(split))
+            shard.prefetch(self._scout._indices(split, epoch, first, self._hinted[1]))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from sparktrain.data.checksums import Checksums
 from sparktrain.data.encoder import Block, Encoder, Summary
 from sparktrain.data.shard import Shard, ShardWriter
 from sparktrain.data.splitting import Dealer, HoldOut
@@ -27,6 +28,13 @@ class Parcel(NamedTuple):
     split: str
     key: tuple[int, int, int]
     block: Block
+
+
+class Contents(NamedTuple):
+    """What one worker's shards hold, by split. ``rows`` has a count for each class, or just one."""
+
+    rows: dict[str, np.ndarray]
+    checksums: dict[str, Checksums]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,8 +72,8 @@ def joined_summary(encoder: Encoder, one: Summary | None, other: Summary | None)
     return encoder.merge(one, other) if one and other else one or other
 
 
-def write_shards(folder: Path, encoder: Encoder, parcels: Iterable[Parcel]) -> dict[str, np.ndarray]:
-    """Encode one worker's parcels into a new folder, and return each split's ``count_by_class``."""
+def write_shards(folder: Path, encoder: Encoder, parcels: Iterable[Parcel]) -> Contents:
+    """Encode one worker's parcels into a new folder."""
     folder.mkdir()
     writers = {split: ShardWriter(folder / split) for split in SPLITS}
     counts = {split: encoder.count_by_class() for split in SPLITS}
@@ -78,7 +86,7 @@ def write_shards(folder: Path, encoder: Encoder, parcels: Iterable[Parcel]) -> d
         counts[split] += encoder.count_by_class(encoded)
     for writer in writers.values():
         writer.close()
-    return counts
+    return Contents(counts, {split: writer.checksums for split, writer in writers.items()})
 
 
 def open_shards(folder: Path) -> dict[str, Shard]:

@@ -1,15 +1,18 @@
-"""One worker's encoded rows in memory-mapped files, so that reading a minibatch costs only that minibatch."""
+"""One worker's encoded rows in files, so that reading a minibatch costs only that minibatch."""
 
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
+from sparktrain.data import checksums
 from sparktrain.data.dataset import Key, Rows, from_arrays, to_arrays
+from sparktrain.data.files import FileArray
 from sparktrain.data.tensors import Sequences
 
 
@@ -23,6 +26,7 @@ class ShardWriter:
         folder.mkdir()
         self._folder = folder
         self._blocks: list[tuple[tuple[int, ...], int, int]] = []  # Key, first row in the files, rows.
+        self._checksums: dict[tuple[int, ...], checksums.Checksums] = {}
         self._files: dict[str, tuple[str, tuple[int, ...]]] = {}
         self._lengths: dict[str, int] = {}
         self._arrays: list[tuple[Key, int]] = []  # Each array's key and, if it is sparse, its width.
@@ -42,6 +46,7 @@ class ShardWriter:
             else:
                 self._append(f"{index}.values", array)
         self._blocks.append((key, self.rows, len(block)))
+        self._checksums[key] = checksums.of_block(block)
         self.rows += len(block)
 
     def _append_sequences(self, index: int, sequences: Sequences) -> None:
@@ -58,7 +63,9 @@ class ShardWriter:
     def close(self) -> None:
         np.save(self._folder / "blocks.npy", np.array([entry[1:] for entry in sorted(self._blocks)], np.int64))
         files = {name: (dtype, (self._lengths[name], *shape)) for name, (dtype, shape) in self._files.items()}
-        (self._folder / "layout.json").write_text(json.dumps({"arrays": self._arrays, "files": files}))
+        self.checksums = checksums.joined((rows, self._checksums[key]) for key, _, rows in sorted(self._blocks))
+        layout = {"arrays": self._arrays, "files": files, "checksums": self.checksums}
+        (self._folder / "layout.json").write_text(json.dumps(layout))
 
 
 class Shard:
@@ -66,8 +73,8 @@ class Shard:
 
     def __init__(self, folder: Path) -> None:
         layout = json.loads((folder / "layout.json").read_text())
-        self._arrays = layout["arrays"]
-        self._files = {name: _mapped(folder / name, *form) for name, form in layout["files"].items()}
+        self._arrays, self.checksums = layout["arrays"], layout["checksums"]
+        self._files = {name: FileArray(folder / name, *form) for name, form in layout["files"].items()}
         firsts, counts = np.load(folder / "blocks.npy").reshape(-1, 2).T
         self._ends = np.cumsum(counts)
         self._shifts = firsts - (self._ends - counts)
@@ -81,24 +88,39 @@ class Shard:
         is_dense = len(self._files) == len(self._arrays)
         return sum(array.nbytes for array in self._files.values()) if is_dense else None
 
+    @property
+    def streamed_bytes(self) -> int:
+        """The size of the files that are too large to be mapped, and are read a piece at a time."""
+        return sum(array.nbytes for array in self._files.values() if array.is_streamed)
+
     def __getitem__(self, rows: np.ndarray) -> Rows:
         """A copy of the rows."""
-        rows = rows + self._shifts[np.searchsorted(self._ends, rows, side="right")]
         arrays: dict[Key, Any] = {}
-        for index, ((attribute, name), width) in enumerate(self._arrays):
-            values, offsets = self._files[f"{index}.values"], self._files.get(f"{index}.offsets")
-            if offsets is None:
-                arrays[attribute, name] = values.take(rows, axis=0)
+        for index, (((attribute, name), width), starts, lengths) in enumerate(self._runs(rows)):
+            values = self._files[f"{index}.values"].take(starts, lengths)
+            if lengths is None:
+                arrays[attribute, name] = values
                 continue
-            taken = Sequences(values, offsets)[rows]
+            taken = Sequences.of(values, lengths)
             if width:
-                indices = Sequences(self._files[f"{index}.indices"], offsets)[rows].values
-                parts = taken.values, indices, taken.offsets.astype(np.int32)
+                parts = values, self._files[f"{index}.indices"].take(starts, lengths), taken.offsets.astype(np.int32)
                 arrays[attribute, name] = sparse.csr_array(parts, shape=(len(rows), width))
             else:
                 arrays[attribute, name], arrays[f"{attribute}_masks", name] = taken.padded()
         return from_arrays(arrays)
 
+    def prefetch(self, rows: np.ndarray) -> None:
+        """Say that those rows will soon be read."""
+        for index, ((_, width), starts, lengths) in enumerate(self._runs(rows)):
+            for part in ("values", "indices") if width else ("values",):
+                self._files[f"{index}.{part}"].prefetch(starts, lengths)
 
-def _mapped(path: Path, dtype: str, shape: list[int]) -> np.ndarray:
-    return np.asarray(np.memmap(path, dtype, "r", shape=tuple(shape))) if all(shape) else np.zeros(shape, dtype)
+    def _runs(self, rows: np.ndarray) -> Iterator[tuple[Any, np.ndarray, np.ndarray | None]]:
+        """Each array, with where the rows start in its files and, if that varies, how long they are."""
+        rows = rows + self._shifts[np.searchsorted(self._ends, rows, side="right")]
+        for index, array in enumerate(self._arrays):
+            if (offsets := self._files.get(f"{index}.offsets")) is None:
+                yield array, rows, None
+            else:
+                starts, stops = offsets.take(np.concatenate([rows, rows + 1])).reshape(2, -1)
+                yield array, starts, stops - starts

@@ -48,7 +48,8 @@ class ThreadExchange:
     def is_stopped(self) -> bool:
         return self._stop.is_set()
 
-    def start(self) -> None:
+    def start(self, state: State) -> None:
+        self.state, self._is_loaded = state, False
         for trainer in self.trainers:
             trainer.set_uncaught_exception_handler(self._stop_all(trainer.exception_handler))
             trainer.start()
@@ -71,23 +72,21 @@ class ThreadExchange:
         for trainer in self.trainers:
             trainer.shutdown()
 
-    def advance(self, state: State, rounds: Sequence[Round]) -> Iterator[Commit]:
-        for round in rounds:
-            stats = SparkTrainingStats()
-            with stats.timed("broadcast", round.number):
-                for trainer in self.trainers:
-                    if trainer.averaging_required() or round.number == 1:
-                        trainer.replica.load(state, round)
-                    trainer.replica.begin(round)
-            with stats.timed("map_partitions", round.number):
-                round = self._deal(round)
-            with stats.timed("aggregate", round.number):
-                result = reduce(Result.merge, [trainer.replica.finish() for trainer in self.trainers])
-            with stats.timed("process_params", round.number):
-                state = commit(state, result, self._job.plan, round)
-            yield Commit(round, state, result.merge(Result(training_stats=stats)))
-            if self.is_stopped:
-                return
+    def advance(self, rounds: Sequence[Round]) -> list[Commit]:
+        round, stats = rounds[0], SparkTrainingStats()
+        with stats.timed("broadcast", round.number):
+            for trainer in self.trainers:
+                if trainer.averaging_required() or not self._is_loaded:
+                    trainer.replica.load(self.state, round)
+                trainer.replica.begin(round)
+            self._is_loaded = True
+        with stats.timed("map_partitions", round.number):
+            round = self._deal(round)
+        with stats.timed("aggregate", round.number):
+            result = reduce(Result.merge, [trainer.replica.finish() for trainer in self.trainers])
+        with stats.timed("process_params", round.number):
+            self.state = commit(self.state, result, self._job.plan, round)
+        return [Commit(round, result.merge(Result(training_stats=stats)))]
 
     def _deal(self, round: Round) -> Round:
         """Feed the round's minibatches and wait for them. Gives the round as far as it got before any stop."""
@@ -122,11 +121,11 @@ class ThreadExchange:
                 self._furthest = max(self._furthest, minibatch.position.step)
             yield minibatch, seconds
 
-    def validate(self, state: State) -> Evaluation:
+    def validate(self) -> Evaluation:
         def score(replica: Replica) -> Evaluation:
             own = replica.network.export()
             own = own._replace(parameters=own.parameters.copy())
-            evaluation = replica.validate(state, self._shards[replica.worker])
+            evaluation = replica.validate(self.state, self._shards[replica.worker])
             replica.network.load(own)  # A trainer that is not averaged goes on from its own values.
             return evaluation
 

@@ -13,13 +13,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 from threadpoolctl import threadpool_limits
 
 from sparktrain import checks
 from sparktrain.checks import Auto
-from sparktrain.data.parcels import SPLITS, Packer, Parcel, joined_summary, open_shards, write_shards
+from sparktrain.data.parcels import Contents, Packer, Parcel, joined_summary, open_shards, write_shards
 from sparktrain.data.schema import ColumnOptions, require_like_training
 from sparktrain.data.tables import local_table
 from sparktrain.errors import DataError
@@ -28,7 +27,7 @@ from sparktrain.parallel.exchange import ThreadExchange
 from sparktrain.parallel.shared_updates import SharedUpdates, SharedUpdateTrainer
 from sparktrain.parallel.trainer import Trainer
 from sparktrain.training.fitted import FittedModel
-from sparktrain.training.fitting import Fitting, validation_fraction
+from sparktrain.training.fitting import Fitting
 from sparktrain.training.options import TrainingOptions
 from sparktrain.training.worker import Replica
 
@@ -77,13 +76,15 @@ class ParallelWrapper(TrainingOptions):
 
     def fit(
         self,
-        model: Model,
+        model: Model | FittedModel,
         data: Any,
         *,
         features: Any = None,
         label: Any = "label",
         validation: Any = None,
         epochs: int | Auto = "auto",
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        resume: bool = False,
         **columns: Any,
     ) -> FittedModel:
         """Train ``model``. The other arguments are those of ``ParameterAveragingTrainingMaster.fit``.
@@ -93,40 +94,43 @@ class ParallelWrapper(TrainingOptions):
                 taken as a DataFrame's partitions.
         """
         options, chosen = replace(self), ColumnOptions(features=features, label=label, **columns)
+        if checkpoint_dir is not None and options.training_mode == "shared_gradients":
+            raise ValueError(
+                'With training_mode="shared_gradients", each trainer has a state of its own, which a checkpoint '
+                'cannot hold. Leave checkpoint_dir out, or use "averaging".'
+            )
+        fitting = Fitting(
+            options, model, chosen, validation=validation, epochs=epochs, checkpoint_dir=checkpoint_dir, resume=resume
+        )
         self._stop.clear()
         parts = data if isinstance(data, list) and data else [data]
-        tables = [local_table("The training data", part, chosen.named_columns()) for part in parts]
+        tables = [local_table("The training data", part, fitting.columns.named_columns()) for part in parts]
         if len(kinds := {str(table.schema.types) for table in tables if len(table)}) > 1:
             raise DataError(f"The tables' columns differ in type: {' and '.join(kinds)}. Convert them to the same.")
         if not any(map(len, tables)):
             raise DataError("The training data is empty. Check the filters and joins that made it.")
-        fitting = Fitting(options, model, next(table for table in tables if len(table)).schema, chosen, epochs, "UTC")
-        if (fraction := validation_fraction(validation)) is not None:
-            validation = fraction or None
-        elif validation is not None:
+        fitting.plan_encoder(next(table for table in tables if len(table)).schema, "UTC")
+        if not isinstance(validation := fitting.validation, float | None):
             validation = local_table("validation, unless it is a fraction,", validation, fitting.encoder.columns)
         with fitting.journal.stats.timed("fit"), tempfile.TemporaryDirectory(prefix="sparktrain-") as folder:
-            rows = options._fill(fitting, tables, validation, Path(folder))
-            job = fitting.make_job(rows, validates=validation is not None)
-            shards = [open_shards(Path(folder, str(worker))) for worker in range(len(rows["train"]))]
+            contents = options._fill(fitting, tables, validation, Path(folder))
+            job = fitting.make_job(contents)
+            shards = [open_shards(Path(folder, str(worker))) for worker in range(len(contents))]
             active = sum(len(each["train"]) > 0 for each in shards)
             threads = max(1, _cores() // active) if options.threads_per_worker == "auto" else options.threads_per_worker
             exchange = ThreadExchange(job, shards, options._trainer_factory(active), self._stop)
             with threadpool_limits(threads, "blas"), job.model.limit_threads(threads), closing(exchange):
                 self.trainers = exchange.trainers
-                exchange.start()
                 fitting.train(exchange)
         return fitting.fitted()
 
-    def _fill(self, fitting: Fitting, tables: list[pa.Table], validation: Any, folder: Path) -> dict[str, np.ndarray]:
-        """Write each worker's shards, and return their rows by split, worker and class."""
+    def _fill(self, fitting: Fitting, tables: list[pa.Table], validation: Any, folder: Path) -> list[Contents]:
+        """Write each worker's shards."""
         timed, encoder = fitting.journal.stats.timed, fitting.encoder
-        wanted = (fitting.model.local_gpus or _cores()) if self.num_workers == "auto" else self.num_workers
-        shards = wanted if self.repartition else len(tables)
+        dealt = fitting.shards(fitting.model.local_gpus or _cores())
+        shards = dealt or len(tables)
         held_out = validation if isinstance(validation, float) else 0.0
-        packer = Packer(
-            encoder=encoder, workers=shards if self.repartition else None, seed=self.seed, held_out=held_out
-        )
+        packer = Packer(encoder=encoder, workers=dealt, seed=self.seed, held_out=held_out)
         sources = [(packer, table, "the training data") for table in tables]
         if isinstance(validation, pa.Table):
             for_validation = encoder.for_columns(validation.column_names)
@@ -143,13 +147,12 @@ class ParallelWrapper(TrainingOptions):
             fitting.fit_encoder(summary)
         workers = fitting.workers(shards, summary.rows)
 
-        def fill(worker: int) -> dict[str, np.ndarray]:
+        def fill(worker: int) -> Contents:
             own = (parcel for parcel in parcels if parcel.shard % workers == worker)
             return write_shards(folder / str(worker), fitting.encoder, own)
 
         with timed("fill_shards"), ThreadPoolExecutor(_cores()) as pool:
-            counts = list(pool.map(fill, range(workers)))
-        return {split: np.stack([each[split] for each in counts]) for split in SPLITS}
+            return list(pool.map(fill, range(workers)))
 
     def _trainer_factory(self, trainers: int) -> Callable[[Replica, str], Trainer]:
         if self.training_mode == "shared_gradients":

@@ -6,7 +6,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from py4j.protocol import Py4JJavaError
 from pyspark import SparkContext
+
+from sparktrain.training.saving import DamagedError
 
 
 class HadoopFolder:
@@ -29,7 +32,12 @@ class HadoopFolder:
     def read(self, name: str) -> bytes:
         with tempfile.TemporaryDirectory() as scratch:
             local = Path(scratch, "file")
-            self._system.copyToLocalFile(False, self._path(self._folder, name), self._path(f"file:{local}"), True)
+            try:
+                self._system.copyToLocalFile(False, self._path(self._folder, name), self._path(f"file:{local}"), True)
+            except Py4JJavaError as error:
+                if not error.java_exception.getClass().getName().endswith(("ChecksumException", "MissingException")):
+                    raise
+                raise DamagedError(f"{self._folder}/{name} is damaged: {error.java_exception.getMessage()}") from None
             return local.read_bytes()
 
     def write(self, name: str, data: bytes) -> None:
@@ -39,4 +47,4 @@ class HadoopFolder:
             self._system.copyFromLocalFile(False, True, self._path(f"file:{local}"), self._path(self._folder, name))
 
     def delete(self, name: str) -> None:
-        self._system.delete(self._path(self._folder, name), False)
+        self._system.delete(self._path(self._folder, name), True)

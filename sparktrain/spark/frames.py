@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -47,6 +48,16 @@ def _arrow_type(kind: DataType) -> pa.DataType:
         return to_arrow_type(kind)
     except (TypeError, AssertionError):  # No encoder takes this, so it is refused by name only if the column is used.
         return pa.struct({kind.simpleString(): pa.null()})
+
+
+def in_repeatable_order(frame: DataFrame, names: Sequence[str]) -> DataFrame:
+    """After a shuffle, a partition's rows come in the order in which they were fetched. Unless sorted, sort them."""
+    written, running = jvm.plans(frame)
+    last = re.search(r"^[\s:|+-]*(Sort|Re(?:partition|balance)\w*|Join|Aggregate|Deduplicate|Union)\b", written, re.M)
+    if not re.search(r"\bExchange\b", running) or (last and last[1] == "Sort"):
+        return frame
+    nulls = [column(name).isNull() for name in names if frame.schema[name].nullable]  # The hash skips nulls.
+    return frame.select([column(name) for name in names]).sortWithinPartitions(F.xxhash64(*map(column, names), *nulls))
 
 
 def map_to_bytes(

@@ -59,21 +59,32 @@ class Ingested:
     """The rows of a fit, dealt to ``shards`` shards. No job runs until ``summary`` is asked for."""
 
     def __init__(
-        self, encoder: Encoder, frame: DataFrame, validation: DataFrame | float | None, workers: int | None, seed: int
+        self,
+        encoder: Encoder,
+        frame: DataFrame,
+        validation: DataFrame | float | None,
+        workers: int | None,
+        seed: int,
+        *,
+        keeps_order: bool,
     ) -> None:
         context = frame.sparkSession.sparkContext
         self._encoder = encoder
         self._first_shard = math.ceil(context.defaultParallelism / _SLOTS_FOR_EACH_SUMMARY_PARTITION)
         held_out = validation if isinstance(validation, float) else 0.0
         packer = Packer(encoder=encoder, workers=workers, seed=seed, held_out=held_out)
-        records = frames.map_to_bytes(frame, encoder.columns, partial(_pack, packer, self._first_shard))
+
+        def packed(frame: DataFrame, packer: Packer) -> RDD[bytes]:
+            names = packer.encoder.columns
+            ordered = frame if keeps_order else frames.in_repeatable_order(frame, names)
+            return frames.map_to_bytes(ordered, names, partial(_pack, packer, self._first_shard))
+
+        records = packed(frame, packer)
         self.shards = workers or max(records.getNumPartitions(), 1)
         if isinstance(validation, DataFrame):
             encoder = encoder.for_columns(validation.columns)
             packer = replace(packer, encoder=encoder, split="validation", workers=self.shards)
-            records = records.union(
-                frames.map_to_bytes(validation, encoder.columns, partial(_pack, packer, self._first_shard))
-            )
+            records = records.union(packed(validation, packer))
         self._shuffled = jvm.shuffle(records, self._first_shard + self.shards)
 
     def summary(self) -> Summary:

@@ -1,9 +1,10 @@
-"""The RDD operations that PySpark does not offer in Python. They keep bulk bytes from being pickled or copied."""
+"""What Spark offers only in the JVM: RDD operations that leave bulk bytes unpickled, and facts about the cluster."""
 
 from __future__ import annotations
 
+import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from pyspark import RDD, SparkContext
@@ -20,6 +21,13 @@ def binary_rdd(frame: DataFrame) -> RDD[bytes]:
     context = frame.sparkSession.sparkContext
     values = getattr(frame._jdf, "as")(_jvm(context).org.apache.spark.sql.Encoders.BINARY())
     return RDD(values.javaRDD(), context, NoOpSerializer())
+
+
+def map_to_bytes(rdd: RDD[Any], function: Callable[[int, Iterable[Any]], Iterable[bytes]]) -> RDD[bytes]:
+    """``mapPartitionsWithIndex`` whose records reach the JVM as they are."""
+    mapped: Any = rdd.mapPartitionsWithIndex(function)
+    mapped._bypass_serializer = True
+    return mapped
 
 
 def address(partition: int) -> bytes:
@@ -42,9 +50,64 @@ def only(rdd: RDD[Any], partitions: Sequence[int]) -> RDD[Any]:
     return RDD(pruned.toJavaRDD(), rdd.context, rdd._jrdd_deserializer)
 
 
-def delete_shuffle(shuffled: RDD[bytes]) -> None:
+def preferring(rdd: RDD[bytes], executors: Sequence[str | None]) -> RDD[bytes]:
+    """The same partitions, each of which Spark tries to compute on the executor at that location."""
+    parts: list[RDD[bytes]] = []
+    for partition, executor in enumerate(executors):
+        own: Any = only(rdd, [partition])._jrdd
+        parts.append(RDD(located(rdd.context, [executor])._jrdd.cartesian(own).values(), rdd.context, NoOpSerializer()))
+    return rdd.context.union(parts)
+
+
+def located(context: SparkContext, executors: Sequence[str | None]) -> RDD[bytes]:
+    """A partition for each location, with one record that means nothing."""
+    jvm = _jvm(context)
+    items = [jvm.scala.Tuple2(b"-", jvm.PythonUtils.toSeq([each] if each else [])) for each in executors]
+    tag = context._jsc.emptyRDD().classTag()
+    return RDD(context._jsc.sc().makeRDD(jvm.PythonUtils.toSeq(items), tag).toJavaRDD(), context, NoOpSerializer())
+
+
+def cached_on(rdd: RDD[Any]) -> list[str | None]:
+    """The location of the executor that has each partition in its cache, if one has."""
+    locations = rdd.context._jsc.sc().dagScheduler().getCacheLocs(rdd._jrdd.rdd())
+    found = map(locations.apply, range(rdd.getNumPartitions()))
+    return [None if each.isEmpty() else each.head().toString() for each in found]
+
+
+def executor_ids(context: SparkContext) -> str:
+    """The live executors' ids, with spaces between. Local mode has none."""
+    scala = context._jsc.sc()
+    return "" if scala.isLocal() else scala.getExecutorIds().mkString(" ")
+
+
+def executor_slots(context: SparkContext) -> dict[str, int]:
+    """How many tasks each live executor runs at once, by its location."""
+    executors = context._jsc.sc().statusStore().executorList(True)
+    found = (executors.apply(index) for index in range(executors.size()))
+    return {
+        f"executor_{each.hostPort().rpartition(':')[0]}_{each.id()}": each.maxTasks()
+        for each in found
+        if each.id() != "driver" and each.maxTasks() and not each.isExcluded()
+    }
+
+
+def result_limit(context: SparkContext) -> float:
+    return context._jsc.sc().conf().getSizeAsBytes("spark.driver.maxResultSize", "1g") or math.inf
+
+
+def driver_heap(context: SparkContext) -> int:
+    return _jvm(context).java.lang.Runtime.getRuntime().maxMemory()
+
+
+def plans(frame: DataFrame) -> tuple[str, str]:
+    """The query as it was written, and as it will run."""
+    execution = frame._jdf.queryExecution()
+    return execution.analyzed().toString(), execution.executedPlan().toString()
+
+
+def delete_shuffle(shuffled: RDD[bytes], *, wait: bool = True) -> None:
     """Delete the files of a ``shuffle``. ``cleanShuffleDependencies`` would also delete those of the user's query."""
     shuffle_id = shuffled._jrdd.rdd().dependencies().head().rdd().dependencies().head().shuffleId()
     cleaner = shuffled.context._jsc.sc().cleaner()
     if cleaner.isDefined():
-        cleaner.get().doCleanupShuffle(shuffle_id, True)
+        cleaner.get().doCleanupShuffle(shuffle_id, wait)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -18,11 +19,12 @@ from sparktrain.data.schema import ColumnOptions, HashFeatures, NamedColumns, Na
 from sparktrain.models.base import Model
 from sparktrain.spark import frames, tasks
 from sparktrain.spark.ingest import Ingested
+from sparktrain.spark.interrupts import own_jobs
 from sparktrain.spark.shards import Shards
 from sparktrain.spark.shipping import Shipment
 from sparktrain.spark.tree import TreeExchange
 from sparktrain.training.fitted import FittedModel
-from sparktrain.training.fitting import Fitting, validation_fraction
+from sparktrain.training.fitting import Fitting
 from sparktrain.training.options import TrainingOptions
 
 logger = logging.getLogger("sparktrain")
@@ -46,11 +48,14 @@ class ParameterAveragingTrainingMaster(TrainingOptions):
         seed: With the same input partitions and number of workers, it reproduces the model.
         hooks: ``TrainingHook`` objects, run in this order around each step.
         listeners: ``TrainingListener`` objects.
+        callbacks: ``Callback`` objects, such as ``EarlyStopping``. They run on the driver between rounds.
+        checkpoint_every: Rounds or a ``timedelta`` between checkpoints, when ``fit`` has a ``checkpoint_dir``.
+        keep_checkpoints: How many of the latest checkpoints are kept.
         router: Gets the listeners' records on the driver. By default each fit has a new ``StatsStorage``.
         collect_training_stats: Keep the timings in ``fitted.stats``.
         progress: Show a progress bar or, without a terminal, a line for each epoch.
         exchange: How a round travels. ``"tree"`` is one Spark job for each round.
-        aggregation_depth: The depth of ``treeAggregate``.
+        aggregation_depth: The depth of the tree that merges the results.
         repartition: Deal the rows evenly to the workers. With ``False``, the frame's partitions are the shards.
     """
 
@@ -64,7 +69,7 @@ class ParameterAveragingTrainingMaster(TrainingOptions):
 
     def fit(
         self,
-        model: Model,
+        model: Model | FittedModel,
         df: DataFrame,
         *,
         features: Names | NamedColumns | None = None,
@@ -77,10 +82,13 @@ class ParameterAveragingTrainingMaster(TrainingOptions):
         normalize_target: str | Normalizer = "auto",
         categorical: Names | None = None,
         hash_features: HashFeatures = None,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        resume: bool = False,
     ) -> FittedModel:
         """Train ``model`` on ``df``, whose query runs once.
 
         Args:
+            model: What to train. A fitted model is trained further, with its own columns and encoding.
             features: A column or a list of them. By default, all but the label and the weights. For a
                 ``TorchModel``, a dict from input names to columns gives tensors that keep their types and shapes.
             label: The column to predict. A regression may have several, and a ``TorchModel`` a dict by output.
@@ -93,10 +101,13 @@ class ParameterAveragingTrainingMaster(TrainingOptions):
             categorical: Columns whose numbers are codes and not amounts. Strings are always categories.
             hash_features: Columns of text or of very many values: their names, a dict from name to the number of
                 buckets, or one number of buckets for all string columns that are not in ``categorical``.
+            checkpoint_dir: A folder for checkpoints: a path on the driver, or a URI that Spark can write.
+            resume: Go on from the latest whole checkpoint there. With none, the fit starts afresh.
 
         Raises:
             DataError: Before the first round, when a column is missing or holds something unusable.
-            TrainingError: When code fails on the executors, or training diverges.
+            TrainingError: When code fails on the executors, or the model is too large for the driver.
+            DivergenceError: When a round gives NaN or infinity. Its ``last_good`` is the model before that round.
         """
         options = replace(self)  # Checks options that were assigned since, and keeps later changes out of this fit.
         frames.require_batch_frame("The training data", df)
@@ -111,23 +122,25 @@ class ParameterAveragingTrainingMaster(TrainingOptions):
             hash_features=hash_features,
         )
         time_zone = df.sparkSession.conf.get("spark.sql.session.timeZone") or "UTC"
-        fitting = Fitting(options, model, frames.arrow_schema(df), columns, epochs, time_zone)
-        if (fraction := validation_fraction(validation)) is not None:
-            validation = fraction or None
-        elif validation is not None:
-            _check_validation_frame(fitting, validation)
-        with fitting.journal.stats.timed("fit"), tasks.plain_errors(), ExitStack() as cleanup:
-            options._run(fitting, df, validation, cleanup)
+        fitting = Fitting(
+            options, model, columns, validation=validation, epochs=epochs, checkpoint_dir=checkpoint_dir, resume=resume
+        )
+        fitting.plan_encoder(frames.arrow_schema(df), time_zone)
+        if not isinstance(fitting.validation, float | None):
+            _check_validation_frame(fitting, fitting.validation)
+        jobs = own_jobs(df.sparkSession.sparkContext, fitting.run_id)
+        with fitting.journal.stats.timed("fit"), tasks.plain_errors(), ExitStack() as cleanup, jobs:
+            options._run(fitting, df, cleanup)
         return fitting.fitted()
 
-    def _run(self, fitting: Fitting, df: DataFrame, validation: DataFrame | float | None, cleanup: ExitStack) -> None:
+    def _run(self, fitting: Fitting, df: DataFrame, cleanup: ExitStack) -> None:
         context, timed = df.sparkSession.sparkContext, fitting.journal.stats.timed
         with timed("check_executors"):
             shipment = Shipment(context)
             shipment.check(fitting.users_objects())
         with timed("ingest"):
-            wanted = context.defaultParallelism if self.num_workers == "auto" else self.num_workers
-            ingested = Ingested(fitting.encoder, df, validation, wanted if self.repartition else None, self.seed)
+            wanted, keeps_order = fitting.shards(context.defaultParallelism), not self.shuffle_limit
+            ingested = Ingested(fitting.encoder, df, fitting.validation, wanted, self.seed, keeps_order=keeps_order)
             cleanup.callback(_quietly, ingested.close)
             summary = ingested.summary()
             fitting.fit_encoder(summary)
@@ -138,9 +151,9 @@ class ParameterAveragingTrainingMaster(TrainingOptions):
         with timed("fill_shards"):
             shards = Shards(ingested, workers, fitting.encoder, fitting.run_id)
             cleanup.callback(_quietly, shards.close)
-            shards.fill()
+            contents = shards.fill()
 
-        job = fitting.make_job(shards.rows, validates=validation is not None)
+        job = fitting.make_job(contents)
         exchange = TreeExchange(context, shards, job, shipment, self.aggregation_depth)
         cleanup.callback(_quietly, exchange.close)
         fitting.train(exchange)

@@ -1,4 +1,4 @@
-"""The workers' shards as mapped files on the executors, and jobs that run where the files are.
+"""The workers' shards as files on the executors, and jobs that run where the files are.
 
 A cached RDD with one small handle for each worker draws that worker's tasks to the executor that has its files. The
 files are only a cache: Spark refills them when it rebuilds a lost handle, and a task that Spark places on an executor
@@ -22,25 +22,29 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from pyspark import RDD, Broadcast, StorageLevel
 
+from sparktrain.data.checksums import Checksums
 from sparktrain.data.encoder import Encoder
-from sparktrain.data.parcels import SPLITS, open_shards, write_shards
+from sparktrain.data.parcels import Contents, open_shards, write_shards
 from sparktrain.data.shard import Shard
 from sparktrain.errors import DataError, TrainingError
-from sparktrain.spark import jvm, tasks
+from sparktrain.spark import jvm, placement, tasks
+from sparktrain.spark.aggregation import Tree
 from sparktrain.spark.ingest import Ingested
+from sparktrain.training.stats import SparkTrainingStats
 
 logger = logging.getLogger("sparktrain")
 R = TypeVar("R")
 Task = Callable[[int, Mapping[str, Shard]], R]
 _SWEEPS = 3
+_TRIES = 3  # A task waits only so long for the executor that it prefers.
 
 
 @dataclass(frozen=True, eq=False)
 class Handle:
-    """What one worker's files hold, and on which executor. ``rows`` has a count for each class, or just one."""
+    """What one worker's files hold, and on which executor."""
 
     executor: str
-    rows: dict[str, np.ndarray] = field(default_factory=dict)
+    contents: Contents | None = None
     error: DataError | None = None
 
 
@@ -57,27 +61,27 @@ class _Files:
 
     def fill(self, worker: int, parcels: Iterable[bytes]) -> list[Handle]:
         folder = self.folder(worker)
+        if folder.exists():
+            _drain(parcels)
+            return [Handle(_executor(), pickle.loads((folder / "contents").read_bytes()))]
         folder.parent.mkdir(exist_ok=True)
         # The files appear whole or not at all, also when two attempts run at once.
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, tasks.task_threads():
             staged = Path(scratch, "shard")
             try:
-                rows = write_shards(staged, self.encoder.value, map(pickle.loads, parcels))
+                contents = write_shards(staged, self.encoder.value, map(pickle.loads, parcels))
             except DataError as error:
                 return [Handle(_executor(), error=error)]
             # When a shuffle's fetch fails, PySpark just ends the input. Such a part must not pass for the whole.
-            if (found := sum(int(counts.sum()) for counts in rows.values())) != self.expected_rows[worker]:
-                raise DataError(
-                    f"Spark rebuilt worker {worker}'s lost rows, and got {found:,} where there were "
-                    f"{self.expected_rows[worker]:,}. The query's source changed, or the query is not deterministic. "
-                    "Write the frame to a table or checkpoint it, and fit on that."
-                )
+            if (found := sum(int(counts.sum()) for counts in contents.rows.values())) != self.expected_rows[worker]:
+                raise DataError(_changed(worker, f"{found:,} where there were {self.expected_rows[worker]:,}"))
+            (staged / "contents").write_bytes(pickle.dumps(contents))
             try:
                 staged.rename(folder)
             except OSError:
                 if not folder.exists():
                     raise
-        return [Handle(_executor(), rows)]
+        return [Handle(_executor(), contents)]
 
     def open(self, worker: int) -> dict[str, Shard] | None:
         folder = self.folder(worker)
@@ -89,6 +93,7 @@ class _Outcome(Generic[R]):
     value: R
     executors: frozenset[str] = frozenset()
     missed: frozenset[int] = frozenset()
+    checksums: Mapping[int, int] = field(default_factory=dict)  # Of the rows that each worker used.
 
 
 @dataclass(frozen=True)
@@ -101,20 +106,20 @@ class _Visit(Generic[R]):
     workers: Sequence[int]  # For each partition of this job.
     has_parcels: bool
 
-    def __call__(self, partition: int, records: Iterable[Any]) -> list[_Outcome[R]]:
+    def __call__(self, partition: int, records: Iterable[Any]) -> _Outcome[R]:
         worker = self.workers[partition]
-        if self.has_parcels and not self.files.folder(worker).exists():
+        if self.has_parcels:
             (handle,) = self.files.fill(worker, records)
             if handle.error is not None:
                 raise handle.error
         shards = self.files.open(worker)
         outcome = _Outcome(self.empty, missed=frozenset([worker]))
         if shards is not None:
-            outcome = _Outcome(self.task(worker, shards), frozenset([_executor()]))
+            checksums = {worker: checksum({split: shard.checksums for split, shard in shards.items()})}
+            outcome = _Outcome(self.task(worker, shards), frozenset([_executor()]), checksums=checksums)
         # Unread input would cost the Python worker. Read first, it would cost a wait for TCP's delayed ACK.
-        for _ in records:
-            pass
-        return [outcome]
+        _drain(records)
+        return outcome
 
 
 class Shards:
@@ -123,28 +128,57 @@ class Shards:
     def __init__(self, ingested: Ingested, workers: int, encoder: Encoder, run_id: str) -> None:
         self._parcels = parcels = ingested.parcels(workers)
         self._files = _Files(run_id, parcels.context.broadcast(encoder), ingested.rows(workers))
-        self._handles = parcels.mapPartitionsWithIndex(self._files.fill).persist(StorageLevel.MEMORY_AND_DISK)
+        self._handles = self._handles_of(parcels)
         self._executors: set[str] = set()
-        self.rows: dict[str, np.ndarray] = {}  # For each split, the rows by worker and class.
+        self._spread_over, self._tries = "", 0
+        self.workers: list[int] = np.flatnonzero(self._files.expected_rows).tolist()  # Those that have rows.
 
-    def fill(self) -> None:
+    def _handles_of(self, parcels: RDD[bytes]) -> RDD[Handle]:
+        return parcels.mapPartitionsWithIndex(self._files.fill).persist(StorageLevel.MEMORY_AND_DISK)
+
+    def _collect(self) -> list[Handle]:
         handles = self._handles.collect()
         self._executors.update(handle.executor for handle in handles)
         for handle in handles:
             if handle.error is not None:
                 raise handle.error
-        self.rows = {split: np.stack([handle.rows[split] for handle in handles]) for split in SPLITS}
+        return handles
 
-    def aggregate(self, task: Task[R], empty: R, merge: Callable[[R, R], R], depth: int) -> R:
+    def fill(self) -> list[Contents]:
+        self._contents = [handle.contents for handle in self._collect() if handle.contents]
+        return self._contents
+
+    def spread(self, stats: SparkTrainingStats, round: int) -> None:
+        """When executors have come or gone, move shards so that all take equal turns."""
+        context = self._parcels.context
+        if (present := jvm.executor_ids(context)) != self._spread_over:
+            self._spread_over, self._tries = present, _TRIES
+        slots = jvm.executor_slots(context) if self._tries and present else {}
+        if len(slots) != len(present.split()) or not slots:  # Spark has not yet noted the newest executor.
+            return
+        homes = jvm.cached_on(self._handles)
+        wanted = placement.spread([homes[worker] for worker in self.workers], slots)
+        moved = {worker: home for worker, home in zip(self.workers, wanted, strict=True) if home != homes[worker]}
+        self._tries = self._tries - 1 if moved else 0
+        if moved:
+            logger.info("Moving the shards of workers %s to other executors", list(moved))
+            earlier = self._handles
+            with stats.timed("spread_shards", round):
+                placed = jvm.preferring(self._parcels, [moved.get(worker, home) for worker, home in enumerate(homes)])
+                self._handles = self._handles_of(placed)
+                earlier.unpersist()
+                self._collect()
+
+    def aggregate(self, task: Task[R], empty: R, merge: Callable[[R, R], R], tree: Tree) -> R:
         """Run ``task`` for every worker that has rows, in ``mapPartitions``, and merge the values in a tree."""
         combine = partial(_combined, merge)
 
         def run(source: RDD[Any], workers: list[int]) -> _Outcome[R]:
             visit = _Visit(self._files, task, empty, workers, has_parcels=source is self._parcels)
-            chosen = source if len(workers) == len(self._files.expected_rows) else jvm.only(source, workers)
-            return chosen.mapPartitionsWithIndex(visit).treeAggregate(_Outcome(empty), combine, combine, depth)
+            chosen = source if len(workers) == len(self._contents) else jvm.only(source, workers)
+            return tree.aggregate(chosen, visit, combine)
 
-        outcome = run(self._handles, np.flatnonzero(self._files.expected_rows).tolist())
+        outcome = run(self._handles, self.workers)
         if outcome.missed:
             logger.info("Workers %s ran on executors without their shards, and will fill them", sorted(outcome.missed))
             again = run(self._parcels, sorted(outcome.missed))
@@ -152,6 +186,9 @@ class Shards:
                 raise TrainingError("A shard's files vanished as it was filled. Check what cleans spark.local.dir.")
             outcome = combine(outcome, again)
         self._executors |= outcome.executors
+        for worker in self.workers:
+            if outcome.checksums[worker] != checksum(self._contents[worker].checksums):
+                raise DataError(_changed(worker, "other rows, or the same in another order"))
         return outcome.value
 
     def close(self) -> None:
@@ -169,7 +206,26 @@ class Shards:
 
 
 def _combined(merge: Callable[[R, R], R], one: _Outcome[R], other: _Outcome[R]) -> _Outcome[R]:
-    return _Outcome(merge(one.value, other.value), one.executors | other.executors, one.missed | other.missed)
+    checksums = {**one.checksums, **other.checksums}
+    return _Outcome(
+        merge(one.value, other.value), one.executors | other.executors, one.missed | other.missed, checksums
+    )
+
+
+def checksum(by_split: Mapping[str, Checksums]) -> int:
+    return sum(each.get("order", 0) + each.get("rows", 0) for each in by_split.values())
+
+
+def _changed(worker: int, found: str) -> str:
+    return (
+        f"Spark rebuilt worker {worker}'s lost rows, and got {found}. The query's source changed, or the query is not "
+        "deterministic. Write the frame to a table or checkpoint it, and fit on that."
+    )
+
+
+def _drain(records: Iterable[Any]) -> None:
+    for _ in records:
+        pass
 
 
 def _executor() -> str:

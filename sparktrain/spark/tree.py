@@ -1,4 +1,4 @@
-"""The tree exchange: each round is one Spark job of broadcast, ``mapPartitions`` and ``treeAggregate``."""
+"""The tree exchange: each round is one Spark job of broadcast, ``mapPartitions`` and a tree of merges."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from pyspark import Broadcast, SparkContext
 
 from sparktrain.data.shard import Shard
 from sparktrain.spark import tasks
+from sparktrain.spark.aggregation import Tree
 from sparktrain.spark.shards import Shards
 from sparktrain.spark.shipping import Shipment
 from sparktrain.training.evaluation import Evaluation
@@ -29,28 +30,37 @@ class TreeExchange:
         self._context, self._shards, self._plan, self._depth = context, shards, job.plan, depth
         self._job = context.broadcast(shipment.wrap(job))
 
-    def advance(self, state: State, rounds: Sequence[Round]) -> Iterator[Commit]:
-        for round in rounds:
-            stats, began = SparkTrainingStats(), time.time()
-            with self._broadcast(state.for_workers()) as shared:
-                sent = time.time()
-                task = partial(_train, self._job, shared, round)
-                result = self._shards.aggregate(task, Result(), Result.merge, self._depth)
-            # Spark is lazy, so one job holds both the training and the aggregation. The workers' timings part them.
-            job_seconds, workers = time.time() - sent, result.training_stats or SparkTrainingStats()
-            busy = min(workers.busy_seconds(), job_seconds)
-            stats.add("broadcast", began, sent - began, round.number)
-            stats.add("map_partitions", sent, busy, round.number, rows=result.rows)
-            stats.add("aggregate", sent + busy, job_seconds - busy, round.number)
-            with stats.timed("process_params", round.number):
-                state = commit(state, result, self._plan, round)
-            result.set_stats(stats.merge(workers))
-            yield Commit(round, state, result)
+    def start(self, state: State) -> None:
+        slots = self._plan.optimizer.slots if self._plan.average_optimizer_state else 0
+        values = len(state.parameters) * (1 + slots) + len(state.buffers)
+        workers = len(self._shards.workers)
+        self._tree = Tree.within_limits(self._context, self._depth, workers, values, len(state.counters))
+        self.state = state
 
-    def validate(self, state: State) -> Evaluation:
-        with self._broadcast(state.for_scoring()) as shared:
+    def advance(self, rounds: Sequence[Round]) -> list[Commit]:
+        round, stats = rounds[0], SparkTrainingStats()
+        self._shards.spread(stats, round.number)
+        began = time.time()
+        with self._broadcast(self.state.for_workers()) as shared:
+            sent = time.time()
+            result = self._shards.aggregate(
+                partial(_train, self._job, shared, round), Result(), Result.merge, self._tree
+            )
+        # Spark is lazy, so one job holds both the training and the aggregation. The workers' timings part them.
+        job_seconds, workers = time.time() - sent, result.training_stats or SparkTrainingStats()
+        busy = min(workers.busy_seconds(), job_seconds)
+        stats.add("broadcast", began, sent - began, round.number)
+        stats.add("map_partitions", sent, busy, round.number, rows=result.rows)
+        stats.add("aggregate", sent + busy, job_seconds - busy, round.number)
+        with stats.timed("process_params", round.number):
+            self.state = commit(self.state, result, self._plan, round)
+        result.set_stats(stats.merge(workers))
+        return [Commit(round, result)]
+
+    def validate(self) -> Evaluation:
+        with self._broadcast(self.state.for_scoring()) as shared:
             task = partial(_validate, self._job, shared)
-            return self._shards.aggregate(task, Evaluation(), Evaluation.merge, self._depth)
+            return self._shards.aggregate(task, Evaluation(), Evaluation.merge, Tree(self._depth))
 
     def close(self) -> None:
         self._job.destroy()

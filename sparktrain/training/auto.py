@@ -30,18 +30,19 @@ def averaging_frequency(workers: int, steps_per_epoch: int, epochs: int) -> int:
     return math.ceil(steps_per_epoch / math.ceil(rounds / epochs))
 
 
-def optimizer(model: Model, rows: int, steps: int, epochs: int, *, is_sparse: bool) -> Optimizer:
+def optimizer(model: Model, rows: int, steps: int, epochs: int, *, is_sparse: bool, earlier_steps: int) -> Optimizer:
     """Adam, warmed up and then decayed to zero. A shorter fit has as far to go, and so takes larger steps.
 
     A network that sees few rows many times would memorize them, so its weights decay, by at most ``exp(-4)`` over the
     whole fit. Sparse rows go without, because decay would make each step visit every weight. So does the
     user's own module, which may be pretrained, and whose rate is capped because it may be deep.
     """
-    peak = _two_digits((1.0 if model.is_linear else 0.2) / math.sqrt(steps))
+    peak = _two_digits((1.0 if model.is_linear else 0.2) / math.sqrt(steps) * steps / (steps + earlier_steps))
     schedule = WarmUp(LinearDecay(min(peak, 0.003) if model.is_users_code else peak))
     if model.is_linear or is_sparse or model.is_users_code:
         return Adam(learning_rate=schedule)
     decay = min(epochs * 600 / rows, steps / 250, 4)  # A short fit has no time to memorize.
+    decay *= not earlier_steps
     return AdamW(learning_rate=schedule, weight_decay=_two_digits(decay / (peak * steps / 2)))
 
 

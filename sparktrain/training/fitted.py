@@ -26,6 +26,8 @@ from sparktrain.training.stats import Event, SparkTrainingStats
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
 
+_NOTES = ("history", "rounds", "config", "class_balance", "best_epoch")
+
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class FittedModel:
@@ -38,6 +40,7 @@ class FittedModel:
         stats: Where the time went.
         config: The options, with what each ``"auto"`` chose.
         class_balance: For a classifier, each split's rows by class.
+        best_epoch: The epoch that ``EarlyStopping`` or another callback marked as the best, or ``None``.
         records: The router that got the listeners' records. It is not saved or pickled.
     """
 
@@ -49,6 +52,7 @@ class FittedModel:
     stats: SparkTrainingStats
     config: dict[str, Any]
     class_balance: dict[str, dict[str, Any]]
+    best_epoch: int | None = None
     records: StatsStorageRouter | None = field(default=None)
 
     @cached_property
@@ -142,21 +146,30 @@ class FittedModel:
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write a folder of JSON and safetensors. A URI, such as ``s3a://...``, goes through the Spark session."""
-        parts = {"model": self.model.stored(), "encoder": self.encoder, "state": self.state}
-        notes = {name: getattr(self, name) for name in ("history", "rounds", "config", "class_balance")}
-        saving.write(path, parts, {**notes, "stats": self.stats.events}, overwrite=overwrite)
+        saving.write(path, *self._contents(self.model.stored()), overwrite=overwrite)
+
+    def _contents(self, stored_model: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The saved format's parts, which may hold arrays, and its notes, which are JSON."""
+        notes = {name: getattr(self, name) for name in _NOTES}
+        return {"model": stored_model, "encoder": self.encoder, "state": self.state}, {
+            **notes,
+            "stats": self.stats.events,
+        }
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "records": None}
 
     def __repr__(self) -> str:
-        last = self.history[-1]
+        last = self.history[(self.best_epoch or 0) - 1] if len(self.history) >= (self.best_epoch or 1) else {}
         shown = "".join(f", {name}={last[name]:.4g}" for name in ("loss", "val_accuracy", "val_rmse") if name in last)
-        return f"FittedModel({self.model!r}, parameters={self.state.parameters.size}, epochs={last['epoch']}{shown})"
+        shown = shown if self.best_epoch is None else f", best_epoch={self.best_epoch}{shown}"
+        return (
+            f"FittedModel({self.model!r}, parameters={self.state.parameters.size}, epochs={len(self.history)}{shown})"
+        )
 
 
 def load(path: str | os.PathLike[str], *, module: Any = None, trust: bool = False) -> FittedModel:
-    """Open a model that ``FittedModel.save`` wrote. A local path needs no Spark.
+    """Open a model that ``FittedModel.save`` wrote, or a checkpoint. A local path needs no Spark.
 
     Args:
         module: For a ``TorchModel``: a module built like the trained one, a function that builds it, or a
@@ -172,5 +185,6 @@ def load(path: str | os.PathLike[str], *, module: Any = None, trust: bool = Fals
         )
     elif module is not None:
         raise ValueError(f"module= is for a saved TorchModel, but this is {parts['model']!r}. Leave it out.")
-    stats = SparkTrainingStats(Event(*event) for event in notes.pop("stats"))
-    return FittedModel(**parts, **notes, stats=stats)
+    stats = SparkTrainingStats(Event(*event) for event in notes["stats"])
+    parts.pop("resume", None)
+    return FittedModel(**parts, **{name: notes[name] for name in _NOTES if name in notes}, stats=stats)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import logging
+import os
 import uuid
 import warnings
-from collections.abc import Mapping
+from collections.abc import Sequence
+from functools import cached_property
 from numbers import Real
 from typing import Any
 
@@ -18,17 +20,23 @@ from sparktrain.data.balance import class_balance
 from sparktrain.data.choices import plan_encoder
 from sparktrain.data.encoder import Summary
 from sparktrain.data.labels import Targets
+from sparktrain.data.parcels import SPLITS, Contents
 from sparktrain.data.schema import ColumnOptions
-from sparktrain.errors import DataError
+from sparktrain.errors import DataError, DivergenceError
 from sparktrain.models.base import Model
 from sparktrain.plain import to_plain
-from sparktrain.training import auto, loop
+from sparktrain.training import auto, warm_start
+from sparktrain.training.callbacks import Callbacks, require_validation_if_monitored
+from sparktrain.training.checkpoints import Checkpoints
 from sparktrain.training.fitted import FittedModel
+from sparktrain.training.journal import Journal
 from sparktrain.training.listeners import runs_on_workers
+from sparktrain.training.loop import Exchange, Loop
 from sparktrain.training.options import TrainingOptions
 from sparktrain.training.plan import make_plan
 from sparktrain.training.predictor import signature_of
 from sparktrain.training.records import StatsStorage
+from sparktrain.training.resuming import Resumption
 from sparktrain.training.state import State
 from sparktrain.training.stats import SparkTrainingStats
 from sparktrain.training.worker import Job
@@ -37,29 +45,51 @@ logger = logging.getLogger("sparktrain")
 _CALLERS_OF_FIT = 4  # The stack level at which a warning points to the user's own line.
 
 
-def validation_fraction(validation: Any) -> float | None:
-    return checks.number("validation", validation, "[0, 1)") if isinstance(validation, Real) else None
-
-
 class Fitting:
-    """One fit. Its owner calls ``fit_encoder``, ``make_job``, ``train`` and ``fitted`` in turn, and moves the rows."""
+    """One fit. Its owner moves the rows, and calls the public methods in the order in which they stand here.
+
+    Attributes:
+        validation: A fraction above zero, the table that was given, or ``None``.
+    """
 
     def __init__(
         self,
         options: TrainingOptions,
-        model: Model,
-        schema: pa.Schema,
+        model: Model | FittedModel,
         columns: ColumnOptions,
+        *,
+        validation: Any,
         epochs: int | Auto,
-        time_zone: str,
+        checkpoint_dir: str | os.PathLike[str] | None,
+        resume: bool,
     ) -> None:
-        self._options, self._columns = options, columns
-        self.model = checks.instance("The model", model, Model, "a model, such as st.MLPClassifier()")
+        self._options, self._earlier = options, model if isinstance(model, FittedModel) else None
+        example = "a model, such as st.MLPClassifier()"
+        self.model = self._earlier.model if self._earlier else checks.instance("The model", model, Model, example)
+        self.columns = warm_start.columns(self._earlier, columns) if self._earlier else columns
         self._epochs = checks.whole_number("epochs", epochs, auto=True)
+        is_fraction = isinstance(validation, Real)
+        self.validation = (checks.number("validation", validation, "[0, 1)") or None) if is_fraction else validation
+        require_validation_if_monitored(options.callbacks, validates=self.validation is not None)
         self._listeners = [listener for listener in options.listeners if runs_on_workers(listener)]
         self.run_id = uuid.uuid4().hex
-        self.journal = loop.Journal(router=StatsStorage() if options.router is None else options.router)
-        self.encoder = plan_encoder(schema, columns, model.needs, time_zone)
+        self.journal = Journal(router=StatsStorage() if options.router is None else options.router)
+        self._checkpoints = Checkpoints(checkpoint_dir, options, self.journal, self._checkpoint, resume=resume)
+        self._resumption = Resumption(self._checkpoints.latest)
+        if checkpoint_dir is not None:
+            arguments = {
+                **vars(self.columns),
+                "epochs": self._epochs,
+                "validation": self.validation if is_fraction or validation is None else "a table",
+                "the warm start": self._earlier and self._earlier.state.parameters,
+            }
+            self._resumption.check_options(options, arguments)
+
+    def plan_encoder(self, schema: pa.Schema, time_zone: str) -> None:
+        if self._earlier:
+            self.encoder = warm_start.encoder(self._earlier, schema, self.columns)
+        else:
+            self.encoder = plan_encoder(schema, self.columns, self.model.needs, time_zone)
 
     def users_objects(self) -> dict[str, Any]:
         """What the workers need that may be the user's own code, under the words that name it in an error."""
@@ -73,11 +103,20 @@ class Fitting:
             named |= {f"The {role} {type(item).__name__} (number {place})": item for place, item in enumerate(items, 1)}
         return named
 
+    def shards(self, slots: int) -> int | None:
+        """How many shards to deal the rows to; ``None`` keeps the partitions. A resumed fit keeps its own number."""
+        options = self._options
+        wanted = slots if options.num_workers == "auto" else options.num_workers
+        return self._resumption.shards(wanted) if options.repartition else None
+
     def fit_encoder(self, summary: Summary) -> None:
-        self.encoder = self.encoder.fit(summary, self._columns.class_weight)
+        fit = self.encoder.reweighted if self._earlier else self.encoder.fit
+        self.encoder = fit(summary, self.columns.class_weight)
         sample = self.encoder.encode(summary.sample, for_training=True)
         self.model = self.model.bind(signature_of(self.encoder), sample, self._options.seed)
-        for feature in self.encoder.features:
+        if self._checkpoints.path is not None:
+            self.encoder = self._resumption.check_model(self._stored_model, self.encoder, summary.rows)
+        for feature in () if self._earlier else self.encoder.features:
             if feature.looks_like_id:
                 warnings.warn(
                     f"Column {feature.column!r} looks like a row id: its values do not repeat. "
@@ -89,62 +128,111 @@ class Fitting:
         """How many workers train the rows that were dealt to ``shards`` shards."""
         options = self._options
         if options.repartition and options.num_workers == "auto":
-            return auto.num_workers(shards, rows)
+            return self._resumption.workers(auto.num_workers(shards, rows))
+        if options.repartition:
+            return self._resumption.workers(shards)
         if options.num_workers not in ("auto", shards):
             logger.warning(
                 "With repartition=False, the %d partitions replace num_workers=%s.", shards, options.num_workers
             )
         return shards
 
-    def make_job(self, rows: Mapping[str, np.ndarray], *, validates: bool) -> Job:
-        """``rows`` has, for training and for validation, the count for each worker and class."""
-        if validates and not rows["validation"].any():
+    def make_job(self, contents: Sequence[Contents]) -> Job:
+        """``contents`` tells of each worker's shards."""
+        rows = {split: np.stack([each.rows[split] for each in contents]) for split in SPLITS}
+        if self.validation is not None and not rows["validation"].any():
             raise DataError("The validation data is empty. Give it rows or a larger fraction, or leave validation out.")
-        self._validates, self._workers, self._balance = validates, len(rows["train"]), {}
+        self._workers, self._balance = len(contents), {}
         if (labels := self.encoder.class_labels) is not None:
             counts = {split: each.sum(axis=0) for split, each in rows.items() if each.any()}
             self._balance = class_balance(labels.values, counts)
-        shard_rows = rows["train"].sum(axis=1).tolist()
+        options, epochs = self._resumption.settled(self._options, self._epochs)
+        plan = make_plan(
+            options,
+            self.model,
+            rows["train"].sum(axis=1).tolist(),
+            epochs,
+            is_sparse=self.encoder.inputs[0].is_sparse,
+            earlier_steps=warm_start.steps_taken(self._earlier) if self._earlier else 0,
+        )
+        self._resumption.check_rows(contents, plan)
         self._job = Job(
             run_id=self.run_id,
             model=self.model,
             signature=signature_of(self.encoder),
             labels=self.encoder.heads,
-            plan=make_plan(
-                self._options, self.model, shard_rows, self._epochs, is_sparse=self.encoder.inputs[0].is_sparse
-            ),
+            plan=plan,
             hooks=self._options.hooks,
             listeners=self._listeners,
         )
         return self._job
 
-    def train(self, exchange: loop.Exchange) -> None:
-        job = self._job
-        state = State.initial(job.model.on_cpu().build(job.signature), job.plan.seed)
-        self._state = loop.train(exchange, state, job.plan, self._options, self.journal, validates=self._validates)
+    def train(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+        exchange.start(self._resumption.restore(self.journal) or self._first_state())
+        loop = Loop(
+            exchange=exchange,
+            plan=self._job.plan,
+            options=self._options,
+            journal=self.journal,
+            callbacks=Callbacks(self._options.callbacks, self.journal, lambda: self._fitted(exchange.state)),
+            checkpoints=self._checkpoints,
+            validates=self.validation is not None,
+        )
+        try:
+            loop.run()
+        except DivergenceError as error:
+            error.last_good = self._fitted(exchange.state)
+            raise
+        self._state = self.journal.best_state or exchange.state
 
     def fitted(self) -> FittedModel:
-        plan, targets = self._job.plan, [each for each in self.encoder.labels if isinstance(each, Targets)]
-        config = {
-            **self._options.settings(),
-            **vars(plan),
-            "num_workers": self._workers,
-            "features": self.encoder.feature_columns,
-            "label": self._columns.label if isinstance(self._columns.label, str) else self.encoder.label_columns,
-            "sample_weight": self._columns.sample_weight,
-            "normalize": self.encoder.inputs[0].normalizer.name,
-            "normalize_target": targets[0].normalizer.name if targets else None,
-            "hooks": self._options.hooks,
-            "listeners": self._options.listeners,
-        }
+        return self._fitted(self._state)
+
+    def _first_state(self) -> State:
+        job = self._job
+        if self._earlier:
+            return warm_start.state(self._earlier, job.plan)
+        return State.initial(job.model.on_cpu().build(job.signature), job.plan.seed)
+
+    def _fitted(self, state: State) -> FittedModel:
+        journal = self.journal
         return FittedModel(
             model=self.model,
             encoder=self.encoder,
-            state=self._state,
-            history=self.journal.history,
-            rounds=self.journal.rounds,
-            stats=self.journal.stats if self._options.collect_training_stats else SparkTrainingStats(),
-            config=to_plain(config, {}, strict=False),
+            state=state,
+            history=list(journal.history),
+            rounds=list(journal.rounds),
+            stats=SparkTrainingStats(journal.stats.events if self._options.collect_training_stats else ()),
+            config=self._config,
             class_balance=self._balance,
-            records=self.journal.router,
+            best_epoch=journal.best_epoch,
+            records=journal.router,
         )
+
+    @cached_property
+    def _config(self) -> dict[str, Any]:
+        columns, targets = self.columns, [each for each in self.encoder.labels if isinstance(each, Targets)]
+        choices = {name: getattr(columns, name) for name in ("categorical", "hash_features")}
+        config = {
+            **self._options.settings(),
+            **vars(self._job.plan),
+            "num_workers": self._workers,
+            "features": self.encoder.feature_columns,
+            "label": columns.label if isinstance(columns.label, str) else self.encoder.label_columns,
+            "sample_weight": columns.sample_weight,
+            "normalize": self.encoder.inputs[0].normalizer.name,
+            "normalize_target": targets[0].normalizer.name if targets else None,
+            **{name: getattr(self._options, name) for name in ("hooks", "listeners", "callbacks")},
+        }
+        kept = {name: self._earlier.config.get(name) for name in ("label", *choices)} if self._earlier else {}
+        listed = {name: each.tolist() if hasattr(each, "tolist") else each for name, each in choices.items()}
+        return {**to_plain({**config, **listed}, {}, strict=False), **kept}
+
+    @cached_property
+    def _stored_model(self) -> Any:
+        return self.model.stored()
+
+    def _checkpoint(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        parts, notes = self._fitted(self._exchange.state)._contents(self._stored_model)
+        return self._resumption.with_own(parts, notes, self.journal)

@@ -2,88 +2,107 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from sparktrain.optim.schedules import rate_at
+from sparktrain.training.callbacks import Callbacks
+from sparktrain.training.checkpoints import Checkpoints
 from sparktrain.training.evaluation import Evaluation
+from sparktrain.training.journal import Journal
 from sparktrain.training.options import TrainingOptions
 from sparktrain.training.plan import Plan, Round
 from sparktrain.training.progress import Progress
-from sparktrain.training.records import StatsStorageRouter
 from sparktrain.training.result import ParameterAveragingTrainingResult
 from sparktrain.training.state import State
-from sparktrain.training.stats import SparkTrainingStats
+
+_MOST_ROUNDS_AT_ONCE = 256
 
 
 class Commit(NamedTuple):
     round: Round
-    state: State
     result: ParameterAveragingTrainingResult
 
 
 class Exchange(Protocol):
     @property
+    def state(self) -> State:
+        """The state after the latest round that committed."""
+
+    @property
     def is_stopped(self) -> bool:
-        """Whether the fit is to end with the rounds that have been yielded."""
+        """Whether the latest round was cut short, and the fit is to end with it."""
 
-    def advance(self, state: State, rounds: Sequence[Round]) -> Iterator[Commit]:
-        """Run the rounds from ``state``, and yield each one that commits."""
+    def start(self, state: State) -> None: ...
 
-    def validate(self, state: State) -> Evaluation:
-        """Score ``state`` on all workers' validation rows."""
+    def advance(self, rounds: Sequence[Round]) -> list[Commit]:
+        """Run the first of the rounds, and any more that are cheaper to run with it. An error commits none."""
+
+    def validate(self) -> Evaluation:
+        """Score the state on all workers' validation rows."""
 
 
 @dataclass(kw_only=True)
-class Journal:
-    """The record of a fit."""
+class Loop:
+    """Runs the plan's rounds from where the journal ends."""
 
-    router: StatsStorageRouter
-    stats: SparkTrainingStats = field(default_factory=SparkTrainingStats)
-    history: list[dict[str, Any]] = field(default_factory=list)
-    rounds: list[dict[str, Any]] = field(default_factory=list)
+    exchange: Exchange
+    plan: Plan
+    options: TrainingOptions
+    journal: Journal
+    callbacks: Callbacks
+    checkpoints: Checkpoints
+    validates: bool
 
-    def add_round(self, plan: Plan, round: Round, result: ParameterAveragingTrainingResult) -> None:
-        rate = rate_at(plan.optimizer.learning_rate, plan.steps_before(round), plan.total_steps)
-        place = {"round": round.number, "epoch": round.epoch, "steps": round.stop - round.start}
-        self.rounds.append({**place, "examples": result.rows, "loss": result.score, "learning_rate": rate})
-        if result.training_stats is not None:
-            self.stats.events += result.training_stats.events
-        for put, records in (
-            (self.router.put_storage_meta_data, result.listener_meta_data),
-            (self.router.put_static_info, result.listener_static_info),
-            (self.router.put_update, result.listener_updates),
-        ):
-            if records:
-                put(sorted(records, key=lambda record: record.worker_id))
+    def run(self) -> None:
+        journal, rows = self.journal, sum(each["examples"] for each in self.journal.rounds)
+        with closing(Progress(self.plan, enabled=self.options.progress, rows_before=rows)) as progress:
+            self.callbacks.call("on_fit_start", {})
+            is_stopped = self.callbacks.is_stopped
+            while len(journal.history) < self.plan.epochs and not is_stopped:
+                self._epoch(len(journal.history) + 1, progress)
+                is_stopped = self._is_stopped
+            self.callbacks.call("on_fit_end", journal.history[-1] if journal.history else {})
 
+    @property
+    def _is_stopped(self) -> bool:
+        return self.callbacks.is_stopped or self.exchange.is_stopped
 
-def train(
-    exchange: Exchange, state: State, plan: Plan, options: TrainingOptions, journal: Journal, *, validates: bool
-) -> State:
-    """Run all epochs from ``state``, and return the last committed one."""
-    with closing(Progress(plan, enabled=options.progress)) as progress:
-        for epoch in range(1, plan.epochs + 1):
-            rows, loss_sum = 0, 0.0
-            for commit in exchange.advance(state, plan.rounds(epoch)):
-                round, state, result = commit
+    def _epoch(self, epoch: int, progress: Progress) -> None:
+        journal, rounds = self.journal, self.plan.rounds(epoch)
+        earlier = rounds[0].number - 1
+        rows = sum(each["examples"] for each in journal.rounds[earlier:])
+        loss_sum = 0.0
+        for each in journal.rounds[earlier:]:
+            loss_sum += each["loss"] * each["examples"]
+
+        while (done := len(journal.rounds) - earlier) < len(rounds):
+            most = 1 if self.callbacks.watch_rounds else self.checkpoints.rounds_until_due(_MOST_ROUNDS_AT_ONCE)
+            for round, result in self.exchange.advance(rounds[done : done + most]):
                 rows, loss_sum = rows + result.rows, loss_sum + result.score * result.rows
-                if not options.collect_training_stats:
-                    result.set_stats(None)
-                journal.add_round(plan, round, result)
-                for listener in options.listeners:
-                    listener.on_result(result)
+                self._round_ended(round, result)
                 progress.round_ended(epoch, result.rows, loss_sum / max(rows, 1))
-
-            record = {"epoch": epoch, "examples": rows, "loss": loss_sum / max(rows, 1)}
-            if validates:
-                with journal.stats.timed("validate", round.number):
-                    metrics = exchange.validate(state).metrics()
-                record |= {f"val_{name}": value for name, value in metrics.items() if not isinstance(value, list)}
-            journal.history.append(record)
-            progress.epoch_ended(record)
-            if exchange.is_stopped:
+            if round != rounds[-1] and not self.exchange.is_stopped:
+                self.checkpoints.offer(is_last=self.callbacks.is_stopped, ends_epoch=False)
+            if self._is_stopped:
                 break
-    return state
+
+        record: dict[str, Any] = {"epoch": epoch, "examples": rows, "loss": loss_sum / max(rows, 1)}
+        if self.validates:
+            with journal.stats.timed("validate", round.number):
+                metrics = self.exchange.validate().metrics()
+            record |= {f"val_{name}": value for name, value in metrics.items() if not isinstance(value, list)}
+        journal.history.append(record)
+        self.callbacks.call("on_epoch_end", record)
+        progress.epoch_ended(record)
+        if round == rounds[-1]:
+            self.checkpoints.offer(is_last=self._is_stopped or epoch == self.plan.epochs, ends_epoch=True)
+
+    def _round_ended(self, round: Round, result: ParameterAveragingTrainingResult) -> None:
+        if not self.options.collect_training_stats:
+            result.set_stats(None)
+        self.journal.add_round(self.plan, round, result)
+        for listener in self.options.listeners:
+            listener.on_result(result)
+        self.callbacks.call("on_round_end", self.journal.rounds[-1])

@@ -6,6 +6,7 @@ import json
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
+from datetime import timedelta
 from typing import Any, TypeVar
 
 from sparktrain import checks
@@ -14,12 +15,13 @@ from sparktrain.data.loader import ALWAYS_SHUFFLE
 from sparktrain.optim.base import Optimizer
 from sparktrain.plain import from_plain, to_plain
 from sparktrain.randomness import MAX_SEED
+from sparktrain.training.callbacks import Callback
 from sparktrain.training.hooks import TrainingHook
 from sparktrain.training.listeners import TrainingListener
 from sparktrain.training.records import StatsStorageRouter
 
 Options = TypeVar("Options", bound="TrainingOptions")
-_CODE = ("hooks", "listeners", "router", "trainer")
+_CODE = ("hooks", "listeners", "callbacks", "router", "trainer")
 
 
 @dataclass(kw_only=True)
@@ -36,6 +38,9 @@ class TrainingOptions:
     seed: int = 0
     hooks: list[TrainingHook] = field(default_factory=list)
     listeners: list[TrainingListener] = field(default_factory=list)
+    callbacks: list[Callback] = field(default_factory=list)
+    checkpoint_every: int | timedelta | Auto = "auto"
+    keep_checkpoints: int = 3
     router: StatsStorageRouter | None = None
     collect_training_stats: bool = True
     progress: bool = True
@@ -53,6 +58,11 @@ class TrainingOptions:
         self.seed = checks.whole_number("seed", self.seed, least=0, most=MAX_SEED)
         self.hooks = _list_of("hooks", self.hooks, TrainingHook)
         self.listeners = _list_of("listeners", self.listeners, TrainingListener)
+        self.callbacks = _list_of("callbacks", self.callbacks, Callback)
+        if not (isinstance(self.checkpoint_every, timedelta) and self.checkpoint_every > timedelta(0)):
+            name = "checkpoint_every, unless it is a positive timedelta,"
+            self.checkpoint_every = checks.whole_number(name, self.checkpoint_every, auto=True)
+        self.keep_checkpoints = checks.whole_number("keep_checkpoints", self.keep_checkpoints)
         if self.router is not None:
             checks.instance("router", self.router, StatsStorageRouter, "a router, such as st.StatsStorage()")
 
@@ -70,7 +80,7 @@ class TrainingOptions:
         return {each.name: getattr(self, each.name) for each in fields(self) if each.name not in _CODE}
 
     def to_json(self) -> str:
-        """The options as JSON. Hooks, listeners and the router are code, and are left out with a warning."""
+        """The options as JSON. Hooks, listeners, callbacks and the router are code, and are left out with a warning."""
         if left_out := [name for name in _CODE if getattr(self, name, None)]:
             warnings.warn(f"JSON cannot hold {' or '.join(left_out)}. Pass them to from_json again.", stacklevel=2)
         return json.dumps(to_plain(self.settings(), {}), indent=2)

@@ -69,7 +69,13 @@ class Plan:
 
 
 def make_plan(
-    options: TrainingOptions, model: Model, shard_rows: Sequence[int], epochs: int | Auto, *, is_sparse: bool = False
+    options: TrainingOptions,
+    model: Model,
+    shard_rows: Sequence[int],
+    epochs: int | Auto,
+    *,
+    is_sparse: bool = False,
+    earlier_steps: int = 0,
 ) -> Plan:
     """Settle each ``"auto"`` from sizes alone. Empty shards play no part."""
     workers = sum(rows > 0 for rows in shard_rows)
@@ -79,7 +85,9 @@ def make_plan(
     epochs = auto.epochs(model, steps) if epochs == "auto" else epochs
     frequency, optimizer, outer = options.averaging_frequency, options.optimizer, options.outer_optimizer
     if optimizer == "auto":
-        optimizer = auto.optimizer(model, rows, steps * epochs, epochs, is_sparse=is_sparse)
+        optimizer = auto.optimizer(
+            model, rows, steps * epochs, epochs, is_sparse=is_sparse, earlier_steps=earlier_steps
+        )
     return Plan(
         rows=rows,
         epochs=epochs,

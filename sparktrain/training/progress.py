@@ -13,12 +13,12 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 class Progress:
-    def __init__(self, plan: Plan, *, enabled: bool) -> None:
+    def __init__(self, plan: Plan, *, enabled: bool, rows_before: int = 0) -> None:
         from tqdm import tqdm  # Executors need not have it.
 
         self._plan, self._enabled, self._clock = plan, enabled, tqdm.format_interval
         self._started = self._last_line = time.perf_counter()
-        self._rows, self._validation = 0, ""
+        self._rows, self._rows_before, self._validation = rows_before, rows_before, ""
         self._bar = None
         if enabled and (sys.stderr.isatty() or "ipykernel" in sys.modules):
             layout = "{percentage:3.0f}%|{bar}| {desc}"
@@ -43,7 +43,7 @@ class Progress:
 
     def _show(self, epoch: int, loss: float) -> None:
         self._last_line = time.perf_counter()
-        speed = self._rows / (self._last_line - self._started)
+        speed = (self._rows - self._rows_before) / (self._last_line - self._started)
         left = self._clock((self._plan.rows * self._plan.epochs - self._rows) / speed) if speed else "?"
         text = f"epoch {epoch}/{self._plan.epochs}, loss {loss:.4g}{self._validation}, {speed:,.0f} rows/s, {left} left"
         if self._bar is not None:

@@ -21,6 +21,7 @@ class ParameterAveragingTrainingResult:
     Attributes:
         rows: The rows trained on.
         counters: The model's int64 counters, at their largest over the workers.
+        diverged: For each worker that met NaN or infinity: the step, the worker, and what held it.
         training_stats: The workers' timings, or ``None``.
         listener_meta_data, listener_static_info, listener_updates: The listeners' records.
     """
@@ -34,6 +35,7 @@ class ParameterAveragingTrainingResult:
         score: float = 0.0,
         buffers: np.ndarray | None = None,
         counters: np.ndarray | None = None,
+        diverged: Iterable[tuple[int, int, str]] = (),
         training_stats: SparkTrainingStats | None = None,
         listener_meta_data: Iterable[Persistable] = (),
         listener_static_info: Iterable[Persistable] = (),
@@ -47,6 +49,7 @@ class ParameterAveragingTrainingResult:
         self._totals = {name: np.asarray(array) for name, array in arrays.items() if rows and array is not None}
         self._is_summed = False
         self.counters = counters
+        self.diverged = list(diverged)
         self.training_stats = training_stats
         self.listener_meta_data = list(listener_meta_data)
         self.listener_static_info = list(listener_static_info)
@@ -84,6 +87,7 @@ class ParameterAveragingTrainingResult:
             merged._totals = {name: self._sum(name) + other._sum(name) for name in self._totals}
             if self.counters is not None and other.counters is not None:
                 merged.counters = np.maximum(self.counters, other.counters)
+        merged.diverged = self.diverged + other.diverged
         mine, theirs = self.training_stats, other.training_stats
         merged.training_stats = mine.merge(theirs) if mine and theirs else mine or theirs
         merged.listener_meta_data = self.listener_meta_data + other.listener_meta_data

@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,7 +17,12 @@ from sparktrain.version import VERSION
 
 FORMAT, FORMAT_VERSION = "sparktrain-model", 1
 MANIFEST = "model.json"
+_SEAL = b', "checksum": "'  # The manifest's last entry, which covers all the bytes before it.
 _TENSORS = re.compile(r"tensors-[0-9a-f]{16}\.safetensors")
+
+
+class DamagedError(ValueError):
+    """A saved model's files are not what was written."""
 
 
 class Folder(Protocol):
@@ -27,7 +33,8 @@ class Folder(Protocol):
 
     def write(self, name: str, data: bytes) -> None: ...
 
-    def delete(self, name: str) -> None: ...
+    def delete(self, name: str) -> None:
+        """Delete a file, or a folder with all that it holds."""
 
 
 class LocalFolder:
@@ -49,7 +56,8 @@ class LocalFolder:
         partial.replace(self._path / name)
 
     def delete(self, name: str) -> None:
-        (self._path / name).unlink()
+        path = self._path / name
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def open_folder(path: str | os.PathLike[str]) -> Folder:
@@ -61,24 +69,34 @@ def open_folder(path: str | os.PathLike[str]) -> Folder:
     return HadoopFolder(text)
 
 
-def write(path: str | os.PathLike[str], parts: dict[str, Any], notes: dict[str, Any], *, overwrite: bool) -> None:
+def files_of(parts: dict[str, Any], notes: dict[str, Any]) -> dict[str, bytes]:
     """The tensors' file is named by its content and the manifest goes last, so a failed save spoils no earlier one."""
     from safetensors.numpy import save  # Executors need not have it.
 
-    folder = open_folder(path)
-    present = folder.names()
-    if MANIFEST in present and not overwrite:
-        raise FileExistsError(f"{os.fspath(path)} already holds a model. Pass overwrite=True, or choose another path.")
     tensors: dict[str, np.ndarray] = {}
     described = to_plain(parts, tensors)
     data = save(tensors)
     name = _tensors_name(data)
     header = {"format": FORMAT, "format_version": FORMAT_VERSION, "written_by": VERSION, "tensors": name}
-    manifest = json.dumps({**header, "parts": described, "notes": notes})
-    folder.write(name, data)
-    folder.write(MANIFEST, manifest.encode())
+    manifest = json.dumps({**header, "parts": described, "notes": notes}, default=_from_numpy).encode()[:-1]
+    return {name: data, MANIFEST: manifest + _SEAL + f'{_digest(manifest)}"}}'.encode()}
+
+
+def _from_numpy(value: Any) -> Any:
+    """Callbacks may add values of their own to the history."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def write(path: str | os.PathLike[str], parts: dict[str, Any], notes: dict[str, Any], *, overwrite: bool) -> None:
+    folder = open_folder(path)
+    present = folder.names()
+    if MANIFEST in present and not overwrite:
+        raise FileExistsError(f"{os.fspath(path)} already holds a model. Pass overwrite=True, or choose another path.")
+    files = files_of(parts, notes)
+    for name, data in files.items():
+        folder.write(name, data)
     for stale in present:
-        if _TENSORS.fullmatch(stale) and stale != name:
+        if _TENSORS.fullmatch(stale) and stale not in files:
             folder.delete(stale)
 
 
@@ -90,15 +108,18 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Any]]:
     if MANIFEST not in present:
         raise FileNotFoundError(f"{shown} has no {MANIFEST}. Give the folder that fitted.save wrote.")
 
-    def damaged(cause: str) -> ValueError:
-        return ValueError(f"The model in {shown} is damaged: {cause}. Copy the whole folder again, or save it again.")
+    def damaged(cause: str) -> DamagedError:
+        return DamagedError(f"The model in {shown} is damaged: {cause}. Copy the whole folder again, or save it again.")
 
+    text = folder.read(MANIFEST)
     try:
-        manifest = json.loads(folder.read(MANIFEST))
+        manifest = json.loads(text)
     except ValueError:
         raise damaged(f"{MANIFEST} is not JSON") from None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-        raise ValueError(f"{shown}/{MANIFEST} is not a sparktrain model. Give the folder that fitted.save wrote.")
+        raise DamagedError(f"{shown}/{MANIFEST} is not a sparktrain model. Give the folder that fitted.save wrote.")
+    if "checksum" in manifest and manifest["checksum"] != _digest(text.rpartition(_SEAL)[0]):
+        raise damaged(f"{MANIFEST} does not match its checksum")
     if manifest.get("format_version") != FORMAT_VERSION:
         raise ValueError(
             f"The model in {shown} has format version {manifest.get('format_version')}, but sparktrain {VERSION} reads "
@@ -116,4 +137,8 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _tensors_name(data: bytes) -> str:
-    return f"tensors-{hashlib.sha256(data).hexdigest()[:16]}.safetensors"
+    return f"tensors-{_digest(data)}.safetensors"
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from sparktrain.errors import TrainingError
+from sparktrain.errors import DivergenceError
 from sparktrain.models.base import Network, Values
 from sparktrain.optim.base import Updater
 from sparktrain.optim.schedules import rate_at
@@ -26,6 +26,7 @@ class State:
     counters: np.ndarray
     updater_state: np.ndarray | None = None
     outer_state: np.ndarray | None = None
+    updater_steps: int = 0  # How many steps have gone into ``updater_state``.
 
     @classmethod
     def initial(cls, network: Network, seed: int) -> State:
@@ -36,7 +37,7 @@ class State:
         return replace(self, outer_state=None)
 
     def for_scoring(self) -> State:
-        return replace(self, outer_state=None, updater_state=None)
+        return replace(self, outer_state=None, updater_state=None, updater_steps=0)
 
     @property
     def values(self) -> Values:
@@ -47,8 +48,9 @@ class State:
 def commit(state: State, result: ParameterAveragingTrainingResult, plan: Plan, round: Round) -> State:
     """Apply the outer optimizer, whose gradient is the way back from the workers' mean to where they started."""
     mean, buffers, merged = result.parameters, result.buffers, result.updater_state
+    steps = (state.updater_steps + round.stop - round.start) * plan.average_optimizer_state
     if mean is None or buffers is None or result.counters is None:
-        return state  # No worker had a row in these steps.
+        return replace(state, updater_steps=steps)  # No worker had a row in these steps.
     outer, parameters = plan.outer_optimizer, state.parameters.astype(np.float64)
     outer_state = outer.initial_state(parameters) if state.outer_state is None else state.outer_state.copy()
     rate = rate_at(outer.learning_rate, round.number - 1, plan.total_rounds)
@@ -59,13 +61,25 @@ def commit(state: State, result: ParameterAveragingTrainingResult, plan: Plan, r
         counters=result.counters,
         updater_state=None if merged is None else plan.optimizer.from_mergeable(merged).astype(np.float32),
         outer_state=outer_state if outer.slots else None,
+        updater_steps=steps,
     )
     changed = committed.buffers[committed.buffers != state.buffers]  # A constant mask may well hold infinities.
     arrays = (result.score, committed.parameters, changed, committed.updater_state)
     if not all(array is None or np.isfinite(array).all() for array in arrays):
-        raise TrainingError(
-            f"Training diverged in round {round.number} (epoch {round.epoch}): the loss or the parameters became "
-            "NaN or infinite. Lower the optimizer's learning_rate, set its clip_norm, "
-            'use normalize="auto", or check the hooks.'
-        )
+        raise divergence(result, round)
     return committed
+
+
+def divergence(result: ParameterAveragingTrainingResult, round: Round) -> DivergenceError:
+    if result.diverged:
+        step, worker, what = min(result.diverged)
+        others = f", and {len(result.diverged) - 1} more workers diverged" if len(result.diverged) > 1 else ""
+        where = f"worker {worker}'s {what} became NaN or infinite by step {step:,} of the fit{others}"
+        remedy = 'Lower the optimizer\'s learning_rate, set its clip_norm, use normalize="auto", or check the hooks'
+    else:
+        where = "the workers' losses and parameters were finite, but the outer optimizer's step or the buffers were not"
+        remedy = "Lower the outer_optimizer's learning_rate or momentum, or check the model's buffers"
+    return DivergenceError(
+        f"Training diverged in round {round.number} (epoch {round.epoch}): {where}. {remedy}. "
+        "The error's last_good is the model before this round."
+    )

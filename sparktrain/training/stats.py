@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING, NamedTuple
 if TYPE_CHECKING:
     import pandas as pd
 
+MOST_EVENTS = 50_000
+
 
 class Event(NamedTuple):
     """One phase of one round, on the driver or on a worker. Phases that recur in each minibatch are added up."""
@@ -34,6 +36,24 @@ class SparkTrainingStats:
 
     def __init__(self, events: Iterable[Event] = ()) -> None:
         self.events = list(events)
+        self._rounds_in_an_event, self._limit = 1, MOST_EVENTS
+
+    def extend(self, events: Iterable[Event]) -> None:
+        """Add events. When there are too many, those of neighbouring rounds are added up, which keeps the totals."""
+        self.events += events
+        if len(self.events) > self._limit:
+            kinds = len({(event.phase, event.worker) for event in self.events})
+            rounds = max(event.round for event in self.events)
+            while self._rounds_in_an_event < rounds and kinds * rounds / self._rounds_in_an_event > MOST_EVENTS / 2:
+                self._rounds_in_an_event *= 2
+            groups: dict[tuple[str, int | None, int], Event] = {}
+            for event in self.events:
+                key = event.phase, event.worker, (event.round - 1) // self._rounds_in_an_event
+                if (first := groups.get(key)) is not None:
+                    event = first._replace(seconds=first.seconds + event.seconds, rows=first.rows + event.rows)
+                groups[key] = event
+            self.events = list(groups.values())
+            self._limit = max(MOST_EVENTS, len(self.events) * 3 // 2)
 
     def merge(self, other: SparkTrainingStats) -> SparkTrainingStats:
         return SparkTrainingStats(self.events + other.events)

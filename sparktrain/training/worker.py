@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -65,7 +66,7 @@ class Replica:
         plan = self.job.plan
         self.network.load(state.values)
         self.set_updater_state(state.updater_state)
-        self._steps_before_state = 0 if plan.average_optimizer_state else plan.steps_before(round)
+        self._steps_before_state = plan.steps_before(round) - state.updater_steps
 
     def set_updater_state(self, state: np.ndarray | None) -> None:
         self.updater = self.network.updater(self.job.plan.optimizer, state)
@@ -86,6 +87,7 @@ class Replica:
             router=self._records,
         )
         self._rows, self._loss_sum, self._began = 0, 0.0, time.time()
+        self._diverged: list[tuple[int, int, str]] = []
         self._seconds = dict.fromkeys(("get_data", "gradient", "update", "hooks"), 0.0)
         if round.number == 1:
             for listener in self._listeners:
@@ -110,6 +112,8 @@ class Replica:
         updated = time.perf_counter()
         self._rows, self._loss_sum = self._rows + size, self._loss_sum + loss * size
         context.step, context.loss, context.rows = context.step + 1, loss, size
+        if not (self._diverged or math.isfinite(loss)):
+            self._diverged = [(context.step, self.worker, "loss")]
         if size:
             for hook in self._hooks:
                 hook.post_update(minibatch, network)
@@ -128,13 +132,18 @@ class Replica:
         for phase, seconds in self._seconds.items():
             stats.add(phase, self._began, seconds, self._round.number, self.worker, self._rows)
         is_averaged = plan.average_optimizer_state and plan.optimizer.slots
+        state = plan.optimizer.to_mergeable(self.updater.export_state()) if is_averaged else None
+        for name, array in (("parameters", values.parameters), ("optimizer state", state)):
+            if not (self._diverged or array is None or np.isfinite(array).all()):
+                self._diverged = [(self._context.step, self.worker, name)]
         return ParameterAveragingTrainingResult(
             rows=self._rows,
             parameters=values.parameters if self._rows else None,
-            updater_state=plan.optimizer.to_mergeable(self.updater.export_state()) if is_averaged else None,
+            updater_state=state,
             score=self._loss_sum / max(self._rows, 1),
             buffers=values.buffers,
             counters=values.counters,
+            diverged=self._diverged,
             training_stats=stats,
             listener_meta_data=self._records.meta_data,
             listener_static_info=self._records.static_info,

@@ -1,6 +1,9 @@
 """What needs Spark applications of its own."""
 
 import os
+import re
+import signal
+import subprocess
 import sys
 
 import numpy as np
@@ -131,3 +134,63 @@ def test_a_worker_asks_for_the_gpu_that_spark_gave_its_task(tmp_path):
     output = run_python("-c", GPU_TASK, script, env={**ENVIRONMENT, "CUDA_VISIBLE_DEVICES": "96,97"}).stdout
     assert output.startswith("[1]")
     assert "Spark gave this task a GPU, but torch sees none" in output
+
+
+RESUMED = """
+import os, signal, sys
+import numpy as np
+import sparktrain as st
+from support import blobs, frame_of, master, start_spark
+
+folder, is_killed = sys.argv[1], sys.argv[2] == "kill"
+frame = frame_of(start_spark("local-cluster[2,1,1024]"), *blobs(400))
+
+class Kill(st.Callback):
+    def on_fit_start(self, context):
+        print("from round", context.round, flush=True)
+
+    def on_round_end(self, context):
+        if is_killed and context.round == 4:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+def fit(**arguments):
+    trainer = master(batch_size=20, averaging_frequency=4, checkpoint_every=2, callbacks=[Kill(), st.EarlyStopping()])
+    return trainer.fit(st.MLPClassifier(), frame, validation=0.1, epochs=2, **arguments)
+
+resumed, undisturbed = fit(checkpoint_dir=folder, resume=True), fit()
+np.testing.assert_allclose(resumed.flat_parameters, undisturbed.flat_parameters, atol=1e-6)
+assert resumed.history == undisturbed.history
+"""
+
+
+def test_a_driver_killed_with_sigkill_resumes_to_the_undisturbed_model(tmp_path):
+    arguments = [sys.executable, "-c", RESUMED, tmp_path.as_uri()]
+    assert subprocess.run([*arguments, "kill"], env=ENVIRONMENT, timeout=300).returncode == -signal.SIGKILL
+    assert run_python(*arguments[1:], "go on", env=ENVIRONMENT).stdout == "from round 2\nfrom round 0\n"
+
+
+LARGE = """
+import sparktrain as st
+from support import blobs, frame_of, master, start_spark
+
+spark = start_spark("local[2]", **{"spark.driver.maxResultSize": "256m"})
+frame = frame_of(spark, *blobs(64))
+fitted = master(num_workers=32, optimizer=st.Adam()).fit(st.MLPClassifier(hidden_layer_sizes=[1580] * 2), frame, epochs=1)
+print(len(fitted.flat_parameters) // 10**5, fitted.history[0]["examples"])
+
+class NoRound(st.TrainingHook):
+    def pre_update(self, minibatch, model):
+        raise AssertionError
+
+try:
+    master(hooks=[NoRound()]).fit(st.MLPClassifier(hidden_layer_sizes=[3500] * 2), frame)
+except st.TrainingError as error:
+    print(error)
+"""
+
+
+def test_scenario_15_results_stay_within_the_drivers_limit_or_are_refused():
+    """One result for each worker would take 960 MB, and Spark would end the job."""
+    done, refusal = run_python("-c", LARGE, env=ENVIRONMENT).stdout.splitlines()
+    assert done == "25 64"
+    assert re.search(r"takes 28\d\.\d MB, but spark.driver.maxResultSize is 256.0 MB.*maxResultSize=5\d\dm", refusal)

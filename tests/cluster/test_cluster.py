@@ -2,17 +2,14 @@
 
 import logging
 import os
-import signal
 import sys
 import sysconfig
 import time
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
-from pyspark import TaskContext
-from support import blobs, frame_of, master, start_spark
+from support import blobs, frame_of, master, start_spark, wait_for_executors
 
 import sparktrain as st
 
@@ -41,13 +38,6 @@ def cluster(tmp_path_factory):
         assert session.sparkContext.range(2, numSlices=2).map(has_sparktrain).collect() == [False, False]
         yield session
         session.stop()
-
-
-def wait_for_executors(session):
-    deadline = time.time() + 120
-    while len(session.sparkContext._jsc.sc().statusTracker().getExecutorInfos()) < 3:  # The driver is listed too.
-        assert time.time() < deadline
-        time.sleep(0.2)
 
 
 def fit(cluster, **options):
@@ -103,19 +93,3 @@ def test_a_task_placed_away_from_its_shard_gives_the_same_model(cluster, undistu
     assert "without their shards" in caplog.text
     assert len(folders) == 2
     assert not [path for folder in folders for path in Path(folder).glob("sparktrain-*")]
-
-
-def test_a_killed_executor_changes_nothing(cluster, undisturbed, tmp_path):
-    fired = tmp_path / "fired"
-
-    class Kill(st.TrainingListener):
-        def on_step(self, worker):
-            if worker.round == 2 and TaskContext.get().partitionId() == 1 and not fired.exists():
-                executor = next(each for each in psutil.Process().parents() if each.name() == "java")
-                assert "CoarseGrainedExecutorBackend" in " ".join(executor.cmdline())
-                fired.write_text(str(executor.pid))
-                os.kill(executor.pid, signal.SIGKILL)
-                time.sleep(5)
-
-    refit(cluster, undisturbed, listeners=[Kill()])
-    assert not psutil.pid_exists(int(fired.read_text()))

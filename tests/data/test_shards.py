@@ -1,9 +1,12 @@
+from itertools import pairwise
+
 import numpy as np
 import pyarrow as pa
 import pytest
 from scipy import sparse
 
 import sparktrain as st
+from sparktrain.data.loader import ShardLoader
 from sparktrain.data.order import WINDOW_ROWS, ShuffledOrder
 from sparktrain.data.shard import Shard, ShardWriter
 from sparktrain.data.splitting import Dealer, HoldOut
@@ -26,8 +29,60 @@ def test_any_stretch_of_a_huge_sorted_shard_is_a_fair_sample():
     assert np.bincount(stretch * 10 // rows).min() > 400
 
 
+@pytest.fixture(params=["mapped", "streamed"])
+def reading(request, monkeypatch):
+    if request.param == "streamed":
+        monkeypatch.setattr("sparktrain.data.files.LARGEST_MAPPED_BYTES", 0)
+        monkeypatch.setattr("sparktrain.data.files._LARGEST_GAP_BYTES", 30)
+
+
+def written(folder, whole, edges):
+    writer = ShardWriter(folder)
+    for start, stop in reversed(list(pairwise(edges))):
+        writer.add((start,), whole[start:stop])
+    writer.close()
+    return Shard(folder)
+
+
 @pytest.mark.parametrize("as_matrix", [np.asarray, sparse.csr_array])
-def test_a_shard_serves_rows_in_the_order_of_their_keys(tmp_path, as_matrix):
+def test_any_rows_can_be_read(tmp_path, as_matrix, reading):
+    random = np.random.default_rng(0)
+    x = (random.normal(size=(200, 3)) * (random.random((200, 3)) < 0.4)).astype(np.float32)
+    shard = written(tmp_path / "shard", st.DataSet(as_matrix(x), np.arange(200)), [0, 7, 90, 200])
+    for size in (0, 1, 1, 1, 5, 30, 400):
+        rows = random.integers(200, size=size)
+        shard.prefetch(rows)
+        np.testing.assert_array_equal(sparse.csr_array(shard[rows].features).toarray(), x[rows])
+        np.testing.assert_array_equal(shard[rows].labels, rows)
+
+
+def test_a_streamed_shard_is_asked_for_each_row_before_it_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr("sparktrain.data.files.LARGEST_MAPPED_BYTES", 0)
+    monkeypatch.setattr("sparktrain.data.loader._BYTES_AHEAD", 2**18)
+    rows, hinted = 3 * WINDOW_ROWS, []
+    shard = written(tmp_path / "shard", st.DataSet(np.ones((rows, 6), np.float32), np.arange(rows)), [0, rows])
+    shard.prefetch, served = hinted.extend, 0
+    for minibatch in ShardLoader({"train": shard}, batch_size=1000).minibatches("train"):
+        assert hinted[served : served + len(minibatch)] == minibatch.labels.tolist()
+        served += len(minibatch)
+        assert len(hinted) >= min(served + 2**18 // 32, rows)
+    assert len(hinted) == served == rows
+
+
+@pytest.mark.parametrize("as_matrix", [np.asarray, sparse.csr_array])
+def test_checksums_follow_the_rows_and_not_the_batching(tmp_path, as_matrix):
+    x, y = np.float32([[1, 0], [0, 1], [0, 0], [2, 3]]), np.arange(4)
+    cases = [(x, y, [0, 4]), (x, y, [0, 1, 3, 4]), (x[::-1], y[::-1], [0, 4]), (-x, y, [0, 4]), (x, y[::-1], [0, 4])]
+    first, *others = (
+        written(tmp_path / str(case), st.DataSet(as_matrix(x), y), edges).checksums
+        for case, (x, y, edges) in enumerate(cases)
+    )
+    differing = [{name for name in first if first[name] != other[name]} for other in others]
+    assert differing == [set(), {"order"}, {"features", "rows", "order"}, {"rows", "order"}]
+
+
+@pytest.mark.parametrize("as_matrix", [np.asarray, sparse.csr_array])
+def test_a_shard_serves_rows_in_the_order_of_their_keys(tmp_path, as_matrix, reading):
     random = np.random.default_rng(0)
     x = (random.normal(size=(30, 7)) * (random.random((30, 7)) < 0.3)).astype(np.float32)
     x[10:12] = 0

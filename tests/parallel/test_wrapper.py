@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from support import blobs
+from support import blobs, wrapper
 from threadpoolctl import threadpool_info
 
 import sparktrain as st
@@ -16,10 +16,6 @@ from sparktrain.training.plan import make_plan
 from sparktrain.training.worker import Job, Replica
 
 X, Y = blobs(120)
-
-
-def wrapper(**options):
-    return st.ParallelWrapper(**{"num_workers": 2, "batch_size": 10, "progress": False, **options})
 
 
 def trainer_threads():

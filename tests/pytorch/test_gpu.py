@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from support import blobs
-from test_torch_model import NAMED, TASKS, Awkward, Tagger, sequences, wrapper
+from support import blobs, wrapper
+from test_torch_model import NAMED, TASKS, Awkward, Tagger, sequences
 from torch import nn
 
 import sparktrain as st

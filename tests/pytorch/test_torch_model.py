@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from support import ROOT, blobs
+from support import ROOT, Crash, blobs, wrapper
 from torch import nn
 
 import sparktrain as st
@@ -13,10 +13,6 @@ from sparktrain.torch import TorchModel
 from sparktrain.torch.devices import StagedRows
 
 X, Y = blobs(60, classes=3)
-
-
-def wrapper(**options):
-    return st.ParallelWrapper(**{"num_workers": 2, "batch_size": 10, "progress": False, **options})
 
 
 class Awkward(nn.Module):
@@ -382,3 +378,17 @@ def test_what_would_be_misread_is_refused():
         wrapper().fit(TorchModel(nn.Linear(4, 3), loss=nn.CrossEntropyLoss()), (X, np.eye(3)[Y]), label={"y": "label"})
     with pytest.raises(ValueError, match=r"one row.*raise batch_size"):
         wrapper(batch_size=1).fit(TorchModel(Awkward), (X, Y))
+
+
+def test_resuming_and_a_warm_start_keep_buffers_counters_and_dropout(module, tmp_path):
+    model = TorchModel(nn.Sequential(nn.Dropout(0.2), module))
+    whole = wrapper(averaging_frequency=2).fit(model, (X, Y), epochs=3)
+    with pytest.raises(SystemError):
+        crashing = wrapper(averaging_frequency=2, checkpoint_every=1, callbacks=[Crash(4)])
+        crashing.fit(model, (X, Y), epochs=3, checkpoint_dir=tmp_path)
+    resumed = wrapper(averaging_frequency=2).fit(model, (X, Y), epochs=3, checkpoint_dir=tmp_path, resume=True)
+    np.testing.assert_equal(resumed.state.values, whole.state.values)
+    assert wrapper().fit(resumed, (X, Y), epochs=1).to_torch()[1].calls == 2**40 + 12
+    with pytest.raises(ValueError, match="the model frozen was"):
+        other = TorchModel(nn.Sequential(nn.Dropout(0.2), Awkward()))
+        wrapper(averaging_frequency=2).fit(other, (X, Y), epochs=3, checkpoint_dir=tmp_path, resume=True)

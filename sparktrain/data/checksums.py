@@ -1,0 +1,55 @@
+"""Checksums of encoded rows. They tell other rows from the same rows in another order, however they were batched."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+from scipy import sparse
+
+from sparktrain.data.dataset import Matrix, Rows, to_arrays
+from sparktrain.randomness import scramble
+
+Checksums = dict[str, int]  # For "features", "labels" and "weights", for whole "rows", and for their "order".
+_MODULUS = 2**64
+
+
+def of_block(block: Rows) -> Checksums:
+    parts: dict[str, np.ndarray] = {}
+    for index, ((attribute, _), array) in enumerate(to_arrays(block).items()):
+        name = attribute.removesuffix("_masks")
+        parts[name] = scramble(_row_hashes(array) + parts.get(name, np.uint64(0)), index)
+    rows = scramble(np.add.reduce(list(parts.values())), 0)
+    parts |= {"rows": rows, "order": rows * np.arange(len(rows), dtype=np.uint64)}
+    return {name: int(hashes.sum()) for name, hashes in parts.items()}
+
+
+def joined(blocks: Iterable[tuple[int, Mapping[str, int]]]) -> Checksums:
+    """The checksums of blocks that follow one another, each given with its number of rows."""
+    totals: Checksums = {}
+    before = 0
+    for rows, checksums in blocks:
+        for name, value in checksums.items():
+            shift = before * checksums["rows"] if name == "order" else 0
+            totals[name] = (totals.get(name, 0) + value + shift) % _MODULUS
+        before += rows
+    return totals
+
+
+def _row_hashes(array: Matrix) -> np.ndarray:
+    """Each value's bits times a number for its place, added up. Zeros add nothing, so padding plays no part."""
+    if sparse.issparse(array):
+        sums = np.zeros(len(array.data) + 1, np.uint64)
+        np.cumsum(_bits(array.data) * _factors(array.indices), out=sums[1:])
+        return np.diff(sums[array.indptr])
+    bits = _bits(array).reshape(len(array), math.prod(array.shape[1:]))
+    return np.einsum("ij,j->i", bits, _factors(np.arange(bits.shape[1])), dtype=np.uint64)
+
+
+def _bits(values: np.ndarray) -> np.ndarray:
+    return values.view(f"u{values.itemsize}")
+
+
+def _factors(places: np.ndarray) -> np.ndarray:
+    return scramble(places, 1) | np.uint64(1)

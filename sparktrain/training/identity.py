@@ -1,0 +1,111 @@
+"""What makes a fit the same fit, so that resuming with other options or other data is refused."""
+
+from __future__ import annotations
+
+import json
+import logging
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from sparktrain.data import checksums
+from sparktrain.data.encoder import Encoder
+from sparktrain.data.parcels import SPLITS, Contents
+from sparktrain.models.stored import StoredTorchModel
+from sparktrain.optim.schedules import rate_at
+from sparktrain.plain import to_plain
+from sparktrain.training.options import TrainingOptions
+
+logger = logging.getLogger("sparktrain")
+SETTLED = ("batch_size", "averaging_frequency", "optimizer", "outer_optimizer")  # A checkpoint's "auto" stays as it is.
+_OPTIONS = (*SETTLED, "num_workers", "average_optimizer_state", "repartition", "shuffle_limit", "train_ratio", "seed")
+Identity = dict[str, Any]
+
+
+def of_options(options: TrainingOptions, arguments: Mapping[str, Any]) -> Identity:
+    """``arguments`` are those of ``fit``. Options that cannot change the model, such as the exchange, play no part."""
+    chosen = {name: getattr(options, name) for name in _OPTIONS}
+    identity = _described({**chosen, **arguments})
+    for name in ("optimizer", "outer_optimizer"):  # The user's own schedule is known by its rates.
+        if isinstance(identity[name], dict) and "<" in json.dumps(identity[name]["learning_rate"]):
+            rate = chosen[name].learning_rate
+            identity[name]["learning_rate"] = [rate_at(rate, step, 1000) for step in (0, 1, 500, 999)]
+    return identity
+
+
+def of_model(stored: Any, encoder: Encoder, rows: int) -> Identity:
+    """The model, and as much of the data as the pass over it shows."""
+    model = replace(stored, pickled=None) if isinstance(stored, StoredTorchModel) else stored
+    columns = {each.column: f"{each.kind} of width {each.width}" for each in encoder.features}
+    return _described(
+        {
+            "the model": model,
+            "the number of training rows": rows,
+            "the feature columns": list(columns),
+            "column": columns,
+            "the classes": [list(map(str, getattr(each, "values", []))) for each in encoder.labels],
+        }
+    )
+
+
+def of_shards(contents: Sequence[Contents]) -> Identity:
+    return {
+        split: checksums.joined((int(each.rows[split].sum()), each.checksums[split]) for each in contents)
+        for split in SPLITS
+    }
+
+
+def require_same(path: str, before: Identity, now: Identity) -> None:
+    if found := list(_differences("", before, now)):
+        raise _refusal(path, "; ".join(found[:6]))
+
+
+def require_same_rows(path: str, before: Identity, now: Identity) -> None:
+    for split, rows in (("train", "training rows"), ("validation", "validation rows")):
+        differing = [
+            name for name in {**before[split], **now[split]} if before[split].get(name) != now[split].get(name)
+        ]
+        if parts := [name for name in differing if name not in ("rows", "order")]:
+            raise _refusal(
+                path,
+                f"the {rows} have other {' and '.join(parts)} (a validation fraction picks other rows when the data "
+                "is in another order or other partitions)",
+            )
+        if "rows" in differing:
+            raise _refusal(path, f"the {rows} pair their features, labels and weights in another way")
+    if before["train"]["order"] != now["train"]["order"]:
+        logger.warning(
+            "The training rows are those of the checkpoint, but in another order or other partitions. The fit goes "
+            "on, but will not give exactly the model of a fit that was never interrupted."
+        )
+
+
+def _refusal(path: str, differences: str) -> ValueError:
+    return ValueError(
+        f"The checkpoint {path} is of another fit: {differences}. Resume with the same data and options, or choose an "
+        f"empty checkpoint_dir. To train its weights in another way, pass st.load({path!r}) as the model."
+    )
+
+
+def _differences(name: str, before: Any, now: Any) -> Iterator[str]:
+    if isinstance(before, dict) and isinstance(now, dict) and before.get("type") == now.get("type"):
+        for key in {**before, **now}:
+            yield from _differences(f"{name} {key}".lstrip(), before.get(key), now.get(key))
+    elif before != now:
+        before, now = (each.get("type", each) if isinstance(each, dict) else each for each in (before, now))
+        yield f"{name} was {before!r:.200} and is {now!r:.200}"
+
+
+def _described(value: Any) -> Any:
+    """In JSON's types, with a checksum in place of each array."""
+    tensors: dict[str, np.ndarray] = {}
+    plain = to_plain(value, tensors, strict=False)
+
+    def checksum(entry: dict[str, Any]) -> Any:
+        is_array = entry.get("type") in ("tensor", "arrow")
+        return f"values with the checksum {zlib.crc32(tensors[entry['name']].data):08x}" if is_array else entry
+
+    return json.loads(json.dumps(plain), object_hook=checksum)

@@ -1,0 +1,38 @@
+"""The record of a fit. Its length is also the fit's position in the data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from sparktrain.optim.schedules import rate_at
+from sparktrain.training.plan import Plan, Round
+from sparktrain.training.records import StatsStorageRouter
+from sparktrain.training.result import ParameterAveragingTrainingResult
+from sparktrain.training.state import State
+from sparktrain.training.stats import SparkTrainingStats
+
+
+@dataclass(kw_only=True)
+class Journal:
+    router: StatsStorageRouter
+    stats: SparkTrainingStats = field(default_factory=SparkTrainingStats)
+    history: list[dict[str, Any]] = field(default_factory=list)
+    rounds: list[dict[str, Any]] = field(default_factory=list)
+    callback_states: dict[str, dict[str, Any]] = field(default_factory=dict)
+    best_epoch: int | None = None
+    best_state: State | None = None  # What the fit returns in place of its last state.
+
+    def add_round(self, plan: Plan, round: Round, result: ParameterAveragingTrainingResult) -> None:
+        rate = rate_at(plan.optimizer.learning_rate, plan.steps_before(round), plan.total_steps)
+        place = {"round": round.number, "epoch": round.epoch, "steps": round.stop - round.start}
+        self.rounds.append({**place, "examples": result.rows, "loss": result.score, "learning_rate": rate})
+        if result.training_stats is not None:
+            self.stats.extend(result.training_stats.events)
+        for put, records in (
+            (self.router.put_storage_meta_data, result.listener_meta_data),
+            (self.router.put_static_info, result.listener_static_info),
+            (self.router.put_update, result.listener_updates),
+        ):
+            if records:
+                put(sorted(records, key=lambda record: record.worker_id))

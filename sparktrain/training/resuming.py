@@ -1,0 +1,111 @@
+"""What a checkpoint holds besides the model, and how a fit takes it up."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from sparktrain import checks
+from sparktrain.checks import Auto
+from sparktrain.data.encoder import Encoder
+from sparktrain.data.parcels import Contents
+from sparktrain.plain import from_plain, to_plain
+from sparktrain.training import identity
+from sparktrain.training.callbacks import state_keys
+from sparktrain.training.checkpoints import Checkpoint
+from sparktrain.training.journal import Journal
+from sparktrain.training.options import TrainingOptions
+from sparktrain.training.plan import Plan
+from sparktrain.training.state import State
+from sparktrain.training.stats import Event
+
+logger = logging.getLogger("sparktrain")
+
+
+class Resumption:
+    """Notes each fact about a fit as it becomes known. With a checkpoint, it first holds the fact against that."""
+
+    def __init__(self, checkpoint: Checkpoint | None) -> None:
+        self._checkpoint = checkpoint
+        self._before: dict[str, Any] = checkpoint.notes["identity"] if checkpoint else {}
+        self._now: dict[str, Any] = {}
+
+    def check_options(self, options: TrainingOptions, arguments: Mapping[str, Any]) -> None:
+        now = identity.of_options(options, arguments)
+        self._now["hooks"] = [type(hook).__name__ for hook in options.hooks]
+        if self._checkpoint:
+            before, chosen = self._before["options"], self._checkpoint.notes["config"]
+            now |= {name: "auto" for name in now if before.get(name) == "auto" and chosen.get(name) == now[name]}
+            for key, state in self._checkpoint.parts["resume"]["callback_states"].items():
+                if state and key not in state_keys(options.callbacks):
+                    raise ValueError(
+                        f"The checkpoint {self._checkpoint.path} holds the state of the callback {key}, which this "
+                        "fit lacks. Resume with the same callbacks."
+                    )
+            if self._now["hooks"] != self._before["hooks"]:  # Mending a hook is a good reason to resume.
+                logger.warning(
+                    "The checkpoint had the hooks %s, and this fit has %s.", self._before["hooks"], self._now["hooks"]
+                )
+        self._check("options", now)
+
+    def shards(self, wanted: int) -> int:
+        return self._now.setdefault("shards", self._before.get("shards", wanted))
+
+    def workers(self, wanted: int) -> int:
+        return self._now.setdefault("workers", self._before.get("workers", wanted))
+
+    def check_model(self, stored: Any, encoder: Encoder, rows: int) -> Encoder:
+        """Gives the encoder to train with. A new one's statistics could differ in their rounding."""
+        to_plain(encoder, {}, "The encoder")  # What cannot be saved fails now, and not at the first checkpoint.
+        self._check("model", identity.of_model(stored, encoder, rows))
+        return self._checkpoint.parts["encoder"] if self._checkpoint else encoder
+
+    def settled(self, options: TrainingOptions, epochs: int | Auto) -> tuple[TrainingOptions, int | Auto]:
+        """Each ``"auto"`` as the checkpoint's fit chose it, which may have been under another release's rules."""
+        if not self._checkpoint:
+            return options, epochs
+        config = self._checkpoint.notes["config"]
+        chosen = {
+            name: from_plain(config[name], {}) for name in identity.SETTLED if checks.is_auto(getattr(options, name))
+        }
+        return replace(options, **chosen), config["epochs"]
+
+    def check_rows(self, contents: Sequence[Contents], plan: Plan) -> None:
+        self._now["rows"] = identity.of_shards(contents)
+        if self._checkpoint:
+            identity.require_same_rows(self._checkpoint.path, self._before["rows"], self._now["rows"])
+        self._check("plan", {"the number of steps in an epoch": plan.steps_per_epoch})
+
+    def restore(self, journal: Journal) -> State | None:
+        if not self._checkpoint:
+            return None
+        path, parts, notes = self._checkpoint
+        journal.history, journal.rounds, journal.best_epoch = notes["history"], notes["rounds"], notes["best_epoch"]
+        journal.callback_states = parts["resume"]["callback_states"]
+        is_latest = parts["resume"]["is_best"]
+        journal.best_state = parts["state"] if is_latest else parts["resume"]["best_state"]
+        journal.stats.events[:0] = [Event(*event) for event in notes["stats"]]
+        logger.info("Resuming from %s", path)
+        return parts["state"]
+
+    def with_own(
+        self, parts: dict[str, Any], notes: dict[str, Any], journal: Journal
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """A saved model's parts and notes, with what makes them a checkpoint."""
+        for key, state in journal.callback_states.items():
+            try:
+                to_plain(state, {}, "context.state")
+            except TypeError as error:
+                cause = str(error).split(". ")[0]
+                raise TypeError(f"In the callback {key}, {cause}. Keep JSON's types and arrays there.") from None
+        is_best = journal.best_state is parts["state"]
+        own = {"callback_states": journal.callback_states, "is_best": is_best}
+        own["best_state"] = None if is_best else journal.best_state
+        return {**parts, "resume": own}, {**notes, "identity": self._now}
+
+    def _check(self, name: str, now: identity.Identity) -> None:
+        self._now[name] = now
+        if self._checkpoint:
+            identity.require_same(self._checkpoint.path, self._before[name], now)

@@ -1,0 +1,215 @@
+import json
+import shutil
+from datetime import timedelta
+
+import numpy as np
+import pandas as pd
+import pytest
+from support import ROOT, Crash, blobs, wrapper
+
+import sparktrain as st
+from sparktrain.training import saving
+
+X, Y = blobs(120, classes=3)
+TABLE = pd.DataFrame({"a": X[:, 0], "b": X[:, 1], "c": np.where(X[:, 2] > 1, "hi", "lo"), "label": Y})
+OPTIONS = {
+    "averaging_frequency": 2,
+    "optimizer": st.Adam(learning_rate=st.LinearDecay(0.3)),
+    "outer_optimizer": st.SGD(learning_rate=0.8, momentum=0.5),
+    "checkpoint_every": 1,
+}
+
+
+class Tally(st.Callback):
+    def on_round_end(self, context):
+        context.state["by_epoch"] = {**context.state.get("by_epoch", {}), context.epoch: np.arange(context.round)}
+        context.state["type"] = context.state.get("type", 0) + 1
+
+    def on_epoch_end(self, context):
+        context.metrics["tally"] = context.state["type"] + sum(map(len, context.state["by_epoch"].values()))
+
+
+def fit(folder=None, *callbacks, data=TABLE, model=None, options=None, **arguments):
+    callbacks = [Tally(), st.EarlyStopping(patience=2), *callbacks]
+    trainer = wrapper(**{**OPTIONS, "callbacks": callbacks, **(options or {})})
+    arguments = {"validation": TABLE[::4], "epochs": 9, "checkpoint_dir": folder, **arguments}
+    return trainer.fit(model or st.MLPClassifier(hidden_layer_sizes=[5]), data, **arguments)
+
+
+class Started(st.Callback):
+    def on_fit_start(self, context):
+        self.round = context.round
+
+
+def crash(folder, round, **arguments):
+    with pytest.raises(SystemError):
+        fit(folder, Crash(round), **arguments)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def undisturbed():
+    fitted = fit()
+    assert fitted.best_epoch + 2 == len(fitted.history) < 9
+    return fitted
+
+
+def resumes_from(folder, undisturbed, **arguments):
+    fitted = fit(folder, started := Started(), resume=True, **arguments)
+    np.testing.assert_array_equal(fitted.flat_parameters, undisturbed.flat_parameters)
+    assert (fitted.history, fitted.rounds) == (undisturbed.history, undisturbed.rounds)
+    assert fitted.best_epoch == undisturbed.best_epoch
+    return started.round
+
+
+def test_a_crash_in_any_round_changes_nothing(tmp_path, undisturbed):
+    for round in range(1, len(undisturbed.rounds) + 1):
+        assert resumes_from(crash(tmp_path / str(round), round), undisturbed) == round - 1
+
+
+def test_a_finished_fit_is_not_trained_again_and_old_checkpoints_are_pruned(tmp_path, undisturbed):
+    (tmp_path / "notes.txt").write_text("mine")
+    last = len(fit(tmp_path).rounds)
+    assert resumes_from(tmp_path, undisturbed) == last
+    names = [f"round-{round:08}" for round in range(last - 2, last + 1)]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["notes.txt", *names]
+    assert st.load(tmp_path / names[-1]).evaluate(TABLE[::4])["loss"] == pytest.approx(
+        undisturbed.history[-1]["val_loss"]
+    )
+
+
+@pytest.mark.parametrize("round", [4, 6])
+def test_a_fit_that_a_callback_stopped_goes_on(tmp_path, undisturbed, round):
+    class OutOfTime(st.Callback):
+        def on_round_end(self, context):
+            return context.round == round and context.stop()
+
+    fit(tmp_path, OutOfTime(), options={"checkpoint_every": 100})
+    assert resumes_from(tmp_path, undisturbed) == round
+
+
+@pytest.mark.parametrize(
+    ("every", "rounds"), [(2, {2, 4}), (timedelta(hours=1), set()), (timedelta(microseconds=1), {3, 4, 5})]
+)
+def test_checkpoint_every(tmp_path, every, rounds):
+    crash(tmp_path, 6, options={"checkpoint_every": every})
+    assert {int(path.name[6:]) for path in tmp_path.iterdir()} == rounds
+
+
+def test_auto_writes_after_the_first_epoch_and_at_the_end(tmp_path, undisturbed):
+    options = {"checkpoint_every": "auto"}
+    assert resumes_from(crash(tmp_path, 5, options=options), undisturbed, options=options) == 3
+    assert (tmp_path / f"round-{len(undisturbed.rounds):08}").exists()
+
+
+def flip(path, place):
+    data = bytearray(path.read_bytes())
+    data[place(data)] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda folder: (folder / "model.json").unlink(),
+        lambda folder: (folder / "model.json").write_bytes((folder / "model.json").read_bytes()[:500]),
+        lambda folder: flip(folder / "model.json", lambda data: data.index(b'"waited": ') + 10),
+        lambda folder: flip(folder / "model.json", lambda data: data.index(b'"format_version": ') + 18),
+        lambda folder: flip(next(folder.glob("*.safetensors")), lambda data: -5),
+        lambda folder: next(folder.glob("*.safetensors")).unlink(),
+    ],
+)
+def test_a_damaged_checkpoint_is_passed_over(tmp_path, undisturbed, damage, caplog):
+    damage(crash(tmp_path, 6) / "round-00000005")
+    assert resumes_from(tmp_path, undisturbed) == 4
+    assert "round-00000005 is passed over" in caplog.text
+
+
+def test_trouble_with_the_storage_does_not_end_the_fit(tmp_path, undisturbed, caplog):
+    class Unplug(st.Callback):
+        def on_round_end(self, context):
+            if context.round == 2:
+                shutil.rmtree(tmp_path / "disk")
+                (tmp_path / "disk").touch()
+
+    assert fit(tmp_path / "disk", Unplug()).history == undisturbed.history
+    assert "goes on without a checkpoint of round 2" in caplog.text
+    with pytest.raises(OSError, match=r"checkpoint_dir .* cannot be written"):
+        fit(tmp_path / "disk")
+
+
+@pytest.fixture(scope="module")
+def interrupted(tmp_path_factory):
+    return crash(tmp_path_factory.mktemp("checkpoints"), 6)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"options": {"seed": 1}}, "seed was 0 and is 1"),
+        ({"options": {"num_workers": 3, "batch_size": 5}}, "batch_size was 10 and is 5; num_workers was 2 and is 3"),
+        ({"options": {"optimizer": st.SGD()}}, "optimizer was 'Adam' and is 'SGD'"),
+        ({"options": {"outer_optimizer": st.SGD(learning_rate=0.8)}}, "outer_optimizer momentum was 0.5 and is 0"),
+        ({"options": {"callbacks": [Tally()]}}, "state of the callback EarlyStopping"),
+        ({"options": {"callbacks": [Tally(), st.EarlyStopping()]}}, "patience=2.*patience=3"),
+        ({"epochs": 10}, "epochs was 9 and is 10"),
+        ({"normalize": "none"}, "normalize was 'auto' and is 'none'"),
+        ({"model": st.MLPClassifier(hidden_layer_sizes=[6])}, r"hidden_layer_sizes was \[5\] and is \[6\]"),
+        ({"data": TABLE[1:]}, "training rows was 120 and is 119"),
+        ({"data": TABLE.drop(columns="b")}, "feature columns was"),
+        ({"data": TABLE.assign(label=Y + 1)}, "the classes was"),
+        ({"data": TABLE.assign(a=np.r_[X[:-1, 0], 0])}, "training rows have other features"),
+        ({"data": TABLE.assign(label=np.r_[Y[:-1], 0])}, "training rows have other labels"),
+        ({"data": TABLE.assign(label=np.roll(Y, 1))}, "pair their features, labels"),
+        ({"validation": TABLE[1::4]}, "validation rows have other features"),
+        ({"resume": False}, "Pass resume=True"),
+    ],
+)
+def test_another_fit_is_refused_with_what_differs(interrupted, change, words):
+    before = sorted(interrupted.rglob("*"))
+    with pytest.raises((ValueError, FileExistsError), match=words):
+        fit(interrupted, **{"resume": True, **change})
+    assert sorted(interrupted.rglob("*")) == before
+
+
+def test_the_same_rows_in_another_order_go_on_with_a_warning(tmp_path, caplog):
+    fitted = fit(crash(tmp_path, 5), started := Started(), data=TABLE[::-1], resume=True)
+    assert (started.round, fitted.history[1]["examples"]) == (4, 120)
+    assert "in another order" in caplog.text
+
+
+def test_auto_keeps_its_choice_on_a_machine_of_another_size(tmp_path, monkeypatch):
+    options = dict.fromkeys(
+        ["num_workers", "batch_size", "averaging_frequency", "optimizer", "outer_optimizer"], "auto"
+    )
+    arguments = {"options": options, "data": pd.concat([TABLE] * 30), "epochs": 2}
+    monkeypatch.setattr("sparktrain.parallel.wrapper._cores", lambda: 3)
+    undisturbed = fit(**arguments)
+    crash(tmp_path, 3, **arguments)
+    monkeypatch.setattr("sparktrain.parallel.wrapper._cores", lambda: 1)
+    assert resumes_from(tmp_path, undisturbed, **arguments) == 2
+
+
+def test_mistakes_are_named(tmp_path, interrupted):
+    class Hoard(st.Callback):
+        def on_fit_start(self, context):
+            context.state["seen"] = set()
+
+    with pytest.raises(ValueError, match="resume=True needs checkpoint_dir"):
+        fit(resume=True)
+    with pytest.raises(TypeError, match=r"callback Hoard, context\.state\.seen"):
+        fit(tmp_path, Hoard())
+    parts, notes = saving.read(interrupted / "round-00000005")
+    saving.write(tmp_path / "round-00000005", parts, {**notes, "checkpoint_version": 2}, overwrite=False)
+    with pytest.raises(ValueError, match="checkpoint version 2"):
+        fit(tmp_path, resume=True)
+
+
+def test_version_1_resumes(tmp_path):
+    """The fixture is never written again. It is ``crash(folder, 8)``, and what the undisturbed fit gave."""
+    folder = shutil.copytree(ROOT / "tests/fixtures/checkpoint-1", tmp_path / "checkpoints")
+    expected = json.loads((folder / "expected.json").read_text())
+    fitted = fit(folder, started := Started(), resume=True)
+    assert (started.round, fitted.best_epoch) == (7, expected["best_epoch"])
+    assert [each["tally"] for each in fitted.history] == expected["tally"]
+    np.testing.assert_allclose(fitted.flat_parameters, expected["parameters"], atol=1e-3)
