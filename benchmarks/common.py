@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import gzip
+import multiprocessing
 import os
 import platform
 import statistics
 import sys
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,9 +23,10 @@ if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
 FASHION_MNIST = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
+DATA = Path(__file__).resolve().parent.parent.parent / "shared/data"
 
 
-def start_spark(memory: str = "4g") -> SparkSession:
+def start_spark(memory: str = "4g", url: str = "local[2]", more: Mapping[str, str] | None = None) -> SparkSession:
     """Two task slots, and Spark's default settings for all that bears on speed."""
     import pyspark
     from pyspark.sql import SparkSession
@@ -32,7 +35,7 @@ def start_spark(memory: str = "4g") -> SparkSession:
     os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
     warnings.filterwarnings("ignore", "PySpark does not yet fully support pandas")
     settings = {"spark.driver.memory": memory, "spark.ui.enabled": "false", "spark.ui.showConsoleProgress": "false"}
-    spark = SparkSession.builder.master("local[2]").config(map=settings).getOrCreate()
+    spark = SparkSession.builder.master(url).config(map={**settings, **(more or {})}).getOrCreate()
     spark.sparkContext.setLogLevel("ERROR")
     print(f"{os.cpu_count()} cores, {platform.machine()}, pyspark {pyspark.__version__}, NumPy {np.__version__}")
     return spark
@@ -67,6 +70,12 @@ def race(runners: Mapping[str, Callable[[], Any]], repeats: int) -> tuple[dict[s
             seconds[name].append(time.perf_counter() - start)
             print(f"  {name}: {seconds[name][-1]:.2f} s", flush=True)
     return {name: statistics.median(each) for name, each in seconds.items()}, results
+
+
+def on_each_core(function: Callable[[Any], Any], cases: Iterable[Any]) -> Iterator[Any]:
+    """The results in order, from a process for each core. It is for scores, and not for times."""
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        yield from pool.map(function, cases)
 
 
 def report(targets: Mapping[str, bool]) -> None:

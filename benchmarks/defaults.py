@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 
 import pandas as pd
-from common import fashion_mnist, start_spark
+from common import DATA, fashion_mnist, start_spark
 from sklearn import datasets, linear_model, metrics, neural_network, pipeline, preprocessing
 
 import sparktrain as st
-
-DATA = Path(__file__).resolve().parent.parent.parent / "shared/data"
 
 
 def tables() -> Iterator[tuple[str, pd.DataFrame, bool]]:

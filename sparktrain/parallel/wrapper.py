@@ -23,6 +23,7 @@ from sparktrain.data.schema import ColumnOptions, require_like_training
 from sparktrain.data.tables import local_table
 from sparktrain.errors import DataError
 from sparktrain.models.base import Model
+from sparktrain.optim.sgd import SGD
 from sparktrain.parallel.exchange import ThreadExchange
 from sparktrain.parallel.shared_updates import SharedUpdates, SharedUpdateTrainer
 from sparktrain.parallel.trainer import Trainer
@@ -99,6 +100,8 @@ class ParallelWrapper(TrainingOptions):
                 'With training_mode="shared_gradients", each trainer has a state of its own, which a checkpoint '
                 'cannot hold. Leave checkpoint_dir out, or use "averaging".'
             )
+        if options.training_mode == "shared_gradients":
+            options.outer_optimizer = SGD(learning_rate=1.0)
         fitting = Fitting(
             options, model, chosen, validation=validation, epochs=epochs, checkpoint_dir=checkpoint_dir, resume=resume
         )

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from sparktrain.models.base import Model
 from sparktrain.optim.adaptive import Adam, AdamW
 from sparktrain.optim.base import Optimizer
 from sparktrain.optim.schedules import LinearDecay, WarmUp
+from sparktrain.optim.sgd import SGD
 
 
 def num_workers(slots: int, rows: int) -> int:
@@ -30,20 +32,41 @@ def averaging_frequency(workers: int, steps_per_epoch: int, epochs: int) -> int:
     return math.ceil(steps_per_epoch / math.ceil(rounds / epochs))
 
 
-def optimizer(model: Model, rows: int, steps: int, epochs: int, *, is_sparse: bool, earlier_steps: int) -> Optimizer:
+def outer_optimizer(workers: int, rounds: int) -> Optimizer:
+    """Averaging shortens the step, the more so with more workers. Momentum makes that up, given rounds to build on."""
+    momentum = round(max(min(1 - workers ** (-1 / 3), 1 - 8 / rounds, 0.8), 0), 2)
+    return SGD(learning_rate=1.0, momentum=momentum, nesterov=momentum > 0)
+
+
+def optimizer(
+    model: Model,
+    outer: Optimizer,
+    *,
+    rows: int,
+    steps: int,
+    epochs: int,
+    round_steps: int,
+    is_sparse: bool,
+    earlier_steps: int,
+) -> Optimizer:
     """Adam, warmed up and then decayed to zero. A shorter fit has as far to go, and so takes larger steps.
+
+    Momentum on top of momentum overshoots, so under an outer one, Adam's own must fade within a round.
 
     A network that sees few rows many times would memorize them, so its weights decay, by at most ``exp(-4)`` over the
     whole fit. Sparse rows go without, because decay would make each step visit every weight. So does the
-    user's own module, which may be pretrained, and whose rate is capped because it may be deep.
+    user's own module, which may be pretrained, and whose rate is capped because it may be deep. A warm start has no
+    decay either, and its rate shrinks to its share of all the steps.
     """
     peak = _two_digits((1.0 if model.is_linear else 0.2) / math.sqrt(steps) * steps / (steps + earlier_steps))
-    schedule = WarmUp(LinearDecay(min(peak, 0.003) if model.is_users_code else peak))
+    settings: dict[str, Any] = {"learning_rate": WarmUp(LinearDecay(min(peak, 0.003) if model.is_users_code else peak))}
+    if outer.slots:
+        settings["beta1"] = min(_two_digits(round_steps / (round_steps + 3)), 0.9)
+        settings["beta2"] = 1 - _two_digits(min(max(10 / steps, 0.001), 0.1))
     if model.is_linear or is_sparse or model.is_users_code:
-        return Adam(learning_rate=schedule)
-    decay = min(epochs * 600 / rows, steps / 250, 4)  # A short fit has no time to memorize.
-    decay *= not earlier_steps
-    return AdamW(learning_rate=schedule, weight_decay=_two_digits(decay / (peak * steps / 2)))
+        return Adam(**settings)
+    decay = 0 if earlier_steps else min(epochs * 600 / rows, steps / 250, 4)  # A short fit has no time to memorize.
+    return AdamW(**settings, weight_decay=_two_digits(decay / (peak * steps / 2)))
 
 
 def _two_digits(value: float) -> float:

@@ -84,18 +84,22 @@ def make_plan(
     steps = math.ceil(rows / (workers * batch_size))
     epochs = auto.epochs(model, steps) if epochs == "auto" else epochs
     frequency, optimizer, outer = options.averaging_frequency, options.optimizer, options.outer_optimizer
+    if frequency == "auto":
+        frequency = auto.averaging_frequency(workers, steps, epochs)
+    if outer == "auto":  # The user's own rate and momentum may leave no room for more.
+        rounds = epochs * math.ceil(steps / frequency)
+        outer = auto.outer_optimizer(workers, rounds) if optimizer == "auto" else SGD(learning_rate=1.0)
     if optimizer == "auto":
-        optimizer = auto.optimizer(
-            model, rows, steps * epochs, epochs, is_sparse=is_sparse, earlier_steps=earlier_steps
-        )
+        sizes = {"rows": rows, "steps": steps * epochs, "epochs": epochs, "round_steps": min(frequency, steps)}
+        optimizer = auto.optimizer(model, outer, **sizes, is_sparse=is_sparse, earlier_steps=earlier_steps)
     return Plan(
         rows=rows,
         epochs=epochs,
         batch_size=batch_size,
         steps_per_epoch=steps,
-        averaging_frequency=auto.averaging_frequency(workers, steps, epochs) if frequency == "auto" else frequency,
+        averaging_frequency=frequency,
         optimizer=optimizer,
-        outer_optimizer=SGD(learning_rate=1.0) if outer == "auto" else outer,
+        outer_optimizer=outer,
         average_optimizer_state=options.average_optimizer_state,
         shuffle_limit=options.shuffle_limit,
         train_ratio=options.train_ratio,

@@ -175,7 +175,8 @@ from support import blobs, frame_of, master, start_spark
 
 spark = start_spark("local[2]", **{"spark.driver.maxResultSize": "256m"})
 frame = frame_of(spark, *blobs(64))
-fitted = master(num_workers=32, optimizer=st.Adam()).fit(st.MLPClassifier(hidden_layer_sizes=[1580] * 2), frame, epochs=1)
+model = st.MLPClassifier(hidden_layer_sizes=[1580] * 2)
+fitted = master(num_workers=32, optimizer=st.Adam()).fit(model, frame, epochs=1)
 print(len(fitted.flat_parameters) // 10**5, fitted.history[0]["examples"])
 
 class NoRound(st.TrainingHook):

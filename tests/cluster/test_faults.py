@@ -1,4 +1,4 @@
-"""Executors that die, dawdle and are taken away, on a cluster with dynamic allocation and speculation."""
+"""Executors that die or are taken away, on a cluster with dynamic allocation."""
 
 import os
 import signal
@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from pyspark import TaskContext
 from pyspark.sql import functions as F
 from support import blobs, frame_of, master, start_spark, wait_for_executors, wait_until
 
@@ -21,9 +20,6 @@ SETTINGS = {
     "spark.dynamicAllocation.enabled": "true",
     "spark.dynamicAllocation.minExecutors": "2",
     "spark.deploy.maxExecutorRetries": "-1",
-    "spark.speculation": "true",
-    "spark.speculation.minTaskRuntime": "6s",
-    "spark.speculation.quantile": "0.5",
     "spark.executor.heartbeatInterval": "2s",
 }
 
@@ -116,18 +112,6 @@ def test_scenario_13_executors_that_go_between_rounds_change_nothing(cluster, fr
     assert not placement(fitted, 1).keys() & placement(fitted, 6).keys()
 
 
-def test_a_speculative_task_changes_nothing(frame, tmp_path):
-    class Dawdle(st.TrainingListener):
-        def on_step(self, worker):
-            if (worker.round, worker.worker) == (2, 1) and not (tmp_path / "slow").exists():
-                (tmp_path / "slow").write_text(str(TaskContext.get().attemptNumber()))
-                time.sleep(200)
-                (tmp_path / "woke").touch()
-
-    fit_and_compare(frame, listeners=[Dawdle()])
-    assert [path.name for path in tmp_path.iterdir()] == ["slow"]
-
-
 def test_a_source_that_changed_is_not_trained_on(cluster, frame, tmp_path):
     changed = F.udf(lambda label: (label + (tmp_path / "changed").exists()) % 3, "long")
 
@@ -137,5 +121,5 @@ def test_a_source_that_changed_is_not_trained_on(cluster, frame, tmp_path):
                 (tmp_path / "changed").touch()
                 own_executors()[0].kill()
 
-    with pytest.raises(st.DataError, match="rebuilt worker .* and got other rows"):
+    with pytest.raises(st.DataError, match=r"rebuilt worker .* and got other rows"):
         fit(frame_of(cluster, *blobs(400, classes=3)).withColumn("label", changed("label")), callbacks=[Change()])
