@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-cluster test-install test-realdata test-spark35 bench bench-scaling bench-tables bench-defaults bench-cnn bench-threads bench-gpu bench-search bench-workers bench-long bench-streaming java
+.PHONY: demo test lint test-cluster test-install test-realdata test-spark35 bench bench-scaling bench-tables bench-defaults bench-cnn bench-threads bench-gpu bench-search bench-workers bench-long bench-streaming bench-exchanges java
 
 demo: java $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -25,7 +25,7 @@ test-spark35: java .venv-spark35/.ready
 bench: java $(VENV)/.dev
 	$(BIN)/python benchmarks/main_job.py
 
-bench-scaling bench-tables bench-defaults bench-cnn bench-threads bench-gpu bench-search bench-workers bench-long bench-streaming: bench-%: java $(VENV)/.dev
+bench-scaling bench-tables bench-defaults bench-cnn bench-threads bench-gpu bench-search bench-workers bench-long bench-streaming bench-exchanges: bench-%: java $(VENV)/.dev
 	$(BIN)/python benchmarks/$*.py
 
 java:

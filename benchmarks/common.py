@@ -8,10 +8,13 @@ import os
 import platform
 import statistics
 import sys
+import threading
 import time
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,14 +26,17 @@ if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
 FASHION_MNIST = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
+MB = 2**20
 DATA = Path(__file__).resolve().parent.parent.parent / "shared/data"
 
 
 def start_spark(memory: str = "4g", url: str = "local[2]", more: Mapping[str, str] | None = None) -> SparkSession:
     """Two task slots, and Spark's default settings for all that bears on speed."""
     import pyspark
+    from pyspark.find_spark_home import _find_spark_home
     from pyspark.sql import SparkSession
 
+    os.environ.setdefault("SPARK_HOME", _find_spark_home())  # local-cluster starts its executors from there.
     os.environ["PYSPARK_PYTHON"] = sys.executable
     os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
     warnings.filterwarnings("ignore", "PySpark does not yet fully support pandas")
@@ -70,6 +76,44 @@ def race(runners: Mapping[str, Callable[[], Any]], repeats: int) -> tuple[dict[s
             seconds[name].append(time.perf_counter() - start)
             print(f"  {name}: {seconds[name][-1]:.2f} s", flush=True)
     return {name: statistics.median(each) for name, each in seconds.items()}, results
+
+
+def training_seconds(stats: Any, after_round: int = 0) -> float:
+    """From the first event of a round to the last, on this one machine's clock. The workers' meeting is not part."""
+    events = [each for each in stats.events if each.round > after_round]
+    return max(each.start + each.seconds for each in events) - min(each.start for each in events)
+
+
+def private_memory() -> dict[str, list[int]]:
+    """For each of this application's processes, by role, the bytes that are resident and not backed by a file."""
+    import psutil
+
+    driver = psutil.Process()
+    found: dict[str, list[int]] = {"driver": [], "workers": [], "JVMs": []}
+    for process in [driver, *driver.children(recursive=True)]:
+        with suppress(psutil.Error):  # It has just ended.
+            role = "JVMs" if process.name() == "java" else "workers" if "pyspark.daemon" in process.cmdline() else None
+            if role or process == driver:
+                memory = process.memory_info()
+                found[role or "driver"].append(memory.rss - memory.shared)
+    return found
+
+
+@contextmanager
+def peak_memory() -> Iterator[Counter[str]]:
+    """The largest ``private_memory`` of any one process in each role."""
+    peaks, stop = Counter[str](), threading.Event()
+
+    def watch() -> None:
+        while not stop.wait(0.1):
+            for role, sizes in private_memory().items():
+                peaks[role] = max(peaks[role], max(sizes, default=0))
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield peaks
+    finally:
+        stop.set()
 
 
 def on_each_core(function: Callable[[Any], Any], cases: Iterable[Any]) -> Iterator[Any]:

@@ -54,7 +54,7 @@ def _rank(build: Callable[[], nn.Module], folder: str, epochs: int, rate: float,
     x -= mean
     module = build()
     model = nn.parallel.DistributedDataParallel(
-        module, gradient_as_bucket_view=True, static_graph=True, broadcast_buffers=False
+        module, gradient_as_bucket_view=True, static_graph=True, forward_sync_buffers=False
     )
     optimizer = torch.optim.Adam(model.parameters(), lr=rate, fused=True)
     batches = [rows for _ in range(epochs) for rows in torch.randperm(len(x)).split(BATCH)]

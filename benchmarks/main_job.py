@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import argparse
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import ddp
 import networks
 import numpy as np
-from common import fashion_mnist, race, report, start_spark, write_parquet
+from common import fashion_mnist, race, report, start_spark, training_seconds, write_parquet
 from ddp import BATCH, WORKERS
 from threadpoolctl import threadpool_limits
 
@@ -50,14 +51,20 @@ def main(folder: Path, repeats: int) -> None:
             TorchModel(networks.mlp), frame, epochs=epochs, normalize="internal_mean"
         )  # The peer's centring.
 
+    def allreduce(frequency: int, epochs: int = EPOCHS) -> st.FittedModel:
+        trainer = replace(master, exchange="allreduce", averaging_frequency=frequency)
+        return trainer.fit(st.MLPClassifier(hidden_layer_sizes=HIDDEN), spark.read.parquet(str(folder)), epochs=epochs)
+
     def peer(epochs: int = EPOCHS) -> Any:
         return ddp.fit(networks.mlp, folder, epochs, RATE)
 
     print("Warming the session with one epoch of each")
-    built_in(1), same_module(1), peer(1)
+    built_in(1), same_module(1), allreduce(10, 1), peer(1)
     runners = {
         "MLPClassifier": built_in,
         "TorchModel": same_module,
+        "Allreduce, 10 steps": lambda: allreduce(10),
+        "Allreduce, 50 steps": lambda: allreduce(50),
         "DDP": peer,
         "bare epoch": lambda: bare_compute(x, y),
     }
@@ -67,7 +74,12 @@ def main(folder: Path, repeats: int) -> None:
     print(f"\nTorchDistributor with DDP: {seconds['DDP']:.1f} s, accuracy {theirs:.4f}")
     print(f"Bare compute, which is one core's time divided by {WORKERS} workers: {ideal:.1f} s")
     targets = {}
-    for name, wanted in (("MLPClassifier", 2), ("TorchModel", 1.5)):
+    for name, wanted in (
+        ("MLPClassifier", 2),
+        ("TorchModel", 1.5),
+        ("Allreduce, 10 steps", 3),
+        ("Allreduce, 50 steps", 3),
+    ):
         accuracy, speedup = np.mean(results[name].predict(test_x) == test_y), seconds["DDP"] / seconds[name]
         print(
             f"\n{name}: {seconds[name]:.1f} s, accuracy {accuracy:.4f}, {seconds[name] / ideal:.2f} times bare compute"
@@ -77,7 +89,14 @@ def main(folder: Path, repeats: int) -> None:
         targets[f"{name}'s accuracy is at least 0.875, and within 0.01 of DDP's"] = accuracy >= max(
             0.875, theirs - 0.01
         )
-    report(targets)
+    stats = results["Allreduce, 50 steps"].stats
+    share = (stats.seconds("gradient") + stats.seconds("update")) / WORKERS / training_seconds(stats)
+    print(
+        f"\nWith 50-step rounds, one core alone would take {ideal / training_seconds(stats):.0%} of the training time"
+    )
+    report(
+        {**targets, f"with 50-step rounds, workers compute for 85% of the training time ({share:.0%})": share >= 0.85}
+    )
 
 
 if __name__ == "__main__":

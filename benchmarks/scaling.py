@@ -7,30 +7,11 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import threading
-from collections import Counter
 from pathlib import Path
 
-import psutil
-from common import fashion_mnist, report, start_spark, write_parquet
+from common import MB, fashion_mnist, peak_memory, report, start_spark, write_parquet
 
 import sparktrain as st
-
-MB = 2**20
-
-
-def watch_memory(peaks: Counter[str], stop: threading.Event) -> None:
-    """Private memory: what is resident and not backed by a file, which the kernel could drop."""
-    driver = psutil.Process()
-    while not stop.wait(0.05):
-        for process in [driver, *driver.children(recursive=True)]:
-            try:
-                memory, is_worker = process.memory_info(), "pyspark.daemon" in process.cmdline()
-            except psutil.Error:  # It has just ended.
-                continue
-            if is_worker or process == driver:
-                role = "worker" if is_worker else "driver"
-                peaks[role] = max(peaks[role], memory.rss - memory.shared)
 
 
 def measure(folder: str, copies: int) -> None:
@@ -39,12 +20,8 @@ def measure(folder: str, copies: int) -> None:
     master = st.ParameterAveragingTrainingMaster(
         num_workers=2, batch_size=64, averaging_frequency=67, optimizer=st.Adam(), progress=False
     )
-    peaks: Counter[str] = Counter()
-    stop = threading.Event()
-    threading.Thread(target=watch_memory, args=(peaks, stop), daemon=True).start()
-    # As many rounds at either size, so that both are equally warm.
-    fitted = master.fit(st.MLPClassifier(hidden_layer_sizes=[256, 128]), frame, epochs=10 // copies)
-    stop.set()
+    with peak_memory() as peaks:  # As many rounds at either size, so that both are equally warm.
+        fitted = master.fit(st.MLPClassifier(hidden_layer_sizes=[256, 128]), frame, epochs=10 // copies)
     phases = ("broadcast", "map_partitions", "aggregate", "process_params")
     rounds = [sum(fitted.stats.seconds(phase, round=each["round"]) for phase in phases) for each in fitted.rounds]
     figures = {"rows": fitted.history[0]["examples"], "round": statistics.median(rounds), **peaks}
@@ -58,7 +35,7 @@ def main() -> None:
         for copies in (1, 10):
             command = [sys.executable, __file__, f"{scratch}/train", str(copies)]
             run = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1])
-            memory = f"driver {run['driver'] / MB:.0f} MB, largest Python worker {run['worker'] / MB:.0f} MB"
+            memory = f"driver {run['driver'] / MB:.0f} MB, largest Python worker {run['workers'] / MB:.0f} MB"
             print(f"{run['rows']:7,} rows: {run['round']:.3f} s a round, {memory}")
             runs.append(run)
     small, large = runs
@@ -68,7 +45,7 @@ def main() -> None:
         {
             f"a round takes at most 1.25 times as long ({slowdown:.2f})": slowdown <= 1.25,
             f"the driver's memory grows by under 10% ({growth:.1%})": growth < 0.1,
-            f"a worker's private memory stays under {cap / MB:.0f} MB": max(run["worker"] for run in runs) < cap,
+            f"a worker's private memory stays under {cap / MB:.0f} MB": max(run["workers"] for run in runs) < cap,
         }
     )
 

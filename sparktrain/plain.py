@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
+from scipy import sparse
 
 from sparktrain.checks import closest
 
@@ -48,6 +49,8 @@ def to_plain(value: Any, tensors: dict[str, np.ndarray], path: str = "", *, stri
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         tensors[path] = np.ascontiguousarray(value)  # safetensors writes wrong bytes for a strided array.
         return {"type": "tensor", "name": path}
+    if isinstance(value, sparse.csr_array):
+        return {"type": "csr", "parts": child([value.data, value.indices, value.indptr, value.shape], "parts")}
     if isinstance(value, pa.Array):
         sink = pa.BufferOutputStream()
         table = pa.table({"values": value})
@@ -80,6 +83,8 @@ def from_plain(value: Any, tensors: Mapping[str, np.ndarray]) -> Any:
         return timedelta(**fields)
     if kind == "tensor":
         return tensors[value["name"]]
+    if kind == "csr":
+        return sparse.csr_array(tuple(fields["parts"][:3]), shape=tuple(fields["parts"][3]))
     if kind == "arrow":
         return pa.ipc.open_stream(tensors[value["name"]].tobytes()).read_all().column(0).combine_chunks()
     if kind not in _STORABLE:

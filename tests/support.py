@@ -3,7 +3,9 @@
 import os
 import subprocess
 import sys
+import threading
 import time
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
@@ -101,6 +103,34 @@ def run_python(*arguments, python=sys.executable, **options):
     done = subprocess.run([python, *map(str, arguments)], capture_output=True, text=True, timeout=800, **options)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     return done
+
+
+def listening():
+    """The ports on which this process and the Python workers under it listen."""
+    import psutil
+
+    ports = set()
+    for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
+        with suppress(psutil.Error):
+            if process.name() != "java":
+                ports |= {each.laddr.port for each in process.net_connections() if each.status == "LISTEN"}
+    return ports
+
+
+def kill_own_executor(fired):
+    """From a task: kill the executor that runs it, unless the file says that this was done before."""
+    import psutil
+
+    if not fired.exists():
+        executor = next(each for each in psutil.Process().parents() if each.name() == "java")
+        assert "--executor-id" in executor.cmdline()
+        fired.write_text(str(executor.pid))
+        executor.kill()
+        time.sleep(5)
+
+
+def own_threads():
+    return [each.name for each in threading.enumerate() if each.name.startswith("sparktrain")]
 
 
 def leftovers(spark):

@@ -10,10 +10,12 @@ import numpy as np
 from scipy import sparse
 
 from sparktrain.metrics.ranking import ScoreHistogram
+from sparktrain.plain import storable
 
 MOST_RANKED_CLASSES = 32
 
 
+@storable
 @dataclass(frozen=True, eq=False)
 class ClassificationTotals:
     """Weighted totals over any set of rows."""

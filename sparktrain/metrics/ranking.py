@@ -6,9 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sparktrain.plain import storable
+
 MOST_BINS = 2**15
 
 
+@storable
 @dataclass(frozen=True, eq=False)
 class ScoreHistogram:
     """The weight of negative and of positive rows at each score.

@@ -7,7 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from sparktrain.plain import storable
 
+
+@storable
 @dataclass(frozen=True, eq=False)
 class RegressionTotals:
     """Weighted totals over any set of rows, with one entry for each target."""

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 import pickle
-import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -38,21 +37,24 @@ class _Report:
 def _pack(packer: Packer, first_shard: int, batches: Iterator[pa.RecordBatch]) -> Iterator[list[bytes]]:
     """The shuffle's records. Its partitions before ``first_shard`` take the reports."""
     partition = tasks.task_context().partitionId()
-    # Nothing is sent back until the input is read. With both directions of the socket full, TCP can deadlock.
-    with tempfile.TemporaryFile(dir=tasks.local_folder(partition)) as spool, tasks.task_threads():
-        summary, rows, sizes = None, Counter[int](), []
+
+    def records() -> Iterator[bytes]:
+        summary, rows = None, Counter[int]()
         try:
             for parcel, more in packer.parcels(batches, partition):
-                sizes.append((parcel.shard, spool.write(pickle.dumps(parcel, pickle.HIGHEST_PROTOCOL))))
+                yield jvm.address(first_shard + parcel.shard)
+                yield pickle.dumps(parcel, pickle.HIGHEST_PROTOCOL)
                 rows[parcel.shard] += len(parcel.block)
                 summary = joined_summary(packer.encoder, summary, more)
             report = _Report(summary, rows)
         except DataError as error:
-            report, sizes = _Report(error=error), []
-        yield [jvm.address(partition % first_shard), pickle.dumps(report)]
-        spool.seek(0)
-        for shard, size in sizes:
-            yield [jvm.address(first_shard + shard), spool.read(size)]
+            report = _Report(error=error)
+        yield jvm.address(partition % first_shard)
+        yield pickle.dumps(report)
+
+    with tasks.task_threads():
+        spool = tasks.spooled(records())
+        yield from map(list, zip(spool, spool, strict=True))
 
 
 class Ingested:

@@ -76,8 +76,41 @@ def cached_on(rdd: RDD[Any]) -> list[str | None]:
 
 def executor_ids(context: SparkContext) -> str:
     """The live executors' ids, with spaces between. Local mode has none."""
+    return "" if is_local(context) else context._jsc.sc().getExecutorIds().mkString(" ")
+
+
+def is_local(context: SparkContext) -> bool:
+    return context._jsc.sc().isLocal()
+
+
+def is_set(context: SparkContext, flag: str) -> bool:
+    return context._jsc.sc().conf().getBoolean(flag, False)
+
+
+def task_slots(context: SparkContext) -> int:
+    """How many tasks can run at once, given the CPUs and GPUs that each asks for."""
     scala = context._jsc.sc()
-    return "" if scala.isLocal() else scala.getExecutorIds().mkString(" ")
+    return scala.maxNumConcurrentTasks(scala.resourceProfileManager().defaultResourceProfile())
+
+
+def active_jobs(context: SparkContext) -> int:
+    return len(context.statusTracker().getActiveJobsIds())
+
+
+def local_properties(context: SparkContext) -> Any:
+    """This thread's job group, tags and scheduler pool, for ``adopt_properties`` in another."""
+    return context._jsc.sc().getLocalProperties().clone()
+
+
+def adopt_properties(context: SparkContext, properties: Any) -> None:
+    context._jsc.sc().setLocalProperties(properties)
+
+
+def end_thread(context: SparkContext) -> None:
+    """Close this thread's connection, and so end the JVM's thread that serves it."""
+    client = getattr(context._gateway, "_gateway_client", None)
+    if connection := hasattr(client, "get_thread_connection") and client.get_thread_connection():  # type: ignore[union-attr]
+        connection.close()
 
 
 def executor_slots(context: SparkContext) -> dict[str, int]:

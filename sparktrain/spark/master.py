@@ -16,22 +16,28 @@ from sparktrain.checks import Auto
 from sparktrain.data.encoder import ClassWeight
 from sparktrain.data.normalize import Normalizer
 from sparktrain.data.schema import ColumnOptions, HashFeatures, NamedColumns, Names, require_like_training
+from sparktrain.mesh.allreduce import Allreduce
+from sparktrain.mesh.options import MeshOptions
 from sparktrain.models.base import Model
 from sparktrain.spark import frames, tasks
 from sparktrain.spark.ingest import Ingested
 from sparktrain.spark.interrupts import own_jobs
 from sparktrain.spark.shards import Shards
 from sparktrain.spark.shipping import Shipment
+from sparktrain.spark.slots import Room
+from sparktrain.spark.standing import StandingExchange
 from sparktrain.spark.tree import TreeExchange
+from sparktrain.training import auto
 from sparktrain.training.fitted import FittedModel
 from sparktrain.training.fitting import Fitting
+from sparktrain.training.listeners import takes_results
 from sparktrain.training.options import TrainingOptions
 
 logger = logging.getLogger("sparktrain")
 
 
 @dataclass(kw_only=True)
-class ParameterAveragingTrainingMaster(TrainingOptions):
+class ParameterAveragingTrainingMaster(MeshOptions, TrainingOptions):
     """Trains on the cluster where a DataFrame lives. In each round, workers train apart and are then averaged.
 
     ``fitted.config`` shows what each ``"auto"`` chose.
@@ -54,18 +60,34 @@ class ParameterAveragingTrainingMaster(TrainingOptions):
         router: Gets the listeners' records on the driver. By default each fit has a new ``StatsStorage``.
         collect_training_stats: Keep the timings in ``fitted.stats``.
         progress: Show a progress bar or, without a terminal, a line for each epoch.
-        exchange: How a round travels. ``"tree"`` is one Spark job for each round.
+        exchange: How a round travels. ``"tree"`` is one Spark job for each round. With ``"allreduce"``, the workers
+            stay up and average among themselves, which needs a task slot for each.
         aggregation_depth: The depth of the tree that merges the results.
+        transfer_dtype: With ``"bfloat16"``, ``"allreduce"`` sends half the bytes.
+        bind_address: Where ``"allreduce"`` listens: a subnet, an address, or ``"auto"`` for the route to the driver.
+        port_range: The first and last port that it may listen on. By default, any free one.
+        timeout: The seconds of silence after which one of its workers counts as lost.
+        max_restarts: How often in a row it starts its workers again without getting further.
         repartition: Deal the rows evenly to the workers. With ``False``, the frame's partitions are the shards.
     """
 
     exchange: str = "tree"
     aggregation_depth: int = 2
+    transfer_dtype: str = "float32"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.one_of("exchange", self.exchange, ["tree"])
+        checks.one_of("exchange", self.exchange, ["tree", "allreduce"])
+        checks.one_of("transfer_dtype", self.transfer_dtype, ["float32", "bfloat16"])
+        if self.transfer_dtype != "float32" and self.exchange == "tree":
+            raise ValueError('transfer_dtype is for exchange="allreduce". Choose that exchange, or leave it out.')
+        self.check_mesh_options()
         self.aggregation_depth = checks.whole_number("aggregation_depth", self.aggregation_depth)
+
+    def auto_frequency(self, workers: int, steps: int, epochs: int, batch_size: int, is_sparse: bool) -> int:
+        if self.exchange == "tree" or is_sparse:  # Sparse steps are cheap beside a round, which sends every weight.
+            return super().auto_frequency(workers, steps, epochs, batch_size, is_sparse)
+        return auto.cheap_averaging_frequency(workers, steps, epochs, batch_size)
 
     def fit(
         self,
@@ -135,11 +157,14 @@ class ParameterAveragingTrainingMaster(TrainingOptions):
 
     def _run(self, fitting: Fitting, df: DataFrame, cleanup: ExitStack) -> None:
         context, timed = df.sparkSession.sparkContext, fitting.journal.stats.timed
+        slots, room = context.defaultParallelism, Room(context, 'exchange="allreduce"', 'Use exchange="tree"')
+        if self.exchange == "allreduce":
+            slots = room.require(self.num_workers if self.repartition and self.num_workers != "auto" else 1)
         with timed("check_executors"):
             shipment = Shipment(context)
             shipment.check(fitting.users_objects())
         with timed("ingest"):
-            wanted, keeps_order = fitting.shards(context.defaultParallelism), not self.shuffle_limit
+            wanted, keeps_order = fitting.shards(slots), not self.shuffle_limit
             ingested = Ingested(fitting.encoder, df, fitting.validation, wanted, self.seed, keeps_order=keeps_order)
             cleanup.callback(_quietly, ingested.close)
             summary = ingested.summary()
@@ -154,7 +179,16 @@ class ParameterAveragingTrainingMaster(TrainingOptions):
             contents = shards.fill()
 
         job = fitting.make_job(contents)
-        exchange = TreeExchange(context, shards, job, shipment, self.aggregation_depth)
+        exchange: TreeExchange | StandingExchange
+        if self.exchange == "tree":
+            exchange = TreeExchange(shards, job, shipment, self.aggregation_depth)
+        else:
+            scheme = Allreduce(
+                steps_per_epoch=job.plan.steps_per_epoch,
+                is_narrow=self.transfer_dtype == "bfloat16",
+                reports_means=any(map(takes_results, self.listeners)),
+            )
+            exchange = StandingExchange(shards, job, scheme, shipment, self, fitting.journal.stats, room)
         cleanup.callback(_quietly, exchange.close)
         fitting.train(exchange)
 

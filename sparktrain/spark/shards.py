@@ -13,7 +13,7 @@ import pickle
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -36,6 +36,7 @@ logger = logging.getLogger("sparktrain")
 R = TypeVar("R")
 Task = Callable[[int, Mapping[str, Shard]], R]
 _SWEEPS = 3
+_UNKNOWN = ""  # An executor that never answers a sweep, so that all the sweeps run.
 _TRIES = 3  # A task waits only so long for the executor that it prefers.
 
 
@@ -83,7 +84,11 @@ class _Files:
                     raise
         return [Handle(_executor(), contents)]
 
-    def open(self, worker: int) -> dict[str, Shard] | None:
+    def open(self, worker: int, parcels: Iterable[bytes] | None) -> dict[str, Shard] | None:
+        if parcels is not None:
+            (handle,) = self.fill(worker, parcels)
+            if handle.error is not None:
+                raise handle.error
         folder = self.folder(worker)
         return open_shards(folder) if folder.exists() else None
 
@@ -108,14 +113,10 @@ class _Visit(Generic[R]):
 
     def __call__(self, partition: int, records: Iterable[Any]) -> _Outcome[R]:
         worker = self.workers[partition]
-        if self.has_parcels:
-            (handle,) = self.files.fill(worker, records)
-            if handle.error is not None:
-                raise handle.error
-        shards = self.files.open(worker)
+        shards = self.files.open(worker, records if self.has_parcels else None)
         outcome = _Outcome(self.empty, missed=frozenset([worker]))
         if shards is not None:
-            checksums = {worker: checksum({split: shard.checksums for split, shard in shards.items()})}
+            checksums = {worker: checksum_of(shards)}
             outcome = _Outcome(self.task(worker, shards), frozenset([_executor()]), checksums=checksums)
         # Unread input would cost the Python worker. Read first, it would cost a wait for TCP's delayed ACK.
         _drain(records)
@@ -128,7 +129,8 @@ class Shards:
     def __init__(self, ingested: Ingested, workers: int, encoder: Encoder, run_id: str) -> None:
         self._parcels = parcels = ingested.parcels(workers)
         self._files = _Files(run_id, parcels.context.broadcast(encoder), ingested.rows(workers))
-        self._handles = self._handles_of(parcels)
+        self._handles, self.context = self._handles_of(parcels), parcels.context
+        self._copy: RDD[bytes] | None = None
         self._executors: set[str] = set()
         self._spread_over, self._tries = "", 0
         self.workers: list[int] = np.flatnonzero(self._files.expected_rows).tolist()  # Those that have rows.
@@ -148,10 +150,10 @@ class Shards:
         self._contents = [handle.contents for handle in self._collect() if handle.contents]
         return self._contents
 
-    def spread(self, stats: SparkTrainingStats, round: int) -> None:
+    def spread(self, stats: SparkTrainingStats, round: int, *, is_needed: bool = False) -> None:
         """When executors have come or gone, move shards so that all take equal turns."""
-        context = self._parcels.context
-        if (present := jvm.executor_ids(context)) != self._spread_over:
+        context = self.context
+        if (present := jvm.executor_ids(context)) != self._spread_over or is_needed:
             self._spread_over, self._tries = present, _TRIES
         slots = jvm.executor_slots(context) if self._tries and present else {}
         if len(slots) != len(present.split()) or not slots:  # Spark has not yet noted the newest executor.
@@ -186,17 +188,36 @@ class Shards:
                 raise TrainingError("A shard's files vanished as it was filled. Check what cleans spark.local.dir.")
             outcome = combine(outcome, again)
         self._executors |= outcome.executors
-        for worker in self.workers:
-            if outcome.checksums[worker] != checksum(self._contents[worker].checksums):
-                raise DataError(_changed(worker, "other rows, or the same in another order"))
+        self.require_unchanged(outcome.checksums)
         return outcome.value
 
+    def require_unchanged(self, checksums: Mapping[int, int]) -> None:
+        for worker in self.workers:
+            if checksums[worker] != _checksum(self._contents[worker].checksums):
+                raise DataError(_changed(worker, "other rows, or the same in another order"))
+
+    def barrier(self, task: Callable[[int, int, Mapping[str, Shard] | None], R], *, brings_rows: bool) -> RDD[R]:
+        """A stage that runs ``task`` for all workers at once, with the rank, the worker and any shards that it finds.
+
+        Spark refuses a barrier over pruned or joined partitions, so rows that are brought go through another shuffle.
+        """
+        homes = jvm.cached_on(self._handles)
+        source = jvm.located(self.context, [homes[worker] for worker in self.workers])
+        if brings_rows:
+            if self._copy is None:
+                addressed = jvm.map_to_bytes(jvm.only(self._parcels, self.workers), _to_own_partition)
+                self._copy = jvm.shuffle(addressed, len(self.workers))
+            source, self._executors = self._copy, self._executors | {_UNKNOWN}
+        return source.barrier().mapPartitionsWithIndex(partial(_stay, self._files, task, self.workers, brings_rows))
+
     def close(self) -> None:
+        if self._copy is not None:
+            jvm.delete_shuffle(self._copy)
         self._handles.unpersist(blocking=True)
         self._files.encoder.destroy()
         # A task cannot be sent to a chosen executor. Spark spreads a job over those with free slots, so repeat it
         # until all have answered. One that never does is gone or busy, and its files go when it ends.
-        context, left = self._parcels.context, self._executors
+        context, left = self.context, self._executors
         for sweep in range(_SWEEPS):
             slots = max(context.defaultParallelism, len(self._executors))
             delete = partial(_delete_files, self._files.run_id, sweep * 0.2)
@@ -212,7 +233,26 @@ def _combined(merge: Callable[[R, R], R], one: _Outcome[R], other: _Outcome[R]) 
     )
 
 
-def checksum(by_split: Mapping[str, Checksums]) -> int:
+def _stay(
+    files: _Files, task: Callable[..., R], workers: Sequence[int], has_parcels: bool, rank: int, records: Iterable[Any]
+) -> list[R]:
+    shards = files.open(workers[rank], records if has_parcels else None)
+    value = task(rank, workers[rank], shards)
+    _drain(records)
+    return [value]
+
+
+def _to_own_partition(partition: int, parcels: Iterable[bytes]) -> Iterator[bytes]:
+    for parcel in tasks.spooled(parcels):
+        yield jvm.address(partition)
+        yield parcel
+
+
+def checksum_of(shards: Mapping[str, Shard]) -> int:
+    return _checksum({split: shard.checksums for split, shard in shards.items()})
+
+
+def _checksum(by_split: Mapping[str, Checksums]) -> int:
     return sum(each.get("order", 0) + each.get("rows", 0) for each in by_split.values())
 
 

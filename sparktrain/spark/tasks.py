@@ -6,7 +6,8 @@ import gc
 import os
 import re
 import sys
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
@@ -34,6 +35,14 @@ def local_folder(choice: int = 0) -> Path:
 
 def local_folders() -> list[Path]:
     return [Path(folder) for folder in os.environ["SPARK_LOCAL_DIRS"].split(",")]
+
+
+def spooled(records: Iterable[bytes]) -> Iterator[bytes]:
+    """The records, once all have been made. A task that writes much while its input is unread can deadlock TCP."""
+    with tempfile.TemporaryFile(dir=local_folder(task_context().partitionId())) as spool:
+        sizes = [spool.write(record) for record in records]
+        spool.seek(0)
+        yield from map(spool.read, sizes)
 
 
 def task_gpu() -> int | None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from pyspark import Broadcast, SparkContext
+from pyspark import Broadcast
 
 from sparktrain.data.shard import Shard
 from sparktrain.spark import tasks
@@ -26,13 +26,12 @@ from sparktrain.training.worker import Job, Replica, train_round
 class TreeExchange:
     is_stopped = False
 
-    def __init__(self, context: SparkContext, shards: Shards, job: Job, shipment: Shipment, depth: int) -> None:
-        self._context, self._shards, self._plan, self._depth = context, shards, job.plan, depth
-        self._job = context.broadcast(shipment.wrap(job))
+    def __init__(self, shards: Shards, job: Job, shipment: Shipment, depth: int) -> None:
+        self._context, self._shards, self._plan, self._depth = shards.context, shards, job.plan, depth
+        self._job = shards.context.broadcast(shipment.wrap(job))
 
     def start(self, state: State) -> None:
-        slots = self._plan.optimizer.slots if self._plan.average_optimizer_state else 0
-        values = len(state.parameters) * (1 + slots) + len(state.buffers)
+        values = len(state.parameters) * (1 + self._plan.averaged_slots) + len(state.buffers)
         workers = len(self._shards.workers)
         self._tree = Tree.within_limits(self._context, self._depth, workers, values, len(state.counters))
         self.state = state

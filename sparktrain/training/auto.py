@@ -32,6 +32,12 @@ def averaging_frequency(workers: int, steps_per_epoch: int, epochs: int) -> int:
     return math.ceil(steps_per_epoch / math.ceil(rounds / epochs))
 
 
+def cheap_averaging_frequency(workers: int, steps_per_epoch: int, epochs: int, batch_size: int) -> int:
+    """Among the workers, a round costs about as much as training on 300 dense rows, whatever the model's size."""
+    cheap = math.ceil(steps_per_epoch / math.ceil(steps_per_epoch * batch_size / 3200))
+    return min(averaging_frequency(workers, steps_per_epoch, epochs), cheap if workers > 1 else steps_per_epoch)
+
+
 def outer_optimizer(workers: int, rounds: int) -> Optimizer:
     """Averaging shortens the step, the more so with more workers. Momentum makes that up, given rounds to build on."""
     momentum = round(max(min(1 - workers ** (-1 / 3), 1 - 8 / rounds, 0.8), 0), 2)

@@ -15,8 +15,10 @@ from sparktrain.metrics.classification import ClassificationTotals
 from sparktrain.metrics.regression import RegressionTotals
 from sparktrain.models.base import Network
 from sparktrain.models.losses import probabilities
+from sparktrain.plain import storable
 
 
+@storable
 @dataclass(frozen=True, eq=False)
 class Evaluation:
     """Totals over any set of rows. With no arguments, over none."""

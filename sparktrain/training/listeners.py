@@ -59,6 +59,10 @@ def runs_on_workers(listener: TrainingListener) -> bool:
     return any(getattr(type(listener), name) is not getattr(TrainingListener, name) for name in names)
 
 
+def takes_results(listener: TrainingListener) -> bool:
+    return getattr(listener.on_result, "__func__", None) is not TrainingListener.on_result
+
+
 class ScoreListener(TrainingListener):
     """Records each worker's minibatch loss at every ``every``-th step, under the type ``"score"``."""
 

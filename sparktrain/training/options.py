@@ -15,6 +15,7 @@ from sparktrain.data.loader import ALWAYS_SHUFFLE
 from sparktrain.optim.base import Optimizer
 from sparktrain.plain import from_plain, to_plain
 from sparktrain.randomness import MAX_SEED
+from sparktrain.training import auto
 from sparktrain.training.callbacks import Callback
 from sparktrain.training.hooks import TrainingHook
 from sparktrain.training.listeners import TrainingListener
@@ -74,6 +75,10 @@ class TrainingOptions:
         if hook not in self.hooks:
             raise ValueError(f"This {type(hook).__name__} is not among the hooks. Pass the instance that was added.")
         self.hooks.remove(hook)
+
+    def auto_frequency(self, workers: int, steps: int, epochs: int, batch_size: int, is_sparse: bool) -> int:
+        """It depends on what a round costs, and so on the exchange."""
+        return auto.averaging_frequency(workers, steps, epochs)
 
     def settings(self) -> dict[str, Any]:
         """The options that are data and not code."""

@@ -53,6 +53,11 @@ class Plan:
     def total_rounds(self) -> int:
         return self.epochs * self.rounds_per_epoch
 
+    @property
+    def averaged_slots(self) -> int:
+        """How many values of the optimizer's state travel with each parameter."""
+        return self.optimizer.slots if self.average_optimizer_state else 0
+
     def rounds(self, epoch: int) -> list[Round]:
         starts = range(0, self.steps_per_epoch, self.averaging_frequency)
         return [
@@ -85,7 +90,7 @@ def make_plan(
     epochs = auto.epochs(model, steps) if epochs == "auto" else epochs
     frequency, optimizer, outer = options.averaging_frequency, options.optimizer, options.outer_optimizer
     if frequency == "auto":
-        frequency = auto.averaging_frequency(workers, steps, epochs)
+        frequency = options.auto_frequency(workers, steps, epochs, batch_size, is_sparse)
     if outer == "auto":  # The user's own rate and momentum may leave no room for more.
         rounds = epochs * math.ceil(steps / frequency)
         outer = auto.outer_optimizer(workers, rounds) if optimizer == "auto" else SGD(learning_rate=1.0)

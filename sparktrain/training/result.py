@@ -77,6 +77,19 @@ class ParameterAveragingTrainingResult:
     def set_stats(self, stats: SparkTrainingStats | None) -> None:
         self.training_stats = stats
 
+    def own_arrays(self) -> dict[str, np.ndarray]:
+        """One worker's arrays as it gave them, by name."""
+        return {name: array for name, array in self._totals.items() if name != "score"}
+
+    def with_arrays(
+        self, *, counters: np.ndarray | None, **means: np.ndarray | None
+    ) -> ParameterAveragingTrainingResult:
+        """A copy with those means, for workers whose arrays were merged elsewhere."""
+        whole, means = copy.copy(self), {**means, "score": np.asarray(self.score)}
+        whole._totals = {name: mean for name, mean in means.items() if mean is not None}
+        whole._is_summed, whole.counters = False, counters
+        return whole
+
     def merge(self, other: ParameterAveragingTrainingResult) -> ParameterAveragingTrainingResult:
         """The result of both sets of workers. It is associative, and changes neither side."""
         merged = copy.copy(self if self.rows else other)

@@ -131,8 +131,7 @@ class Replica:
         stats, plan, values = SparkTrainingStats(), self.job.plan, self.network.export()
         for phase, seconds in self._seconds.items():
             stats.add(phase, self._began, seconds, self._round.number, self.worker, self._rows)
-        is_averaged = plan.average_optimizer_state and plan.optimizer.slots
-        state = plan.optimizer.to_mergeable(self.updater.export_state()) if is_averaged else None
+        state = plan.optimizer.to_mergeable(self.updater.export_state()) if plan.averaged_slots else None
         for name, array in (("parameters", values.parameters), ("optimizer state", state)):
             if not (self._diverged or array is None or np.isfinite(array).all()):
                 self._diverged = [(self._context.step, self.worker, name)]
@@ -149,6 +148,13 @@ class Replica:
             listener_static_info=self._records.static_info,
             listener_updates=self._records.updates,
         )
+
+    def train(self, round: Round, loader: Loader) -> ParameterAveragingTrainingResult:
+        """A whole round, from the state that was loaded."""
+        self.begin(round)
+        for minibatch, seconds in timed(loader.minibatches("train", round.epoch - 1, round.start, round.stop)):
+            self.step(minibatch, seconds)
+        return self.finish()
 
     def validate(self, state: State, shards: Mapping[str, Shard]) -> Evaluation:
         """Score ``state`` on this worker's validation rows."""
@@ -167,11 +173,8 @@ def train_round(
     with stats.timed("model_init", round.number, worker):
         replica = Replica(job, worker, gpu)
         replica.load(state, round)
-        replica.begin(round)
         loader = replica.loader(shards)
-    for minibatch, seconds in timed(loader.minibatches("train", round.epoch - 1, round.start, round.stop)):
-        replica.step(minibatch, seconds)
-    return replica.finish().merge(ParameterAveragingTrainingResult(training_stats=stats))
+    return replica.train(round, loader).merge(ParameterAveragingTrainingResult(training_stats=stats))
 
 
 def timed(minibatches: Iterable[Any]) -> Iterator[tuple[Any, float]]:

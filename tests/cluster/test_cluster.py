@@ -8,8 +8,9 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
-from support import blobs, frame_of, master, start_spark, wait_for_executors
+from support import blobs, frame_of, kill_own_executor, master, start_spark, wait_for_executors
 
 import sparktrain as st
 
@@ -93,3 +94,15 @@ def test_a_task_placed_away_from_its_shard_gives_the_same_model(cluster, undistu
     assert "without their shards" in caplog.text
     assert len(folders) == 2
     assert not [path for folder in folders for path in Path(folder).glob("sparktrain-*")]
+
+
+def test_allreduce_gives_the_same_model_when_an_executor_is_killed(cluster, undisturbed, tmp_path):
+    class Kill(st.TrainingListener):
+        def on_step(self, worker):
+            if (worker.round, worker.worker) == (3, 1):
+                kill_own_executor(tmp_path / "fired")
+
+    fitted = fit(cluster, optimizer=st.Adam(learning_rate=0.05), exchange="allreduce", listeners=[Kill()])
+    assert not psutil.pid_exists(int((tmp_path / "fired").read_text()))
+    np.testing.assert_allclose(fitted.flat_parameters, undisturbed.flat_parameters, atol=1e-6)
+    assert fitted.history == [pytest.approx(each) for each in undisturbed.history]

@@ -1,8 +1,6 @@
 """Executors that die or are taken away, on a cluster with dynamic allocation."""
 
 import os
-import signal
-import time
 from collections import Counter
 from pathlib import Path
 
@@ -10,7 +8,7 @@ import numpy as np
 import psutil
 import pytest
 from pyspark.sql import functions as F
-from support import blobs, frame_of, master, start_spark, wait_for_executors, wait_until
+from support import blobs, frame_of, kill_own_executor, master, start_spark, wait_for_executors, wait_until
 
 import sparktrain as st
 from sparktrain.spark import jvm
@@ -73,12 +71,8 @@ def test_an_executor_killed_in_a_round_changes_nothing_and_the_shards_spread_aga
 
     class Kill(st.TrainingListener):
         def on_step(self, worker):
-            if (worker.round, worker.worker) == (2, 3) and not fired.exists():
-                executor = next(each for each in psutil.Process().parents() if each.name() == "java")
-                assert "--executor-id" in executor.cmdline()
-                fired.write_text(str(executor.pid))
-                os.kill(executor.pid, signal.SIGKILL)
-                time.sleep(5)
+            if (worker.round, worker.worker) == (2, 3):
+                kill_own_executor(fired)
 
     class AwaitReplacement(st.Callback):
         def on_round_end(self, context):
@@ -123,3 +117,9 @@ def test_a_source_that_changed_is_not_trained_on(cluster, frame, tmp_path):
 
     with pytest.raises(st.DataError, match=r"rebuilt worker .* and got other rows"):
         fit(frame_of(cluster, *blobs(400, classes=3)).withColumn("label", changed("label")), callbacks=[Change()])
+
+
+def test_scenario_13_allreduce_is_refused_before_the_data_is_read(cluster, frame):
+    unreadable = frame.withColumn("label", F.raise_error("read").cast("long"))
+    with pytest.raises(st.TrainingError, match=r'dynamic allocation. Use exchange="tree"'):
+        fit(unreadable, exchange="allreduce")

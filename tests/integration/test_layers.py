@@ -2,7 +2,17 @@ import ast
 
 from support import ROOT, run_python
 
-LAYERS = {"data": 1, "optim": 1, "metrics": 1, "models": 1, "torch": 1, "training": 2, "spark": 3, "parallel": 3}
+LAYERS = {
+    "data": 1,
+    "optim": 1,
+    "metrics": 1,
+    "models": 1,
+    "torch": 1,
+    "training": 2,
+    "mesh": 3,
+    "spark": 5,
+    "parallel": 5,
+}
 # A fitted model reaches up only once it is handed a Spark frame or a Hadoop URI.
 LATE_IMPORTS = {("training/fitted.py", "spark"), ("training/saving.py", "spark"), ("training/fitted.py", "pyspark")}
 
@@ -14,7 +24,7 @@ def test_imports_point_down():
             if isinstance(node, ast.Import | ast.ImportFrom):
                 module = node.module if isinstance(node, ast.ImportFrom) else node.names[0].name
                 target = module.removeprefix("sparktrain.").split(".")[0]
-                if {**LAYERS, "pyspark": 3}.get(target, 0) > LAYERS[path.parent.name]:
+                if {**LAYERS, "pyspark": 5}.get(target, 0) > LAYERS[path.parent.name]:
                     upward.add((f"{path.parent.name}/{path.name}", target))
                 assert module.split(".")[0] != "torch" or path.parent.name == "torch"
     assert upward == LATE_IMPORTS

@@ -108,13 +108,26 @@ def test_stats_say_where_each_rounds_time_went(frame):
     assert fit(frame, collect_training_stats=False).stats.events == []
 
 
-def test_a_failing_hook_shows_its_own_message(spark, frame):
+def test_scenario_14_a_hook_that_raises_in_round_3_once_or_always(spark, frame, tmp_path):
     class Broken(st.TrainingHook):
-        def pre_update(self, minibatch, model):
-            raise KeyError("no such thing")
+        def __init__(self, is_once):
+            self.is_once = is_once
 
+        def pre_update(self, minibatch, model):
+            is_there = minibatch.position[::2] == (1, 0) and TaskContext.get().partitionId() == 1
+            if is_there and not (self.is_once and (tmp_path / "fired").exists()):
+                (tmp_path / "fired").touch()
+                raise KeyError("no such thing")
+
+    def run(*hooks):
+        return master(batch_size=10, averaging_frequency=3, hooks=hooks).fit(st.LogisticRegression(), frame, epochs=2)
+
+    disturbed, clean = run(Broken(is_once=True)), run()
+    assert (tmp_path / "fired").exists()
+    np.testing.assert_array_equal(disturbed.flat_parameters, clean.flat_parameters)
+    assert disturbed.rounds == clean.rounds
     with pytest.raises(st.TrainingError, match=r"^Python code failed on an executor with KeyError: 'no such thing'"):
-        fit(frame, hooks=[Broken()])
+        run(Broken(is_once=False))
     assert spark.range(3).count() == 3
 
 

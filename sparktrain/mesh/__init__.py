@@ -1,0 +1,1 @@
+"""Workers that stay up and talk to each other over Arrow Flight. Nothing here knows Spark."""

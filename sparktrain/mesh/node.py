@@ -1,0 +1,238 @@
+"""One party's end of the mesh. Messages from one party to another arrive whole and in order, or the link is lost."""
+
+from __future__ import annotations
+
+import queue
+import socket
+import struct
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import flight
+
+from sparktrain.errors import TrainingError
+from sparktrain.mesh import wire
+from sparktrain.mesh.access import Access, Address
+from sparktrain.mesh.options import MeshOptions
+
+DRIVER = -1  # The workers' ranks count from 0.
+CHUNK_BYTES = 16 * 2**20
+_SCHEMA = pa.schema([("bytes", pa.uint8())])
+_LABEL = struct.Struct("<?qq")  # On each chunk: whether its message is an alarm, where it starts, the message's size.
+_TICK = 0.25
+_SECONDS_TO_CLOSE = 3
+
+
+class LostError(Exception):
+    """The mesh cannot go on. ``is_users`` tells that the cause was an error in the code that a worker ran."""
+
+    def __init__(self, cause: str, is_users: bool = False) -> None:
+        super().__init__(cause)
+        self.cause, self.is_users = cause, is_users
+
+
+class Node:
+    """A Flight server that receives, and a stream to each party that it sends to.
+
+    The driver and each worker watch each other: both ends send heartbeats, and a silence of ``timeout`` is a loss.
+    """
+
+    def __init__(self, rank: int, host: str, access: Access, options: MeshOptions, largest_message: int) -> None:
+        self.rank, self.access, self.timeout, self.largest_message = rank, access, options.timeout, largest_message
+        self.is_closed = False
+        self._changed = threading.Condition()
+        self._inbox: dict[int, deque[np.ndarray]] = defaultdict(deque)
+        self._heard: dict[int, float] = {}
+        self._links: dict[int, _Link] = {}
+        self._lost: LostError | None = None
+        self._server = _listening(self, host, options.port_range)
+        self.port: int = self._server.port
+
+    def connect(self, rank: int, address: Address) -> None:
+        is_watched = DRIVER in (rank, self.rank)
+        self._links[rank] = _Link(self, address, is_watched)
+        if is_watched:
+            self._heard[rank] = time.monotonic()
+
+    def send(self, ranks: Iterable[int], value: Any, *, is_alarm: bool = False) -> None:
+        """Returns at once, and ``value`` may then be changed. An alarm holds the arguments of a ``LostError``."""
+        if not (ranks := list(ranks)):
+            return
+        data = wire.encode(value)
+        if len(data) > self.largest_message:
+            raise TrainingError(
+                f"A message of {len(data) / 2**20:,.0f} MB is above this fit's limit of "
+                f"{self.largest_message / 2**20:,.0f} MB. Have listeners record less, or lower batch_size."
+            )
+        for rank in ranks:
+            self._links[rank].queue.put((is_alarm, data))
+
+    def receive(self, rank: int) -> Any:
+        return self.receive_any([rank])[1]
+
+    def receive_any(self, ranks: Iterable[int], each_tick: Callable[[], None] = lambda: None) -> tuple[int, Any]:
+        ranks = list(ranks)
+        while True:
+            with self._changed:
+                if self._changed.wait_for(lambda: self._lost or any(self._inbox[rank] for rank in ranks), _TICK):
+                    if self._lost:
+                        raise self._lost
+                    sender = next(rank for rank in ranks if self._inbox[rank])
+                    data = self._inbox[sender].popleft()
+                    break
+            for rank, heard in list(self._heard.items()):
+                if time.monotonic() - heard > self.timeout:
+                    self.lose(f"{self._links[rank].address} was silent for {self.timeout:g} seconds")
+            each_tick()
+        return sender, wire.decode(data)
+
+    def swap(self, messages: list[Any]) -> list[Any]:
+        """Send each worker its own message, and give what each sent here. This worker's own does not travel."""
+        for step in range(1, len(messages)):  # In an order that has each worker begin with another.
+            rank = (self.rank + step) % len(messages)
+            self.send([rank], messages[rank])
+        return self._gathered(messages[self.rank], len(messages))
+
+    def share(self, message: Any, workers: int) -> list[Any]:
+        """``swap`` with one message for all."""
+        self.send(((self.rank + step) % workers for step in range(1, workers)), message)
+        return self._gathered(message, workers)
+
+    def _gathered(self, own: Any, workers: int) -> list[Any]:
+        return [own if rank == self.rank else self.receive(rank) for rank in range(workers)]
+
+    def lose(self, cause: str, is_users: bool = False) -> None:
+        """Make every wait for a message fail. The first cause stands."""
+        with self._changed:
+            self._lost = self._lost or LostError(cause, is_users)
+            self._changed.notify_all()
+
+    def await_driver(self) -> None:
+        """Stay reachable until the driver ends the meeting, so that the others do not report this worker as lost."""
+        deadline = time.monotonic() + self.timeout
+        while not (self._links[DRIVER].has_ended or self._heard[DRIVER] < 0) and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+    def deliver(self, rank: int, message: np.ndarray | None = None, is_alarm: bool = False) -> None:
+        """Called by the server for each chunk, with the message if that is its last."""
+        if rank in self._heard:
+            self._heard[rank] = -1 if is_alarm and rank == DRIVER else time.monotonic()
+        if message is not None and is_alarm:
+            self.lose(*wire.decode(message))
+        elif message is not None:
+            with self._changed:
+                self._inbox[rank].append(message)
+                self._changed.notify_all()
+
+    def close(self) -> None:
+        """A party that is frozen cannot hold this up. What still waits for it ends at its call's deadline."""
+        deadline = time.monotonic() + _SECONDS_TO_CLOSE
+        for link in self._links.values():
+            link.queue.put(None)
+        self.is_closed = True
+        stopping = threading.Thread(target=self._server.shutdown, name="sparktrain-shutdown", daemon=True)
+        stopping.start()
+        for thread in (*self._links.values(), stopping):
+            thread.join(max(deadline - time.monotonic(), 0))
+
+
+class _Server(flight.FlightServerBase):
+    def __init__(self, node: Node, address: Address) -> None:
+        self._node = node
+        self._partial: dict[int, np.ndarray] = {}  # A long message may span two streams.
+        super().__init__(node.access.location(address), **node.access.server_options())
+
+    def do_put(self, context: Any, descriptor: flight.FlightDescriptor, reader: Any, writer: Any) -> None:
+        node, rank = self._node, int(descriptor.command)
+        for chunk in reader:
+            if node.is_closed:
+                return
+            if chunk.data is None:  # A heartbeat.
+                node.deliver(rank)
+                continue
+            (is_alarm, start, size), part = _LABEL.unpack(chunk.app_metadata), chunk.data.column(0).to_numpy()
+            if len(part) > CHUNK_BYTES or not 0 <= start <= start + len(part) <= size <= node.largest_message:
+                raise flight.FlightServerError("The message is larger than this fit allows.")
+            message = self._partial.pop(rank) if start else np.empty(size, np.uint8)  # Flight's own is not aligned.
+            message[start : start + len(part)] = part
+            if start + len(part) < size:
+                self._partial[rank] = message
+                node.deliver(rank)
+            else:
+                node.deliver(rank, message, is_alarm)
+
+
+def _listening(node: Node, host: str, port_range: tuple[int, int] | None) -> _Server:
+    cause: Exception | None = None
+    for port in range(port_range[0], port_range[1] + 1) if port_range else [0]:
+        try:
+            # gRPC would log a taken port as an error, and does not say why it failed.
+            socket.create_server((host, port), family=socket.getaddrinfo(host, port)[0][0]).close()
+            return _Server(node, Address(host, port))
+        except (OSError, pa.ArrowException) as error:
+            cause = error
+    raise TrainingError(
+        f"Nothing can listen on {host} with port_range={port_range}: {cause}. Check bind_address, and give "
+        "port_range a free port for the driver and for each worker on a machine."
+    )
+
+
+class _Link(threading.Thread):
+    """Sends to one party. A stream saves a call's cost on each message, and is renewed well before its deadline."""
+
+    def __init__(self, node: Node, address: Address, beats: bool) -> None:
+        super().__init__(name="sparktrain-link", daemon=True)
+        self._node, self.address, self._beats = node, address, beats
+        self.queue: queue.SimpleQueue[tuple[bool, np.ndarray] | None] = queue.SimpleQueue()
+        self.has_ended = False
+        self._writer: Any = None
+        self._opened = 0.0
+        self.start()
+
+    def run(self) -> None:
+        try:
+            with self._node.access.connect(self.address) as self._client:
+                try:
+                    self._serve()
+                finally:
+                    self._end_stream()
+        except (flight.FlightError, pa.ArrowException, OSError) as error:
+            self._node.lose(f"{self.address} could not be reached ({str(error).split('. gRPC')[0][:200]})")
+        finally:
+            self.has_ended = True
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                item = self.queue.get(timeout=min(self._node.timeout / 4, 1))
+            except queue.Empty:
+                self._stream().write_metadata(b"-") if self._beats else self._end_stream()
+                continue
+            if item is None:
+                return
+            is_alarm, data = item
+            for start in range(0, len(data), CHUNK_BYTES):
+                part = data[start : start + CHUNK_BYTES]
+                column = pa.Array.from_buffers(pa.uint8(), len(part), [None, pa.py_buffer(part)])
+                batch = pa.RecordBatch.from_arrays([column], schema=_SCHEMA)
+                self._stream().write_with_metadata(batch, _LABEL.pack(is_alarm, start, len(data)))
+
+    def _stream(self) -> Any:
+        node = self._node
+        if self._writer is not None and time.monotonic() - self._opened > node.timeout / 2:
+            self._end_stream()
+        if self._writer is None:
+            self._opened, descriptor = time.monotonic(), flight.FlightDescriptor.for_command(str(node.rank))
+            self._writer, _ = self._client.do_put(descriptor, _SCHEMA, node.access.call_options(1.5 * node.timeout))
+        return self._writer
+
+    def _end_stream(self) -> None:
+        """It returns once the other side has read everything, which keeps the messages of two streams in order."""
+        writer, self._writer = self._writer, None
+        if writer is not None:
+            writer.close()
