@@ -47,7 +47,7 @@ def to_plain(value: Any, tensors: dict[str, np.ndarray], path: str = "", *, stri
             return {"type": "pairs", "pairs": child(list(value.items()), "pairs")}
         return {key: child(item, key) for key, item in value.items()}
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        tensors[path] = np.ascontiguousarray(value)  # safetensors writes wrong bytes for a strided array.
+        tensors[path] = value
         return {"type": "tensor", "name": path}
     if isinstance(value, sparse.csr_array):
         return {"type": "csr", "parts": child([value.data, value.indices, value.indptr, value.shape], "parts")}

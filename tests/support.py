@@ -28,6 +28,8 @@ def start_spark(url, **settings):
     quiet = {"spark.ui.enabled": "false", "spark.ui.showConsoleProgress": "false", "spark.sql.shuffle.partitions": "2"}
     session = SparkSession.builder.master(url).config(map={**quiet, **settings}).getOrCreate()
     session.sparkContext.setLogLevel("OFF")
+    for name in settings:  # The JVM would hand its first session's settings on to later ones.
+        session._jvm.System.clearProperty(name)
     return session
 
 

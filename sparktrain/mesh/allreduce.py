@@ -6,7 +6,6 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 from itertools import pairwise
 from typing import Any, TypeGuard
 
@@ -88,7 +87,7 @@ class _Reducer(Member):
         with stats.timed("reduce_scatter", round.number, seat.worker), np.errstate(all="ignore"):
             pieces = seat.node.swap(self._pieces(result, is_exact))
         with stats.timed("process_params", round.number, seat.worker), np.errstate(all="ignore"):
-            merged = reduce(Result.merge, map(self._to_result, pieces))
+            merged = Result.merge(*map(self._to_result, pieces))
             own: State | str
             try:
                 own = commit(self._own, merged, self._plan_for_slice(merged), round)

@@ -45,6 +45,8 @@ class Node:
     def __init__(self, rank: int, host: str, access: Access, options: MeshOptions, largest_message: int) -> None:
         self.rank, self.access, self.timeout, self.largest_message = rank, access, options.timeout, largest_message
         self.is_closed = False
+        # Once glibc has freed a block this large, it reuses smaller ones and does not fault in new pages for each.
+        np.empty(31 * 2**20, np.uint8)
         self._changed = threading.Condition()
         self._inbox: dict[int, deque[np.ndarray]] = defaultdict(deque)
         self._heard: dict[int, float] = {}
@@ -129,11 +131,15 @@ class Node:
                 self._inbox[rank].append(message)
                 self._changed.notify_all()
 
+    def hang_up(self) -> None:
+        """End the streams to the others, once all has been sent. Their servers wait for that before they shut down."""
+        for link in self._links.values():
+            link.queue.put(None)
+
     def close(self) -> None:
         """A party that is frozen cannot hold this up. What still waits for it ends at its call's deadline."""
         deadline = time.monotonic() + _SECONDS_TO_CLOSE
-        for link in self._links.values():
-            link.queue.put(None)
+        self.hang_up()
         self.is_closed = True
         stopping = threading.Thread(target=self._server.shutdown, name="sparktrain-shutdown", daemon=True)
         stopping.start()

@@ -20,21 +20,27 @@ def encode(value: Any) -> np.ndarray:
         layout[name] = tensor.dtype.str, tensor.shape, size
         size += _padded(tensor.nbytes)
     text = json.dumps([plain, layout]).encode()
-    header = len(text).to_bytes(8, "little") + text
-    padding = np.zeros(_ALIGNMENT, np.uint8)
-    parts = [np.frombuffer(header, np.uint8), *(tensor.reshape(-1).view(np.uint8) for tensor in tensors.values())]
-    return np.concatenate([each for part in parts for each in (part, padding[: -len(part) % _ALIGNMENT])])
+    data = np.empty(_padded(8 + len(text)) + size, np.uint8)
+    data[: len(data) - size] = np.frombuffer((len(text).to_bytes(8, "little") + text).ljust(len(data) - size), np.uint8)
+    body = data[len(data) - size :]
+    for name, view in _views(body, layout).items():
+        view[...], start = tensors[name], layout[name][2]
+        body[start + view.nbytes : start + _padded(view.nbytes)] = 0  # Stale memory must not leave the process.
+    return data
 
 
 def decode(data: np.ndarray) -> Any:
     """The arrays are views of ``data``."""
     end = 8 + int.from_bytes(data[:8].tobytes(), "little")
     plain, layout = json.loads(data[8:end].tobytes())
-    tensors = {
-        name: np.frombuffer(data, dtype, math.prod(shape), _padded(end) + start).reshape(shape)
+    return from_plain(plain, _views(data[_padded(end) :], layout))
+
+
+def _views(body: np.ndarray, layout: dict[str, Any]) -> dict[str, np.ndarray]:
+    return {
+        name: np.frombuffer(body, dtype, math.prod(shape), start).reshape(shape)
         for name, (dtype, shape, start) in layout.items()
     }
-    return from_plain(plain, tensors)
 
 
 def _padded(size: int) -> int:

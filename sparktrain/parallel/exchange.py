@@ -83,7 +83,7 @@ class ThreadExchange:
         with stats.timed("map_partitions", round.number):
             round = self._deal(round)
         with stats.timed("aggregate", round.number):
-            result = reduce(Result.merge, [trainer.replica.finish() for trainer in self.trainers])
+            result = Result.merge(*(trainer.replica.finish() for trainer in self.trainers))
         with stats.timed("process_params", round.number):
             self.state = commit(self.state, result, self._job.plan, round)
         return [Commit(round, result.merge(Result(training_stats=stats)))]

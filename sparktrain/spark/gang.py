@@ -99,6 +99,7 @@ class Gang:
     def close(self, *, is_orderly: bool) -> None:
         """Workers that are idle leave by themselves, which keeps their Python processes for the next job."""
         self._node.send(self._met, (_ENDED, False), is_alarm=True)
+        self._node.hang_up()
         if self._thread is not None:
             self._thread.join(_SECONDS_TO_LEAVE if is_orderly else 0.3)
             while self._thread.is_alive():  # The job may not have been submitted yet.

@@ -102,7 +102,7 @@ class StandingExchange:
         replies = gang.ask("train", span)
         seconds, commits = time.monotonic() - began, []
         for round, parts in zip(span, zip(*(reply["rounds"] for reply in replies), strict=True), strict=False):
-            result = reduce(Result.merge, (reports.to_result(report) for report, _ in parts))
+            result = Result.merge(*(reports.to_result(report) for report, _ in parts))
             commits.append(Commit(round, self._scheme.complete(result, [extra for _, extra in parts])))
             self._since_snapshot.append(round)
             self._state, self._latest_round = None, round.number

@@ -106,6 +106,6 @@ def _described(value: Any) -> Any:
 
     def checksum(entry: dict[str, Any]) -> Any:
         is_array = entry.get("type") in ("tensor", "arrow")
-        return f"values with the checksum {zlib.crc32(tensors[entry['name']].data):08x}" if is_array else entry
+        return f"values with the checksum {zlib.crc32(tensors[entry['name']].tobytes()):08x}" if is_array else entry
 
     return json.loads(json.dumps(plain), object_hook=checksum)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from sparktrain.training.records import Persistable
 from sparktrain.training.stats import SparkTrainingStats
+
+_BLOCK = 2**15
 
 
 class ParameterAveragingTrainingResult:
@@ -90,26 +92,24 @@ class ParameterAveragingTrainingResult:
         whole._is_summed, whole.counters = False, counters
         return whole
 
-    def merge(self, other: ParameterAveragingTrainingResult) -> ParameterAveragingTrainingResult:
-        """The result of both sets of workers. It is associative, and changes neither side."""
-        merged = copy.copy(self if self.rows else other)
-        if self.rows and other.rows:
-            if self._totals.keys() != other._totals.keys():
+    def merge(self, *others: ParameterAveragingTrainingResult) -> ParameterAveragingTrainingResult:
+        """The result of all these sets of workers, summed in this order. It is associative, and changes none."""
+        results = self, *others
+        trained = [each for each in results if each.rows]
+        merged = copy.copy(trained[0] if trained else self)
+        if len(trained) > 1:
+            if any(each._totals.keys() != merged._totals.keys() for each in trained):
                 raise ValueError("Only one of the results has an updater state or buffers. Merge those of one round.")
-            merged.rows, merged._is_summed = self.rows + other.rows, True
-            merged._totals = {name: self._sum(name) + other._sum(name) for name in self._totals}
-            if self.counters is not None and other.counters is not None:
-                merged.counters = np.maximum(self.counters, other.counters)
-        merged.diverged = self.diverged + other.diverged
-        mine, theirs = self.training_stats, other.training_stats
-        merged.training_stats = mine.merge(theirs) if mine and theirs else mine or theirs
-        merged.listener_meta_data = self.listener_meta_data + other.listener_meta_data
-        merged.listener_static_info = self.listener_static_info + other.listener_static_info
-        merged.listener_updates = self.listener_updates + other.listener_updates
+            weights = [1 if each._is_summed else each.rows for each in trained]
+            merged._totals = {name: _sum([each._totals[name] for each in trained], weights) for name in merged._totals}
+            merged.rows, merged._is_summed = sum(each.rows for each in trained), True
+            if counters := [each.counters for each in trained if each.counters is not None]:
+                merged.counters = np.max(counters, axis=0)
+        stats = [each.training_stats for each in results if each.training_stats]
+        merged.training_stats = SparkTrainingStats(event for each in stats for event in each.events) if stats else None
+        for name in ("diverged", "listener_meta_data", "listener_static_info", "listener_updates"):
+            setattr(merged, name, [item for each in results for item in getattr(each, name)])
         return merged
-
-    def _sum(self, name: str) -> np.ndarray:
-        return self._totals[name] if self._is_summed else np.multiply(self._totals[name], self.rows, dtype=np.float64)
 
     def _mean(self, name: str) -> np.ndarray | None:
         if name not in self._totals:
@@ -118,3 +118,19 @@ class ParameterAveragingTrainingResult:
 
     def __repr__(self) -> str:
         return f"ParameterAveragingTrainingResult(rows={self.rows}, score={self.score:.6g})"
+
+
+def _sum(arrays: Sequence[np.ndarray], weights: Sequence[int]) -> np.ndarray:
+    """The weighted sum in float64, a block at a time so that it stays in the CPU's cache."""
+    total = np.empty(arrays[0].shape)
+    scratch = np.empty(min(total.size, _BLOCK))
+    for out, *rows in zip(*map(np.atleast_2d, (total, *arrays)), strict=True):
+        for start in range(0, len(out), _BLOCK):
+            block = out[start : start + _BLOCK]
+            for number, (row, weight) in enumerate(zip(rows, weights, strict=True)):
+                term = scratch[: len(block)] if number else block
+                term[:] = row[start : start + _BLOCK]
+                term *= weight
+                if number:
+                    block += term
+    return total

@@ -75,7 +75,8 @@ def files_of(parts: dict[str, Any], notes: dict[str, Any]) -> dict[str, bytes]:
 
     tensors: dict[str, np.ndarray] = {}
     described = to_plain(parts, tensors)
-    data = save(tensors)
+    # safetensors writes wrong bytes for a strided array.
+    data = save({name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()})
     name = _tensors_name(data)
     header = {"format": FORMAT, "format_version": FORMAT_VERSION, "written_by": VERSION, "tensors": name}
     manifest = json.dumps({**header, "parts": described, "notes": notes}, default=_from_numpy).encode()[:-1]

@@ -10,10 +10,13 @@ from sparktrain.errors import DivergenceError
 from sparktrain.models.base import Network, Values
 from sparktrain.optim.base import Updater
 from sparktrain.optim.schedules import rate_at
+from sparktrain.optim.sgd import SGD
 from sparktrain.plain import storable
 from sparktrain.randomness import generator
 from sparktrain.training.plan import Plan, Round
 from sparktrain.training.result import ParameterAveragingTrainingResult
+
+_PLAIN_AVERAGING = SGD(learning_rate=1.0)
 
 
 @storable
@@ -51,10 +54,12 @@ def commit(state: State, result: ParameterAveragingTrainingResult, plan: Plan, r
     steps = (state.updater_steps + round.stop - round.start) * plan.average_optimizer_state
     if mean is None or buffers is None or result.counters is None:
         return replace(state, updater_steps=steps)  # No worker had a row in these steps.
-    outer, parameters = plan.outer_optimizer, state.parameters.astype(np.float64)
-    outer_state = outer.initial_state(parameters) if state.outer_state is None else state.outer_state.copy()
-    rate = rate_at(outer.learning_rate, round.number - 1, plan.total_rounds)
-    Updater(outer, parameters, outer_state).step(np.subtract(parameters, mean, out=mean), rate, round.number)
+    outer, parameters, outer_state = plan.outer_optimizer, mean, None
+    if outer != _PLAIN_AVERAGING:
+        parameters = state.parameters.astype(np.float64)
+        outer_state = outer.initial_state(parameters) if state.outer_state is None else state.outer_state.copy()
+        rate = rate_at(outer.learning_rate, round.number - 1, plan.total_rounds)
+        Updater(outer, parameters, outer_state).step(np.subtract(parameters, mean, out=mean), rate, round.number)
     committed = State(
         parameters=parameters.astype(np.float32),
         buffers=buffers.astype(np.float32),

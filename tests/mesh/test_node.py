@@ -102,7 +102,7 @@ def test_heartbeats_outlast_the_timeout_and_silence_does_not(pair):
     time.sleep(2)
     worker.send([DRIVER], "still here")
     assert driver.receive(0) == "still here"
-    worker._links[DRIVER].queue.put(None)  # It can still be called, but says nothing.
+    worker.hang_up()  # It can still be called, but says nothing.
     with pytest.raises(LostError, match="silent for 1 seconds"):
         driver.receive(0)
 
