@@ -85,6 +85,7 @@ def main(folder: Path, rounds: int, fits: int) -> None:
     fit("all", 35, wide, num_workers=4, averaging_frequency=118, callbacks=[killer])
     before, after = (np.median([each["seconds"] for each in killer.samples[at : at + 10]]) for at in (10, 60))
     print(f"A round takes {before:.2f} s before an executor is killed, and {after:.2f} s once it is replaced")
+    spark.stop()
     report({**targets, "rounds return to their speed after a loss": after < 1.2 * before})
 
 

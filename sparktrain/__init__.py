@@ -8,7 +8,7 @@ from sparktrain.data.dataset import DataSet, MultiDataSet
 from sparktrain.data.full_batch import FullBatchLoader, LoaderMSEMixin
 from sparktrain.data.loader import Loader
 from sparktrain.data.normalize import Normalizer
-from sparktrain.errors import DataError, DivergenceError, TrainingError
+from sparktrain.errors import DataError, DivergenceError, TrainingError, pyspark_needed
 from sparktrain.models.linear import LinearRegression, LinearSVC, LogisticRegression
 from sparktrain.models.mlp import MLPClassifier, MLPRegressor
 from sparktrain.optim.adaptive import AdaGrad, Adam, AdamW, RMSProp
@@ -82,11 +82,6 @@ def __getattr__(name: str) -> Any:
     """Import pyspark only when it is needed, so that a saved model serves without it."""
     if name != "ParameterAveragingTrainingMaster":
         raise AttributeError(f"module 'sparktrain' has no attribute {name!r}")
-    try:
+    with pyspark_needed():
         from sparktrain.spark.master import ParameterAveragingTrainingMaster
-    except ModuleNotFoundError as error:
-        if error.name != "pyspark":
-            raise
-        message = "Training needs pyspark. Run under spark-submit, or install it: pip install 'pyspark>=3.5'."
-        raise ModuleNotFoundError(message, name="pyspark") from None
     return ParameterAveragingTrainingMaster

@@ -1,5 +1,7 @@
 """The errors that sparktrain raises besides the built-in ones."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -15,3 +17,14 @@ class DivergenceError(TrainingError):
     """A round gave NaN or infinity, and was not committed. ``last_good`` is the fitted model of the round before."""
 
     last_good: Any = None
+
+
+@contextmanager
+def pyspark_needed() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name != "pyspark":
+            raise
+        message = "Training needs pyspark. Run under spark-submit, or install it: pip install 'pyspark>=3.5'."
+        raise ModuleNotFoundError(message, name="pyspark") from None

@@ -49,6 +49,9 @@ def to_plain(value: Any, tensors: dict[str, np.ndarray], path: str = "", *, stri
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         tensors[path] = value
         return {"type": "tensor", "name": path}
+    if isinstance(value, bytes):
+        tensors[path] = np.frombuffer(value, np.uint8)
+        return {"type": "bytes", "name": path}
     if isinstance(value, sparse.csr_array):
         return {"type": "csr", "parts": child([value.data, value.indices, value.indptr, value.shape], "parts")}
     if isinstance(value, pa.Array):
@@ -83,6 +86,8 @@ def from_plain(value: Any, tensors: Mapping[str, np.ndarray]) -> Any:
         return timedelta(**fields)
     if kind == "tensor":
         return tensors[value["name"]]
+    if kind == "bytes":
+        return tensors[value["name"]].tobytes()
     if kind == "csr":
         return sparse.csr_array(tuple(fields["parts"][:3]), shape=tuple(fields["parts"][3]))
     if kind == "arrow":

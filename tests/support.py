@@ -18,6 +18,10 @@ from sparktrain.data.schema import ColumnOptions, Needs
 
 ROOT = Path(__file__).parent.parent
 os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
+# Flink ML's published example of FTRL.
+FLINK_ROWS = np.array([[1, 2, 0, 0], [2, 0, 3, 0], [3, 0, 0, 4], [4, 0, 4, 0], [5, 4, 0, 0]], float)
+FLINK_ROWS = np.r_[FLINK_ROWS, [[11, 0, 3, 0], [12, 0, 0, 4], [13, 2, 0, 0], [14, 0, 0, 4], [15, 0, 4, 0]]]
+FLINK_LABELS, FLINK_WEIGHTS = np.repeat([0, 1], 5), [0.5287258, -1.2163098, -1.0710997, -0.8591691]
 
 
 def start_spark(url, **settings):
@@ -48,6 +52,12 @@ def wait_for_executors(session, count=2):
 
 def master(**options):
     return st.ParameterAveragingTrainingMaster(**{"num_workers": 2, "progress": False, **options})
+
+
+def server_master(**options):
+    from sparktrain.paramserver import ParameterServerTrainingMaster
+
+    return ParameterServerTrainingMaster(**{"num_workers": 2, "progress": False, **options})
 
 
 def wrapper(**options):

@@ -183,7 +183,10 @@ class HashedFeature(Feature):
         return np.repeat(np.arange(len(lists)), lengths)[kept.to_numpy(zero_copy_only=False)], tokens.filter(kept)
 
     def summarize(self, values: sparse.csr_array) -> _HashSummary:
-        return _HashSummary(np.unique(values.indices), values.nnz, int((values.indices == self.buckets).sum()))
+        return _HashSummary(self._used(values), values.nnz, int((values.indices == self.buckets).sum()))
+
+    def _used(self, values: sparse.csr_array) -> np.ndarray:
+        return np.unique(values.indices)
 
     def fit(self, summary: _HashSummary, rows: int, normalizer: Normalizer) -> tuple[Feature, None]:
         used = summary.used if len(summary.used) else np.array([self.buckets], np.int32)

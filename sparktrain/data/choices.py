@@ -16,7 +16,7 @@ from sparktrain.data.encoder import ClassWeight, Encoder
 from sparktrain.data.features import Feature, NumberFeature, VectorFeature
 from sparktrain.data.inputs import Input
 from sparktrain.data.labels import ClassLabels, Labels, Targets, TensorLabels, not_numeric
-from sparktrain.data.limits import MAX_HASH_BUCKETS
+from sparktrain.data.limits import MAX_HASH_BUCKETS, MAX_KEYS, USE_A_SERVER
 from sparktrain.data.normalize import AutoNormalizer, for_targets, normalizer_for
 from sparktrain.data.schema import (
     ColumnOptions,
@@ -30,6 +30,7 @@ from sparktrain.data.schema import (
 )
 from sparktrain.data.tensors import TensorFeature
 from sparktrain.data.times import TimeFeature, is_time
+from sparktrain.data.wide import WideHashedFeature, WideVectorFeature
 from sparktrain.errors import DataError
 
 
@@ -60,7 +61,7 @@ def plan_encoder(schema: pa.Schema, options: ColumnOptions, needs: Needs, time_z
     # Under a name, a column alone is a tensor as it is, and a list of columns is an encoded matrix.
     is_tensor = [key is not None and isinstance(each, str) for key, each in inputs.items()]
     encoded = [name for group, as_it_is in zip(groups, is_tensor, strict=True) if not as_it_is for name in group]
-    features = _features(schema, encoded, options, time_zone)
+    features = _features(schema, encoded, options, time_zone, needs.is_keyed)
     is_prepared = not encoded or (len(encoded) == 1 and isinstance(features[encoded[0]], VectorFeature))
     if needs.takes_named_tensors and is_prepared and checks.is_auto(options.normalize):
         options = replace(options, normalize="none")  # The user's module gets the user's own arrays unchanged.
@@ -84,7 +85,9 @@ def plan_encoder(schema: pa.Schema, options: ColumnOptions, needs: Needs, time_z
     )
 
 
-def _features(schema: pa.Schema, names: list[str], options: ColumnOptions, time_zone: str) -> dict[str, Feature]:
+def _features(
+    schema: pa.Schema, names: list[str], options: ColumnOptions, time_zone: str, is_keyed: bool
+) -> dict[str, Feature]:
     types = {name: schema.field(name).type for name in names}
     categorical = (
         [] if options.categorical is None else column_names("categorical", options.categorical, may_be_empty=True)
@@ -97,23 +100,27 @@ def _features(schema: pa.Schema, names: list[str], options: ColumnOptions, time_
         and not is_text(types[name])
         and name not in categorical
     ]
-    hashed = _buckets(options.hash_features, {name: kind for name, kind in types.items() if name not in categorical})
+    uncoded = {name: kind for name, kind in types.items() if name not in categorical}
+    hashed = _buckets(options.hash_features, uncoded, MAX_KEYS - 1 if is_keyed else MAX_HASH_BUCKETS)
     require_columns(list(types), hashed, "The hash_features column", "the features")
     if twice := [name for name in categorical if name in hashed]:
         raise ValueError(f"Column {twice[0]!r} is in both categorical and hash_features. Keep it in one of them.")
     return {
-        name: _feature(name, kind, name in categorical, hashed.get(name), time_zone) for name, kind in types.items()
+        name: _feature(name, kind, name in categorical, hashed.get(name), time_zone, is_keyed)
+        for name, kind in types.items()
     }
 
 
-def _feature(name: str, kind: pa.DataType, is_coded: bool, buckets: int | None, time_zone: str) -> Feature:
+def _feature(
+    name: str, kind: pa.DataType, is_coded: bool, buckets: int | None, time_zone: str, is_keyed: bool
+) -> Feature:
     if buckets is not None:
         if not (is_text(kind) or is_word_list(kind) or pa.types.is_integer(kind)):
             raise DataError(
                 f"Column {name!r} is {kind}, but hash_features takes strings, arrays of strings and whole numbers. "
                 "Cast it to a string."
             )
-        return HashedFeature(
+        return (WideHashedFeature if is_keyed else HashedFeature)(
             column=name, buckets=buckets, holds_text=not pa.types.is_integer(kind), holds_lists=is_word_list(kind)
         )
     if is_coded and (pa.types.is_nested(kind) or pa.types.is_null(kind)):
@@ -123,7 +130,7 @@ def _feature(name: str, kind: pa.DataType, is_coded: bool, buckets: int | None, 
     if vectors.is_number(kind):
         return NumberFeature(column=name)
     if vectors.is_vector(kind):
-        return VectorFeature(column=name)
+        return (WideVectorFeature if is_keyed else VectorFeature)(column=name)
     if is_time(kind):
         return TimeFeature(column=name, has_clock=pa.types.is_timestamp(kind), time_zone=time_zone)
     remedy = f"Pass hash_features=[{name!r}]" if is_word_list(kind) else "Turn it into numbers, strings or an array"
@@ -132,7 +139,7 @@ def _feature(name: str, kind: pa.DataType, is_coded: bool, buckets: int | None, 
     )
 
 
-def _buckets(option: HashFeatures, types: Mapping[str, pa.DataType]) -> dict[str, int]:
+def _buckets(option: HashFeatures, types: Mapping[str, pa.DataType], most: int) -> dict[str, int]:
     """The number of buckets for each column to hash."""
     if option is None or option is False:
         return {}
@@ -146,10 +153,12 @@ def _buckets(option: HashFeatures, types: Mapping[str, pa.DataType]) -> dict[str
         option = dict.fromkeys(texts, DEFAULT_HASH_BUCKETS if option is True else option)
     elif not isinstance(option, Mapping):
         option = dict.fromkeys(column_names("hash_features", option, may_be_empty=True), DEFAULT_HASH_BUCKETS)
-    return {
-        name: checks.whole_number("The buckets in hash_features", buckets, least=2, most=MAX_HASH_BUCKETS)
-        for name, buckets in option.items()
-    }
+    try:
+        name = "The buckets in hash_features"
+        return {column: checks.whole_number(name, buckets, least=2, most=most) for column, buckets in option.items()}
+    except ValueError as error:
+        is_large = any(isinstance(each, Integral) and most < int(each) < MAX_KEYS for each in option.values())
+        raise ValueError(f"{error} {USE_A_SERVER}" if is_large else str(error)) from None
 
 
 def _tensor(schema: pa.Schema, name: str) -> TensorFeature:

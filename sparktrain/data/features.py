@@ -14,6 +14,7 @@ from scipy import sparse
 
 from sparktrain.data import vectors
 from sparktrain.data.dataset import Matrix
+from sparktrain.data.limits import MAX_WIDTH
 from sparktrain.data.normalize import Normalizer
 from sparktrain.data.summaries import Moments
 from sparktrain.errors import DataError
@@ -40,6 +41,7 @@ class Feature(ABC):
     looks_like_id: bool = False
 
     kind: ClassVar[str]
+    most_width: ClassVar[int] = MAX_WIDTH
 
     @abstractmethod
     def accepts(self, kind: pa.DataType) -> bool:
@@ -193,7 +195,7 @@ class VectorFeature(Feature):
         return vectors.is_vector(kind)
 
     def read(self, array: pa.Array) -> Matrix:
-        return vectors.read_vectors(self.column, array, self.size)
+        return vectors.read_vectors(self.column, array, self.size, most=self.most_width)
 
     def summarize(self, values: Matrix) -> Moments:
         return Moments.of(values)

@@ -12,7 +12,7 @@ from scipy import sparse
 
 from sparktrain.data.dataset import Matrix
 from sparktrain.data.features import Feature, is_worth_sparse
-from sparktrain.data.limits import MAX_WIDTH
+from sparktrain.data.limits import server_hint
 from sparktrain.data.normalize import AutoNormalizer, Normalizer
 from sparktrain.data.summaries import Moments
 from sparktrain.data.tensors import TensorFeature
@@ -72,12 +72,12 @@ class Input:
         if isinstance(normalizer, AutoNormalizer) and normalizer.centre and normalizer.state is not None:
             constant = np.flatnonzero(normalizer.state.range == 0)  # Their weights stay at the random start.
         fitted = Input(features=[feature for feature, _ in pairs], normalizer=normalizer, constant=constant)
-        if fitted.width > MAX_WIDTH:
+        if fitted.width > (most := max(feature.most_width for feature in self.features)):
             widest = max(fitted.features, key=lambda feature: feature.width)
             raise DataError(
-                f"The columns give {fitted.width:,} features, above the limit of {MAX_WIDTH:,}. "
+                f"The columns give {fitted.width:,} features, above the limit of {most:,}. "
                 f"{widest.column!r} gives {widest.width:,} of them. "
-                "Leave columns out, or hash them into fewer buckets with hash_features=."
+                f"Leave columns out, or hash them into fewer buckets with hash_features=.{server_hint(most)}"
             )
         return fitted
 
@@ -88,6 +88,8 @@ class Input:
         numbers = self._normalized([feature.numbers(values) for feature, values in pairs])
         entries = [feature.entries(values) for feature, values in pairs]
         pieces = [piece for pair in zip(numbers, entries, strict=True) for piece in pair if piece is not None]
+        if self.is_sparse and len(pieces) == 1:
+            return sparse.csr_array(pieces[0], dtype=np.float32)
         if self.is_sparse:
             return sparse.csr_array(sparse.hstack([sparse.coo_array(piece) for piece in pieces], dtype=np.float32))
         if len(pieces) == 1 and isinstance(pieces[0], np.ndarray):
@@ -97,7 +99,8 @@ class Input:
             if isinstance(piece, np.ndarray):
                 matrix[:, start : start + piece.shape[1]] = piece
             else:
-                matrix[piece.row, start + piece.col] = piece.data
+                listed = piece.tocoo()
+                matrix[listed.row, start + listed.col] = listed.data
             start += piece.shape[1]
         return matrix
 

@@ -55,6 +55,7 @@ class Needs(NamedTuple):
     takes_named_tensors: bool = False  # It is the user's own module.
     is_task_a_guess: bool = False
     may_scale_targets: bool = True
+    is_keyed: bool = False  # Its weights are on a parameter server, and so may be very many.
 
 
 def require_columns(present: Sequence[str], wanted: Iterable[str], role: str, frame: str = "the frame") -> None:

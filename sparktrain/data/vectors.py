@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from scipy import sparse
 
 from sparktrain.data.dataset import Matrix
-from sparktrain.data.limits import MAX_WIDTH
+from sparktrain.data.limits import MAX_WIDTH, server_hint
 from sparktrain.errors import DataError
 
 # How Spark stores a Vector. Type 0 is sparse; type 1 is dense, and has neither a size nor indices.
@@ -65,7 +65,9 @@ def from_lists(column: pa.Array) -> np.ndarray:
     return inner.to_numpy(zero_copy_only=False, writable=True).reshape(shape)
 
 
-def read_vectors(name: str, array: pa.Array, width: int | None = None, dtype: type = np.float32) -> Matrix:
+def read_vectors(
+    name: str, array: pa.Array, width: int | None = None, dtype: type = np.float32, most: int = MAX_WIDTH
+) -> Matrix:
     """A dense matrix or, when any row is sparse, a CSR one.
 
     Without ``width``, all rows must be equally wide. With it, sparse rows may also be narrower, since
@@ -78,10 +80,10 @@ def read_vectors(name: str, array: pa.Array, width: int | None = None, dtype: ty
         matrix = _read_mixed(name, array, width, dtype)
     else:
         matrix = _read_lists(name, array.field("values"), width, dtype)
-    if not 0 < matrix.shape[1] <= MAX_WIDTH:
+    if not 0 < matrix.shape[1] <= most:
         raise DataError(
-            f"Column {name!r} has vectors {matrix.shape[1]:,} wide, but the width must be from 1 to {MAX_WIDTH:,}. "
-            "Hash wider ones into fewer features, with hash_features= or Spark's FeatureHasher."
+            f"Column {name!r} has vectors {matrix.shape[1]:,} wide, but the width must be from 1 to {most:,}. "
+            f"Hash wider ones into fewer features, with hash_features= or Spark's FeatureHasher.{server_hint(most)}"
         )
     return matrix
 

@@ -11,6 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from sparktrain.data.dataset import DataSet, Matrix
+from sparktrain.data.keys import distinct
 from sparktrain.models.base import Network, named_views
 from sparktrain.models.losses import Loss
 from sparktrain.optim.base import SparseGradient
@@ -20,7 +21,16 @@ ACTIVATIONS = ("relu", "tanh")
 _LARGEST_FAN_IN = 4096
 
 
-class LayeredNetwork(Network):
+class NumPyNetwork(Network):
+    _loss: Loss
+
+    def score(self, rows: DataSet) -> tuple[np.ndarray, float]:
+        outputs = self.forward(rows.features)
+        losses = self._loss(outputs.astype(np.float64), rows.labels)[0]
+        return outputs, float(losses.sum() if rows.weights is None else losses @ rows.weights)
+
+
+class LayeredNetwork(NumPyNetwork):
     """Layer ``i`` computes ``x @ weights_i + bias_i``. Weights have one row for each input.
 
     The penalty is ``l1 * sum(abs(w)) + l2 / 2 * sum(w * w)``, over the weights and not the biases.
@@ -63,11 +73,6 @@ class LayeredNetwork(Network):
 
     def forward(self, features: Matrix) -> np.ndarray:
         return self._activations(features)[-1]
-
-    def score(self, rows: DataSet) -> tuple[np.ndarray, float]:
-        outputs = self.forward(rows.features)
-        losses = self._loss(outputs.astype(np.float64), rows.labels)[0]
-        return outputs, float(losses.sum() if rows.weights is None else losses @ rows.weights)
 
     def loss_and_gradient(self, minibatch: DataSet) -> tuple[float, np.ndarray | SparseGradient]:
         *inputs, outputs = self._activations(minibatch.features)
@@ -131,5 +136,5 @@ class LayeredNetwork(Network):
 def _touched_rows(x: Matrix, delta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The columns in which sparse ``x`` has values, and those rows of ``x.T @ delta``."""
     x = x.tocsr()
-    touched, compact = np.unique(x.indices, return_inverse=True)
+    touched, compact = distinct(x.indices)
     return touched, sparse.csc_array((x.data, compact, x.indptr), shape=(len(touched), x.shape[0])) @ delta

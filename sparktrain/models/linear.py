@@ -15,7 +15,7 @@ from sparktrain.plain import storable
 
 
 @dataclass(frozen=True, kw_only=True)
-class _LinearModel(Model):
+class LinearModel(Model):
     """Minimizes the mean loss plus ``l1 * sum(abs(w)) + l2 / 2 * sum(w * w)``. The intercept is not penalized."""
 
     l1: float = 0.0
@@ -33,24 +33,24 @@ class _LinearModel(Model):
     def needs(self) -> Needs:
         return Needs(self.task, has_intercept=self.fit_intercept)
 
-    def _loss(self, signature: Signature) -> losses.Loss:
+    def loss(self, signature: Signature) -> losses.Loss:
         return signature.usual_loss
 
     def build(self, signature: Signature, *, gpu: int | None = None, dtype: type = np.float32) -> Network:
         widths = [signature.inputs, signature.outputs]
-        loss = self._loss(signature)
+        loss = self.loss(signature)
         return LayeredNetwork(widths, loss, bias=self.fit_intercept, l1=self.l1, l2=self.l2, dtype=dtype)
 
 
 @storable
-class LogisticRegression(_LinearModel):
+class LogisticRegression(LinearModel):
     """Binary or multinomial logistic regression, with the options ``l1``, ``l2`` and ``fit_intercept``."""
 
     task = "classification"
 
 
 @storable
-class LinearSVC(_LinearModel):
+class LinearSVC(LinearModel):
     """A linear support vector classifier (hinge loss), with the options ``l1``, ``l2`` and ``fit_intercept``.
 
     Its probabilities are a sigmoid or softmax of the margins: they rank rows, but are not calibrated.
@@ -58,12 +58,12 @@ class LinearSVC(_LinearModel):
 
     task = "classification"
 
-    def _loss(self, signature: Signature) -> losses.Loss:
+    def loss(self, signature: Signature) -> losses.Loss:
         return losses.hinge
 
 
 @storable
-class LinearRegression(_LinearModel):
+class LinearRegression(LinearModel):
     """Least squares, with the options ``l1``, ``l2`` and ``fit_intercept``."""
 
     task = "regression"

@@ -107,6 +107,8 @@ class StandingExchange:
             self._since_snapshot.append(round)
             self._state, self._latest_round = None, round.number
         self._diverged = replies[0]["diverged"]
+        if self._diverged:  # The workers' state may be spoiled. A new gang repeats the good rounds.
+            self._dismiss()
         self._unsaved_seconds += seconds
         wanted = int(len(span) * _SECONDS_BETWEEN_REPORTS / seconds)
         self._rounds_in_a_span = max(1, min(wanted, 8 * self._rounds_in_a_span, self._scheme.rounds_at_once))

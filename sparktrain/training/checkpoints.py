@@ -14,7 +14,7 @@ from sparktrain import checks
 from sparktrain.checks import Auto
 from sparktrain.training import saving
 from sparktrain.training.journal import Journal
-from sparktrain.training.options import TrainingOptions
+from sparktrain.training.options import FitOptions
 from sparktrain.version import VERSION
 
 logger = logging.getLogger("sparktrain")
@@ -36,7 +36,7 @@ class Checkpoints:
     def __init__(
         self,
         path: str | os.PathLike[str] | None,
-        options: TrainingOptions,
+        options: FitOptions,
         journal: Journal,
         contents: Callable[[], tuple[dict[str, Any], dict[str, Any]]],
         *,

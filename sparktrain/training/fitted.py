@@ -13,6 +13,7 @@ from sparktrain import checks
 from sparktrain.data import vectors
 from sparktrain.data.encoder import Encoder
 from sparktrain.data.labels import ClassLabels
+from sparktrain.data.limits import MAX_WIDTH
 from sparktrain.data.tables import is_spark_frame, local_batches
 from sparktrain.errors import DataError
 from sparktrain.models.base import Model
@@ -20,6 +21,7 @@ from sparktrain.models.stored import StoredTorchModel
 from sparktrain.training import saving
 from sparktrain.training.predictor import Predictor, signature_of
 from sparktrain.training.records import StatsStorageRouter
+from sparktrain.training.sparse_state import SparseState
 from sparktrain.training.state import State
 from sparktrain.training.stats import Event, SparkTrainingStats
 
@@ -60,14 +62,27 @@ class FittedModel:
         return Predictor(self.model, self.encoder, self.state.for_scoring())
 
     @property
+    def dense_state(self) -> State:
+        return self.state.dense(self.model, signature_of(self.encoder))
+
+    @property
     def flat_parameters(self) -> np.ndarray:
         """A copy of all parameters. A linear model's are the encoded features' weights in order, then any intercept."""
-        return self.state.parameters.copy()
+        return self.dense_state.parameters.copy()
 
     @property
     def named_parameters(self) -> dict[str, np.ndarray]:
-        network = Predictor(self.model.on_cpu(), self.encoder, self.state).network()
-        return dict(network.named_parameters)
+        return self.dense_state.named(self.model, signature_of(self.encoder))
+
+    @property
+    def sparse_parameters(self) -> dict[str, Any]:
+        """A linear model's ``named_parameters``, with the weights as a SciPy array. It works at any width."""
+        if not self.model.is_linear:
+            raise TypeError(f"{self.model!r} is not a linear model. Its weights are in named_parameters.")
+        signature, state = signature_of(self.encoder), self.state
+        if not isinstance(state, SparseState):
+            state = SparseState.of_dense(state.parameters.reshape(-1, signature.outputs))
+        return state.named(self.model, signature)
 
     @property
     def classes(self) -> Any:
@@ -84,6 +99,8 @@ class FittedModel:
     @property
     def feature_names(self) -> list[str]:
         """A name for each encoded feature."""
+        if (width := signature_of(self.encoder).inputs) > MAX_WIDTH:
+            raise ValueError(f"The model has {width:,} features, too many to name. Use describe_columns().")
         return [name for feature in self.encoder.features for name in feature.names()]
 
     def describe_columns(self) -> list[dict[str, Any]]:
@@ -146,9 +163,9 @@ class FittedModel:
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write a folder of JSON and safetensors. A URI, such as ``s3a://...``, goes through the Spark session."""
-        saving.write(path, *self._contents(self.model.stored()), overwrite=overwrite)
+        saving.write(path, *self.stored_contents(self.model.stored()), overwrite=overwrite)
 
-    def _contents(self, stored_model: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    def stored_contents(self, stored_model: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         """The saved format's parts, which may hold arrays, and its notes, which are JSON."""
         notes = {name: getattr(self, name) for name in _NOTES}
         return {"model": stored_model, "encoder": self.encoder, "state": self.state}, {

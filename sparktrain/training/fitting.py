@@ -21,7 +21,7 @@ from sparktrain.data.choices import plan_encoder
 from sparktrain.data.encoder import Summary
 from sparktrain.data.labels import Targets
 from sparktrain.data.parcels import SPLITS, Contents
-from sparktrain.data.schema import ColumnOptions
+from sparktrain.data.schema import ColumnOptions, Needs
 from sparktrain.errors import DataError, DivergenceError
 from sparktrain.models.base import Model
 from sparktrain.plain import to_plain
@@ -32,8 +32,8 @@ from sparktrain.training.fitted import FittedModel
 from sparktrain.training.journal import Journal
 from sparktrain.training.listeners import runs_on_workers
 from sparktrain.training.loop import Exchange, Loop
-from sparktrain.training.options import TrainingOptions
-from sparktrain.training.plan import make_plan
+from sparktrain.training.options import FitOptions
+from sparktrain.training.plan import Plan, make_plan
 from sparktrain.training.predictor import signature_of
 from sparktrain.training.records import StatsStorage
 from sparktrain.training.resuming import Resumption
@@ -54,7 +54,7 @@ class Fitting:
 
     def __init__(
         self,
-        options: TrainingOptions,
+        options: FitOptions,
         model: Model | FittedModel,
         columns: ColumnOptions,
         *,
@@ -66,6 +66,7 @@ class Fitting:
         self._options, self._earlier = options, model if isinstance(model, FittedModel) else None
         example = "a model, such as st.MLPClassifier()"
         self.model = self._earlier.model if self._earlier else checks.instance("The model", model, Model, example)
+        self._check_model()
         self.columns = warm_start.columns(self._earlier, columns) if self._earlier else columns
         self._epochs = checks.whole_number("epochs", epochs, auto=True)
         is_fraction = isinstance(validation, Real)
@@ -85,19 +86,27 @@ class Fitting:
             }
             self._resumption.check_options(options, arguments)
 
+    def _check_model(self) -> None:
+        if self._earlier:
+            warm_start.require_narrow(self._earlier)
+
+    @property
+    def _needs(self) -> Needs:
+        return self.model.needs
+
     def plan_encoder(self, schema: pa.Schema, time_zone: str) -> None:
         if self._earlier:
             self.encoder = warm_start.encoder(self._earlier, schema, self.columns)
         else:
-            self.encoder = plan_encoder(schema, self.columns, self.model.needs, time_zone)
+            self.encoder = plan_encoder(schema, self.columns, self._needs, time_zone)
 
     def users_objects(self) -> dict[str, Any]:
         """What the workers need that may be the user's own code, under the words that name it in an error."""
         options = self._options
         named = {
             "The model": self.model,
-            "The optimizer": options.optimizer,
-            "The outer optimizer": options.outer_optimizer,
+            "The optimizer": getattr(options, "optimizer", None),
+            "The outer optimizer": getattr(options, "outer_optimizer", None),
         }
         for role, items in (("hook", options.hooks), ("listener", self._listeners)):
             named |= {f"The {role} {type(item).__name__} (number {place})": item for place, item in enumerate(items, 1)}
@@ -147,14 +156,7 @@ class Fitting:
             counts = {split: each.sum(axis=0) for split, each in rows.items() if each.any()}
             self._balance = class_balance(labels.values, counts)
         options, epochs = self._resumption.settled(self._options, self._epochs)
-        plan = make_plan(
-            options,
-            self.model,
-            rows["train"].sum(axis=1).tolist(),
-            epochs,
-            is_sparse=self.encoder.inputs[0].is_sparse,
-            earlier_steps=warm_start.steps_taken(self._earlier) if self._earlier else 0,
-        )
+        plan = self._make_plan(options, rows["train"].sum(axis=1).tolist(), epochs)
         self._resumption.check_rows(contents, plan)
         self._job = Job(
             run_id=self.run_id,
@@ -166,6 +168,11 @@ class Fitting:
             listeners=self._listeners,
         )
         return self._job
+
+    def _make_plan(self, options: Any, shard_rows: Sequence[int], epochs: int | Auto) -> Plan:
+        earlier_steps = warm_start.steps_taken(self._earlier) if self._earlier else 0
+        is_sparse = self.encoder.inputs[0].is_sparse
+        return make_plan(options, self.model, shard_rows, epochs, is_sparse=is_sparse, earlier_steps=earlier_steps)
 
     def train(self, exchange: Exchange) -> None:
         self._exchange = exchange
@@ -216,7 +223,7 @@ class Fitting:
         choices = {name: getattr(columns, name) for name in ("categorical", "hash_features")}
         config = {
             **self._options.settings(),
-            **vars(self._job.plan),
+            **self._job.plan.settings(),
             "num_workers": self._workers,
             "features": self.encoder.feature_columns,
             "label": columns.label if isinstance(columns.label, str) else self.encoder.label_columns,
@@ -234,5 +241,5 @@ class Fitting:
         return self.model.stored()
 
     def _checkpoint(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        parts, notes = self._fitted(self._exchange.state)._contents(self._stored_model)
+        parts, notes = self._fitted(self._exchange.state).stored_contents(self._stored_model)
         return self._resumption.with_own(parts, notes, self.journal)

@@ -17,22 +17,23 @@ from sparktrain.data.parcels import SPLITS, Contents
 from sparktrain.models.stored import StoredTorchModel
 from sparktrain.optim.schedules import rate_at
 from sparktrain.plain import to_plain
-from sparktrain.training.options import TrainingOptions
+from sparktrain.training.options import FitOptions
 
 logger = logging.getLogger("sparktrain")
-SETTLED = ("batch_size", "averaging_frequency", "optimizer", "outer_optimizer")  # A checkpoint's "auto" stays as it is.
-_OPTIONS = (*SETTLED, "num_workers", "average_optimizer_state", "repartition", "shuffle_limit", "train_ratio", "seed")
 Identity = dict[str, Any]
 
 
-def of_options(options: TrainingOptions, arguments: Mapping[str, Any]) -> Identity:
+def of_options(options: FitOptions, arguments: Mapping[str, Any]) -> Identity:
     """``arguments`` are those of ``fit``. Options that cannot change the model, such as the exchange, play no part."""
-    chosen = {name: getattr(options, name) for name in _OPTIONS}
+    chosen = {name: getattr(options, name) for name in (*options.SETTLED, *options.FIXED)}
     identity = _described({**chosen, **arguments})
     for name in ("optimizer", "outer_optimizer"):  # The user's own schedule is known by its rates.
-        if isinstance(identity[name], dict) and "<" in json.dumps(identity[name]["learning_rate"]):
+        if isinstance(identity.get(name), dict) and "<" in json.dumps(identity[name]["learning_rate"]):
             rate = chosen[name].learning_rate
             identity[name]["learning_rate"] = [rate_at(rate, step, 1000) for step in (0, 1, 500, 999)]
+    if str(identity.get("updater")).startswith("<"):  # The user's own is known by its class and its settings.
+        own = {name: each for name, each in vars(chosen["updater"]).items() if isinstance(each, int | float | str)}
+        identity["updater"] = {**own, "type": identity["updater"]}
     return identity
 
 

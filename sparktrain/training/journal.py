@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from sparktrain.optim.schedules import rate_at
 from sparktrain.training.plan import Plan, Round
 from sparktrain.training.records import StatsStorageRouter
 from sparktrain.training.result import ParameterAveragingTrainingResult
@@ -24,9 +23,8 @@ class Journal:
     best_state: State | None = None  # What the fit returns in place of its last state.
 
     def add_round(self, plan: Plan, round: Round, result: ParameterAveragingTrainingResult) -> None:
-        rate = rate_at(plan.optimizer.learning_rate, plan.steps_before(round), plan.total_steps)
         place = {"round": round.number, "epoch": round.epoch, "steps": round.stop - round.start}
-        self.rounds.append({**place, "examples": result.rows, "loss": result.score, "learning_rate": rate})
+        self.rounds.append({**place, "examples": result.rows, "loss": result.score, **plan.round_settings(round)})
         if result.training_stats is not None:
             self.stats.extend(result.training_stats.events)
         for put, records in (

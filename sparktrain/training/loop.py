@@ -11,7 +11,7 @@ from sparktrain.training.callbacks import Callbacks
 from sparktrain.training.checkpoints import Checkpoints
 from sparktrain.training.evaluation import Evaluation
 from sparktrain.training.journal import Journal
-from sparktrain.training.options import TrainingOptions
+from sparktrain.training.options import FitOptions
 from sparktrain.training.plan import Plan, Round
 from sparktrain.training.progress import Progress
 from sparktrain.training.result import ParameterAveragingTrainingResult
@@ -49,7 +49,7 @@ class Loop:
 
     exchange: Exchange
     plan: Plan
-    options: TrainingOptions
+    options: FitOptions
     journal: Journal
     callbacks: Callbacks
     checkpoints: Checkpoints

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from sparktrain import checks
 from sparktrain.checks import Auto
@@ -21,18 +21,16 @@ from sparktrain.training.hooks import TrainingHook
 from sparktrain.training.listeners import TrainingListener
 from sparktrain.training.records import StatsStorageRouter
 
-Options = TypeVar("Options", bound="TrainingOptions")
+Options = TypeVar("Options", bound="FitOptions")
 _CODE = ("hooks", "listeners", "callbacks", "router", "trainer")
 
 
 @dataclass(kw_only=True)
-class TrainingOptions:
+class FitOptions:
+    """Those of every way to train."""
+
     num_workers: int | Auto = "auto"
     batch_size: int | Auto = "auto"
-    averaging_frequency: int | Auto = "auto"
-    optimizer: Optimizer | Auto = "auto"
-    outer_optimizer: Optimizer | Auto = "auto"
-    average_optimizer_state: bool = True
     repartition: bool = True
     shuffle_limit: int = ALWAYS_SHUFFLE
     train_ratio: float = 1.0
@@ -46,13 +44,14 @@ class TrainingOptions:
     collect_training_stats: bool = True
     progress: bool = True
 
+    # The options that a resumed fit must share. In the first, a checkpoint's "auto" stays as it was chosen.
+    SETTLED: ClassVar[tuple[str, ...]] = ("batch_size",)
+    FIXED: ClassVar[tuple[str, ...]] = ("num_workers", "repartition", "shuffle_limit", "train_ratio", "seed")
+
     def __post_init__(self) -> None:
-        for name in ("num_workers", "batch_size", "averaging_frequency"):
+        for name in ("num_workers", "batch_size"):
             setattr(self, name, checks.whole_number(name, getattr(self, name), auto=True))
-        for name in ("optimizer", "outer_optimizer"):
-            if not checks.is_auto(getattr(self, name)):
-                checks.instance(name, getattr(self, name), Optimizer, '"auto" or an optimizer, such as st.Adam()')
-        for name in ("average_optimizer_state", "repartition", "collect_training_stats", "progress"):
+        for name in ("repartition", "collect_training_stats", "progress"):
             checks.flag(name, getattr(self, name))
         self.shuffle_limit = checks.whole_number("shuffle_limit", self.shuffle_limit, least=0)
         self.train_ratio = checks.number("train_ratio", self.train_ratio, "(0, 1]")
@@ -76,10 +75,6 @@ class TrainingOptions:
             raise ValueError(f"This {type(hook).__name__} is not among the hooks. Pass the instance that was added.")
         self.hooks.remove(hook)
 
-    def auto_frequency(self, workers: int, steps: int, epochs: int, batch_size: int, is_sparse: bool) -> int:
-        """It depends on what a round costs, and so on the exchange."""
-        return auto.averaging_frequency(workers, steps, epochs)
-
     def settings(self) -> dict[str, Any]:
         """The options that are data and not code."""
         return {each.name: getattr(self, each.name) for each in fields(self) if each.name not in _CODE}
@@ -100,6 +95,31 @@ class TrainingOptions:
         if unknown := [name for name in options if name not in known]:
             raise ValueError(f"The JSON has the unknown option {unknown[0]!r}.{checks.closest(unknown[0], known)}")
         return cls(**{**from_plain(options, {}), **overrides})
+
+
+@dataclass(kw_only=True)
+class TrainingOptions(FitOptions):
+    """Those of parameter averaging."""
+
+    averaging_frequency: int | Auto = "auto"
+    optimizer: Optimizer | Auto = "auto"
+    outer_optimizer: Optimizer | Auto = "auto"
+    average_optimizer_state: bool = True
+
+    SETTLED = ("batch_size", "averaging_frequency", "optimizer", "outer_optimizer")
+    FIXED = (*FitOptions.FIXED, "average_optimizer_state")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.averaging_frequency = checks.whole_number("averaging_frequency", self.averaging_frequency, auto=True)
+        checks.flag("average_optimizer_state", self.average_optimizer_state)
+        for name in ("optimizer", "outer_optimizer"):
+            if not checks.is_auto(getattr(self, name)):
+                checks.instance(name, getattr(self, name), Optimizer, '"auto" or an optimizer, such as st.Adam()')
+
+    def auto_frequency(self, workers: int, steps: int, epochs: int, batch_size: int, is_sparse: bool) -> int:
+        """It depends on what a round costs, and so on the exchange."""
+        return auto.averaging_frequency(workers, steps, epochs)
 
 
 def _list_of(name: str, items: Any, kind: type) -> list[Any]:

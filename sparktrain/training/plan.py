@@ -11,6 +11,7 @@ from sparktrain.checks import Auto
 from sparktrain.data.loader import rows_in_a_pass
 from sparktrain.models.base import Model
 from sparktrain.optim.base import Optimizer
+from sparktrain.optim.schedules import rate_at
 from sparktrain.optim.sgd import SGD
 from sparktrain.training import auto
 from sparktrain.training.options import TrainingOptions
@@ -67,6 +68,13 @@ class Plan:
 
     def steps_before(self, round: Round) -> int:
         return (round.epoch - 1) * self.steps_per_epoch + round.start
+
+    def settings(self) -> dict[str, Any]:
+        """What ``fitted.config`` shows."""
+        return dict(vars(self))
+
+    def round_settings(self, round: Round) -> dict[str, Any]:
+        return {"learning_rate": rate_at(self.optimizer.learning_rate, self.steps_before(round), self.total_steps)}
 
     def loader_options(self, worker: int) -> dict[str, Any]:
         shared = {"shuffle_limit": self.shuffle_limit, "train_ratio": self.train_ratio, "seed": self.seed}

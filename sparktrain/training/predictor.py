@@ -43,9 +43,7 @@ class Predictor:
 
     def network(self, gpu: int | None = None) -> Network:
         if gpu not in self._networks:
-            network = self.model.build(signature_of(self.encoder), gpu=gpu)
-            network.load(self.state.values)
-            self._networks[gpu] = network
+            self._networks[gpu] = self.state.network(self.model, signature_of(self.encoder), gpu)
         return self._networks[gpu]
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -16,7 +16,7 @@ from sparktrain.training import identity
 from sparktrain.training.callbacks import state_keys
 from sparktrain.training.checkpoints import Checkpoint
 from sparktrain.training.journal import Journal
-from sparktrain.training.options import TrainingOptions
+from sparktrain.training.options import FitOptions
 from sparktrain.training.plan import Plan
 from sparktrain.training.state import State
 from sparktrain.training.stats import Event
@@ -32,7 +32,7 @@ class Resumption:
         self._before: dict[str, Any] = checkpoint.notes["identity"] if checkpoint else {}
         self._now: dict[str, Any] = {}
 
-    def check_options(self, options: TrainingOptions, arguments: Mapping[str, Any]) -> None:
+    def check_options(self, options: FitOptions, arguments: Mapping[str, Any]) -> None:
         now = identity.of_options(options, arguments)
         self._now["hooks"] = [type(hook).__name__ for hook in options.hooks]
         if self._checkpoint:
@@ -62,13 +62,13 @@ class Resumption:
         self._check("model", identity.of_model(stored, encoder, rows))
         return self._checkpoint.parts["encoder"] if self._checkpoint else encoder
 
-    def settled(self, options: TrainingOptions, epochs: int | Auto) -> tuple[TrainingOptions, int | Auto]:
+    def settled(self, options: FitOptions, epochs: int | Auto) -> tuple[FitOptions, int | Auto]:
         """Each ``"auto"`` as the checkpoint's fit chose it, which may have been under another release's rules."""
         if not self._checkpoint:
             return options, epochs
         config = self._checkpoint.notes["config"]
         chosen = {
-            name: from_plain(config[name], {}) for name in identity.SETTLED if checks.is_auto(getattr(options, name))
+            name: from_plain(config[name], {}) for name in options.SETTLED if checks.is_auto(getattr(options, name))
         }
         return replace(options, **chosen), config["epochs"]
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from sparktrain.errors import DivergenceError
-from sparktrain.models.base import Network, Values
+from sparktrain.models.base import Model, Network, Signature, Values
 from sparktrain.optim.base import Updater
 from sparktrain.optim.schedules import rate_at
 from sparktrain.optim.sgd import SGD
@@ -41,6 +42,18 @@ class State:
 
     def for_scoring(self) -> State:
         return replace(self, outer_state=None, updater_state=None, updater_steps=0)
+
+    def network(self, model: Model, signature: Signature, gpu: int | None = None) -> Network:
+        network = model.build(signature, gpu=gpu)
+        network.load(self.values)
+        return network
+
+    def dense(self, model: Model, signature: Signature) -> State:
+        """The same with every parameter in the flat vector."""
+        return self
+
+    def named(self, model: Model, signature: Signature) -> dict[str, Any]:
+        return dict(self.network(model.on_cpu(), signature).named_parameters)
 
     @property
     def values(self) -> Values:

@@ -9,7 +9,9 @@ import pyarrow as pa
 
 from sparktrain.data.choices import check_class_weight
 from sparktrain.data.encoder import Encoder
+from sparktrain.data.limits import MAX_WIDTH, USE_A_SERVER
 from sparktrain.data.schema import ColumnOptions, require_like_training
+from sparktrain.errors import DataError
 from sparktrain.plain import to_plain
 from sparktrain.training.fitted import FittedModel
 from sparktrain.training.plan import Plan
@@ -56,12 +58,18 @@ def encoder(fitted: FittedModel, schema: pa.Schema, given: ColumnOptions) -> Enc
     return kept
 
 
+def require_narrow(fitted: FittedModel) -> None:
+    """A parameter server's model may be too wide to be averaged."""
+    if (width := sum(each.width for each in fitted.encoder.inputs)) > MAX_WIDTH:
+        raise DataError(f"The fitted model has {width:,} features, above the limit of {MAX_WIDTH:,}. {USE_A_SERVER}")
+
+
 def state(fitted: FittedModel, plan: Plan) -> State:
     """The workers' optimizer goes on too, if it is of the same kind. The outer one starts anew."""
-    earlier, now = fitted.config["optimizer"], to_plain(plan.optimizer, {}, strict=False)
+    earlier, now = fitted.config.get("optimizer"), to_plain(plan.optimizer, {}, strict=False)
     is_same = isinstance(earlier, dict) and isinstance(now, dict) and _rule(earlier) == _rule(now)
     goes_on = is_same and plan.average_optimizer_state and fitted.state.updater_steps > 0
-    return replace(fitted.state, outer_state=None) if goes_on else fitted.state.for_scoring()
+    return replace(fitted.state, outer_state=None) if goes_on else fitted.dense_state.for_scoring()
 
 
 def _rule(optimizer: dict[str, Any]) -> dict[str, Any]:

@@ -48,9 +48,9 @@ class Job:
 class Replica:
     """One worker's copy of the model. A round is ``load``, ``begin``, a ``step`` for each minibatch, and ``finish``."""
 
-    def __init__(self, job: Job, worker: int, gpu: int | None = None) -> None:
+    def __init__(self, job: Job, worker: int, gpu: int | None = None, network: Network | None = None) -> None:
         self.job, self.worker = job, worker
-        self.network = job.model.build(job.signature, gpu=gpu)
+        self.network = network or job.model.build(job.signature, gpu=gpu)
         self._steps_before_state = 0
 
     def loader(self, shards: Mapping[str, Shard]) -> Loader:

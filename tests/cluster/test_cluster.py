@@ -10,9 +10,10 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from support import blobs, frame_of, kill_own_executor, master, start_spark, wait_for_executors
+from support import blobs, frame_of, kill_own_executor, master, server_master, start_spark, wait_for_executors
 
 import sparktrain as st
+from sparktrain.paramserver import FTRL
 
 pytestmark = pytest.mark.cluster
 X, Y = blobs(400, classes=3)
@@ -106,3 +107,26 @@ def test_allreduce_gives_the_same_model_when_an_executor_is_killed(cluster, undi
     assert not psutil.pid_exists(int((tmp_path / "fired").read_text()))
     np.testing.assert_allclose(fitted.flat_parameters, undisturbed.flat_parameters, atol=1e-6)
     assert fitted.history == [pytest.approx(each) for each in undisturbed.history]
+
+
+def test_the_parameter_server_gives_the_same_model_when_a_servers_executor_is_killed(cluster, tmp_path):
+    class Kill(FTRL):
+        def handle_push(self, keys, values):
+            if self.snapshot()["steps"] == 12 and self.intercept_key in keys:
+                kill_own_executor(tmp_path / "fired")
+            super().handle_push(keys, values)
+
+    class Peek(st.Callback):  # It takes a snapshot, so the new servers start from trained keys.
+        def on_round_end(self, context):
+            return context.round == 1 and context.model()
+
+    wait_for_executors(cluster)
+    clean, fitted = (
+        server_master(batch_size=20, steps_per_round=5, updater=updater, callbacks=[Peek()]).fit(
+            st.LogisticRegression(), frame_of(cluster, X, Y), validation=0.1, epochs=2
+        )
+        for updater in (FTRL(), Kill())
+    )
+    assert not psutil.pid_exists(int((tmp_path / "fired").read_text()))
+    np.testing.assert_array_equal(fitted.flat_parameters, clean.flat_parameters)
+    assert fitted.history == clean.history

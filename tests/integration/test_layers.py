@@ -10,11 +10,18 @@ LAYERS = {
     "torch": 1,
     "training": 2,
     "mesh": 3,
+    "paramserver": 4,
     "spark": 5,
     "parallel": 5,
 }
-# A fitted model reaches up only once it is handed a Spark frame or a Hadoop URI.
-LATE_IMPORTS = {("training/fitted.py", "spark"), ("training/saving.py", "spark"), ("training/fitted.py", "pyspark")}
+# A fitted model reaches up only once it is handed a Spark frame or a Hadoop URI, and a package
+# once its master is asked for.
+LATE_IMPORTS = {
+    ("paramserver/__init__.py", "spark"),
+    ("training/fitted.py", "spark"),
+    ("training/saving.py", "spark"),
+    ("training/fitted.py", "pyspark"),
+}
 
 
 def test_imports_point_down():
@@ -31,5 +38,5 @@ def test_imports_point_down():
 
 
 def test_importing_sparktrain_imports_neither_pyspark_nor_torch():
-    code = "import sys, sparktrain; print({'pyspark', 'torch'} & set(sys.modules))"
+    code = "import sys, sparktrain.paramserver; print({'pyspark', 'torch'} & set(sys.modules))"
     assert run_python("-c", code).stdout.strip() == "set()"

@@ -5,9 +5,10 @@ import re
 
 import pandas as pd
 import pytest
-from support import ROOT, master, run_python
+from support import ROOT, master, run_python, server_master
 
 import sparktrain as st
+from sparktrain.paramserver import FTRL
 
 DATA = ROOT.parent / "shared/data"
 pytestmark = [
@@ -50,6 +51,20 @@ def test_sms_with_hashed_text(spark, model):
     table = pd.read_csv(DATA / "sms/SMSSpamCollection", sep="\t", names=["label", "text"], quoting=3)
     train, test = every_fifth(spark, table)
     assert master().fit(model, train, hash_features=2**18).evaluate(test)["accuracy"] >= 0.97
+
+
+def test_a9a_through_the_parameter_server_with_fewer_weights_at_a_larger_l1(spark):
+    train, test = (spark.read.format("libsvm").load(str(DATA / "a9a" / name)).cache() for name in ("a9a", "a9a.t"))
+    assert server_master().fit(st.LogisticRegression(), train).evaluate(test)["auc"] >= 0.90
+    fits = [server_master(updater=FTRL(l1=l1)).fit(st.LogisticRegression(), train, epochs=1) for l1 in (0, 10, 100)]
+    most, fewer, fewest = (each.sparse_parameters["weights_0"].nnz for each in fits)
+    assert most > fewer > fewest > 0
+
+
+def test_sms_through_the_parameter_server(spark):
+    table = pd.read_csv(DATA / "sms/SMSSpamCollection", sep="\t", names=["label", "text"], quoting=3)
+    train, test = every_fifth(spark, table)
+    assert server_master().fit(st.LogisticRegression(), train, hash_features=2**24).evaluate(test)["auc"] >= 0.985
 
 
 def test_wine_matches_least_squares(spark):

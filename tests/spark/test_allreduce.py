@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from pyarrow import flight
 from pyspark import TaskContext
-from support import Crash, blobs, frame_of, leftovers, listening, master, own_threads, wait_until
+from support import Crash, blobs, frame_of, listening, master
 
 import sparktrain as st
 
@@ -35,15 +35,6 @@ def assert_same(fitted, tree):
     np.testing.assert_allclose(fitted.flat_parameters, tree.flat_parameters, atol=1e-6)
     assert fitted.rounds == [pytest.approx(each) for each in tree.rounds]
     assert fitted.history == [pytest.approx(each) for each in tree.history]
-
-
-@pytest.fixture
-def leaves_nothing(spark, tree):
-    files, ports = leftovers(spark), listening()
-    yield
-    assert not own_threads()
-    wait_until(lambda: not spark.sparkContext.statusTracker().getActiveJobsIds() and listening() <= ports, 20)
-    assert leftovers(spark) <= files
 
 
 def test_it_gives_the_trees_model_records_and_stats(frame, tree, leaves_nothing):
@@ -148,7 +139,7 @@ def test_scenario_14_an_error_that_stays_is_raised_with_its_own_message(frame, t
     assert len(list(tmp_path.iterdir())) == 2
 
 
-def test_restarts_are_limited(frame, leaves_nothing):
+def test_restarts_are_limited(frame, tree, leaves_nothing):
     class Exit(st.TrainingListener):
         def on_step(self, context):
             if (context.round, context.worker) == (2, 0):

@@ -1,4 +1,4 @@
-"""The allreduce exchange with more workers, in a session that encrypts its own traffic."""
+"""The allreduce exchange and the parameter server with more workers, in a session that encrypts its own traffic."""
 
 import os
 import shutil
@@ -9,9 +9,21 @@ import numpy as np
 import pytest
 import torch
 from pyarrow import flight
-from support import blobs, frame_of, leftovers, listening, master, start_spark
+from support import (
+    FLINK_LABELS,
+    FLINK_ROWS,
+    FLINK_WEIGHTS,
+    blobs,
+    frame_of,
+    leftovers,
+    listening,
+    master,
+    server_master,
+    start_spark,
+)
 
 import sparktrain as st
+from sparktrain.paramserver import FTRL
 from sparktrain.torch import TorchModel
 
 pytestmark = pytest.mark.cluster
@@ -103,3 +115,18 @@ def test_workers_without_their_shards_fill_them(session, frame, caplog):
         compare(frame, disturbed={"callbacks": [Remove()]})
     assert "without their shards" in caplog.text
     assert leftovers(session) <= before
+
+
+@pytest.mark.parametrize(("workers", "servers"), [(3, 2), (5, 5)])
+def test_the_parameter_server_reproduces_flinks_weights(session, workers, servers):
+    trainer = server_master(num_workers=workers, num_servers=servers, batch_size=10, updater=FTRL(reduction="mean"))
+    frame = frame_of(session, FLINK_ROWS, FLINK_LABELS)
+    fitted = trainer.fit(st.LogisticRegression(fit_intercept=False), frame, epochs=100, normalize="none")
+    np.testing.assert_allclose(fitted.flat_parameters, FLINK_WEIGHTS, atol=1e-4)
+
+
+def test_a_server_worker_with_only_validation_rows_keeps_in_step(session):
+    x, y = blobs(9000)
+    train, validation = frame_of(session, x[:40], y[:40], sizes=[39, 0, 1]), frame_of(session, x, y)
+    fitted = server_master(repartition=False).fit(st.LogisticRegression(), train, validation=validation, epochs=2)
+    assert fitted.history[-1]["val_loss"] == pytest.approx(fitted.evaluate((x, y))["loss"], rel=1e-5)

@@ -1,0 +1,77 @@
+"""A linear model that asks for only the weights that its rows touch. The intercept's key follows the last feature's."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from sparktrain.data.dataset import DataSet, Matrix
+from sparktrain.data.keys import distinct
+from sparktrain.errors import DataError
+from sparktrain.models.base import Signature
+from sparktrain.models.layers import NumPyNetwork
+from sparktrain.models.linear import LinearModel
+
+
+class KeyedNetwork(NumPyNetwork):
+    named_parameters = MappingProxyType[str, Any]({})
+
+    def __init__(self, model: LinearModel, signature: Signature) -> None:
+        self._loss, self._width = model.loss(signature), signature.inputs
+        self._intercept = np.full(int(model.fit_intercept), signature.inputs, np.int32)
+        self._flat = np.zeros(0, np.float32)
+
+    @abstractmethod
+    def weights_of(self, keys: np.ndarray) -> np.ndarray:
+        """A row for each of the keys, which are distinct and rising."""
+
+    @property  # type: ignore[misc]
+    def flat_parameters(self) -> np.ndarray:
+        raise TypeError("The servers hold the parameters, so a hook cannot reach them. Use a ModelUpdater for that.")
+
+    def initialize(self, random: np.random.Generator) -> None:
+        """A linear model starts at zero."""
+
+    def forward(self, features: Matrix) -> np.ndarray:
+        return self._forward(features)[1]
+
+    def loss_and_gradient(self, minibatch: DataSet) -> tuple[float, tuple[np.ndarray, float]]:
+        """The gradient is the sum over the rows, for each key that was asked for. The rows' weight comes with it."""
+        x, outputs = self._forward(minibatch.features)
+        (losses, delta), weight = self._loss(outputs, minibatch.labels), float(len(outputs))
+        if minibatch.weights is not None:
+            losses, delta = losses * minibatch.weights, delta * minibatch.weights[:, None]
+            weight = float(minibatch.weights.sum(dtype=np.float64))
+        gradient = np.concatenate([x.T @ delta, delta.sum(axis=0, keepdims=True)[: len(self._intercept)]])
+        return float(losses.sum()) / len(losses), (gradient.astype(np.float32, copy=False), weight)
+
+    def _forward(self, features: Matrix) -> tuple[Matrix, np.ndarray]:
+        """The rows with only the columns that they touch, and the outputs."""
+        if isinstance(features, np.ndarray):
+            keys, x = np.arange(features.shape[1], dtype=np.int32), features
+        else:
+            rows = features.tocsr()
+            keys, places = distinct(rows.indices)
+            x = sparse.csr_array((rows.data, places, rows.indptr), shape=(rows.shape[0], len(keys)))
+        if len(keys) and not 0 <= keys[0] <= keys[-1] < self._width:
+            raise DataError(f"A minibatch has a key outside 0 to {self._width - 1:,}. Check what the hooks do to it.")
+        weights = self.weights_of(np.concatenate([keys, self._intercept]))
+        return x, x @ weights[: len(keys)] + weights[len(keys) :].sum(axis=0)
+
+
+class StoredKeyedNetwork(KeyedNetwork):
+    """For scoring, with the keys that have a weight in rising order."""
+
+    def __init__(self, model: LinearModel, signature: Signature, keys: np.ndarray, weights: np.ndarray) -> None:
+        super().__init__(model, signature)
+        self._keys, self._weights = keys, weights
+
+    def weights_of(self, keys: np.ndarray) -> np.ndarray:
+        if not len(self._keys):
+            return np.zeros((len(keys), self._weights.shape[1]), np.float32)
+        places = np.minimum(np.searchsorted(self._keys, keys), len(self._keys) - 1)
+        return self._weights.take(places, axis=0) * (self._keys.take(places) == keys)[:, None]

@@ -1,0 +1,36 @@
+"""Which server holds which key."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+_MULTIPLIER = np.uint32(0x85EBCA6B)  # Saved models rely on it.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sharding:
+    """By ``"range"``, each server has ``keys // servers`` keys, and the last also the rest. By ``"hash"``, any key."""
+
+    kind: str
+    servers: int
+    keys: int
+
+    def range_of(self, server: int) -> tuple[int, int]:
+        if self.kind == "hash":
+            return 0, self.keys
+        size = self.keys // self.servers
+        return server * size, self.keys if server == self.servers - 1 else (server + 1) * size
+
+    def owners(self, keys: np.ndarray) -> np.ndarray:
+        if self.kind == "hash":
+            return ((keys.astype(np.uint32) * _MULTIPLIER >> 16) * np.uint32(self.servers) >> 16).astype(np.uint16)
+        size = self.keys // self.servers
+        return np.minimum(keys // size if size else keys + self.servers, self.servers - 1).astype(np.uint16)
+
+    def divide(self, keys: np.ndarray) -> list[np.ndarray]:
+        """For each server, the places of its keys, in the order in which they stand."""
+        owners = self.owners(keys)
+        order = np.argsort(owners, kind="stable")
+        return np.split(order, np.searchsorted(owners.take(order), np.arange(1, self.servers, dtype=np.uint16)))

@@ -1,0 +1,49 @@
+"""Training through a parameter server on Spark."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from pyspark import SparkContext
+
+from sparktrain.paramserver.fitting import ServerFitting
+from sparktrain.paramserver.options import ServerOptions
+from sparktrain.spark.fit import SparkMaster
+from sparktrain.spark.shards import Shards
+from sparktrain.spark.shipping import Shipment
+from sparktrain.spark.slots import Room
+from sparktrain.spark.standing import StandingExchange
+from sparktrain.training.fitting import Fitting
+from sparktrain.training.worker import Job
+
+
+@dataclass(kw_only=True)
+class ParameterServerTrainingMaster(SparkMaster, ServerOptions):
+    """Trains a linear model on up to 2³¹ - 1 sparse features. A step moves only the weights that its rows touch.
+
+    The servers live in the workers' tasks, so it needs a task slot for each worker and none for the servers. It also
+    takes the options of ``ParameterAveragingTrainingMaster`` that are not about averaging.
+
+    Args:
+        num_workers: How many shards are trained, at most one for each task slot.
+        num_servers: Among how many updaters the keys are divided. By default, one for each worker.
+        batch_size: Rows that each worker adds to a step, on average over the workers.
+        updater: The ``ModelUpdater`` of which each server gets a copy.
+        sharding: ``"hash"`` spreads popular keys over the servers, and ``"range"`` gives each a stretch of keys.
+        steps_per_round: The steps between two chances for a callback or a checkpoint. It does not change the model.
+    """
+
+    _FITTING = ServerFitting
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_mesh_options()
+
+    def _room(self, context: SparkContext) -> Room:
+        remedy = 'Use ParameterAveragingTrainingMaster, whose "tree" exchange runs anywhere'
+        return Room(context, "The parameter server", remedy)
+
+    def _exchange(self, fitting: Fitting, job: Job, shards: Shards, shipment: Shipment) -> StandingExchange:
+        assert isinstance(fitting, ServerFitting)
+        stats, room = fitting.journal.stats, self._room(shards.context)
+        return StandingExchange(shards, job, fitting.scheme(), shipment, self, stats, room)
