@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import importlib.util
 import tempfile
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -25,14 +24,16 @@ from sparktrain.paramserver import ParameterServerTrainingMaster
 FEATURES, WIDEST, ROWS, DRAWS = 2**22, 2**31 - 1, 2_000_000, 34
 SCHEMA = StructType([StructField("features", VectorUDT()), StructField("label", DoubleType())])
 SAME_AUC = 0.001
-MLLIB = {"regParam": 1e-5, "standardization": False, "maxIter": 30}  # What --search finds.
+SPREAD = 0.3  # Of the true weights. The best penalty is the one that stands for it as a prior.
+L2 = 1 / (SPREAD**2 * ROWS)
+MLLIB = {"regParam": L2, "standardization": False, "maxIter": 30}  # What --search finds.
 VOWPAL_WABBIT = "--ftrl --ftrl_alpha 0.1 --ftrl_beta 1 --l2 1 --loss_function logistic -b 22 --quiet"
 
 
 def clicks(rows: int, seed: int) -> tuple[sparse.csr_array, np.ndarray]:
     """A feature's frequency falls with its rank by Zipf's law. The labels are drawn from a logistic model."""
     truth, random = np.random.default_rng(0), np.random.default_rng(seed)
-    keys, weights = truth.permutation(FEATURES).astype(np.int32), truth.normal(0, 0.3, FEATURES)
+    keys, weights = truth.permutation(FEATURES).astype(np.int32), truth.normal(0, SPREAD, FEATURES)
     ranks = np.exp(random.random(rows * DRAWS) * np.log(FEATURES + 1)).astype(np.int32) - 1
     starts = np.arange(rows + 1, dtype=np.int32) * DRAWS
     x = sparse.csr_array((np.ones(len(ranks)), keys[ranks], starts), shape=(rows, FEATURES))
@@ -85,15 +86,16 @@ def main(folder: Path, repeats: int, search: bool) -> None:
         frame = spark.read.schema(SCHEMA).parquet(str(folder / name))
         return ParameterServerTrainingMaster(progress=False).fit(st.LogisticRegression(), frame)
 
-    def mllib(**settings: Any) -> float:
+    def mllib(**settings: Any) -> np.ndarray:
         frame = spark.read.schema(SCHEMA).parquet(str(folder / "train"))
         return LogisticRegression(family="binomial", **settings).fit(frame).coefficients.toArray()
 
     if search:
-        for rate, is_standard in [*product((1e-6, 3e-6, 1e-5), [False]), *product((0.1, 1), [True])]:
-            for iterations in (5, 10, 20, 40):
-                settings = {"regParam": rate, "standardization": is_standard, "maxIter": iterations}
-                print(settings, f"{roc_auc_score(test_y, test_x @ mllib(**settings)):.4f}", flush=True)
+        for more in [{"maxIter": each} for each in (15, 25, 40, 60)] + [
+            {"standardization": True, "regParam": 1.0, "maxIter": 10}
+        ]:
+            settings = {**MLLIB, **more}
+            print(settings, f"{roc_auc_score(test_y, test_x @ mllib(**settings)):.4f}", flush=True)
         return
 
     ours("train")
