@@ -26,7 +26,7 @@ SCHEMA = StructType([StructField("features", VectorUDT()), StructField("label", 
 SAME_AUC = 0.001
 SPREAD = 0.3  # Of the true weights. The best penalty is the one that stands for it as a prior.
 L2 = 1 / (SPREAD**2 * ROWS)
-MLLIB = {"regParam": L2, "standardization": False, "maxIter": 30}  # What --search finds.
+MLLIB = {"regParam": L2, "standardization": False, "maxIter": 17}  # Within SAME_AUC of its best: see --search.
 VOWPAL_WABBIT = "--ftrl --ftrl_alpha 0.1 --ftrl_beta 1 --l2 1 --loss_function logistic -b 22 --quiet"
 
 
@@ -91,7 +91,7 @@ def main(folder: Path, repeats: int, search: bool) -> None:
         return LogisticRegression(family="binomial", **settings).fit(frame).coefficients.toArray()
 
     if search:
-        for more in [{"maxIter": each} for each in (15, 25, 40, 60)] + [
+        for more in [{"maxIter": each} for each in (10, 15, 17, 25, 40)] + [
             {"standardization": True, "regParam": 1.0, "maxIter": 10}
         ]:
             settings = {**MLLIB, **more}

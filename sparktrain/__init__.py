@@ -18,6 +18,8 @@ from sparktrain.optim.sgd import SGD
 from sparktrain.parallel.shared_updates import SharedUpdateTrainer
 from sparktrain.parallel.trainer import Trainer
 from sparktrain.parallel.wrapper import ParallelWrapper
+from sparktrain.tracking.mlflow import MLflowCallback
+from sparktrain.tracking.tensorboard import TensorBoardCallback
 from sparktrain.training.callbacks import Callback, CallbackContext, EarlyStopping
 from sparktrain.training.fitted import FittedModel, load
 from sparktrain.training.hooks import TrainingHook
@@ -54,6 +56,7 @@ __all__ = [
     "LogisticRegression",
     "MLPClassifier",
     "MLPRegressor",
+    "MLflowCallback",
     "MultiDataSet",
     "Normalizer",
     "ParallelWrapper",
@@ -69,6 +72,7 @@ __all__ = [
     "StatsStorageRouter",
     "StepDecay",
     "StorageMetaData",
+    "TensorBoardCallback",
     "Trainer",
     "TrainingError",
     "TrainingHook",

@@ -28,3 +28,14 @@ def pyspark_needed() -> Iterator[None]:
             raise
         message = "Training needs pyspark. Run under spark-submit, or install it: pip install 'pyspark>=3.5'."
         raise ModuleNotFoundError(message, name="pyspark") from None
+
+
+@contextmanager
+def extra_needed(module: str, user: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name != module:
+            raise
+        message = f"{user} needs {error.name}. Install it: pip install {error.name}."
+        raise ModuleNotFoundError(message, name=error.name) from None

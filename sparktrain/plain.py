@@ -34,6 +34,11 @@ def to_plain(value: Any, tensors: dict[str, np.ndarray], path: str = "", *, stri
     def child(item: Any, key: object) -> Any:
         return to_plain(item, tensors, f"{path}.{key}".lstrip("."), strict=strict)
 
+    def tensor(kind: str, array: np.ndarray) -> dict[str, str]:
+        name = path if path not in tensors else f"{path}#{len(tensors)}"  # Keys may hold dots.
+        tensors[name] = array
+        return {"type": kind, "name": name}
+
     if isinstance(value, np.generic):
         return value.item()
     if value is None or isinstance(value, bool | int | float | str):
@@ -47,11 +52,9 @@ def to_plain(value: Any, tensors: dict[str, np.ndarray], path: str = "", *, stri
             return {"type": "pairs", "pairs": child(list(value.items()), "pairs")}
         return {key: child(item, key) for key, item in value.items()}
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        tensors[path] = value
-        return {"type": "tensor", "name": path}
+        return tensor("tensor", value)
     if isinstance(value, bytes):
-        tensors[path] = np.frombuffer(value, np.uint8)
-        return {"type": "bytes", "name": path}
+        return tensor("bytes", np.frombuffer(value, np.uint8))
     if isinstance(value, sparse.csr_array):
         return {"type": "csr", "parts": child([value.data, value.indices, value.indptr, value.shape], "parts")}
     if isinstance(value, pa.Array):
@@ -59,8 +62,7 @@ def to_plain(value: Any, tensors: dict[str, np.ndarray], path: str = "", *, stri
         table = pa.table({"values": value})
         with pa.ipc.new_stream(sink, table.schema) as writer:
             writer.write_table(table)
-        tensors[path] = np.frombuffer(sink.getvalue(), np.uint8)
-        return {"type": "arrow", "name": path}
+        return tensor("arrow", np.frombuffer(sink.getvalue(), np.uint8))
     if dataclasses.is_dataclass(value) and _STORABLE.get(type(value).__name__) is type(value):
         fields = {field.name: child(getattr(value, field.name), field.name) for field in dataclasses.fields(value)}
         return {"type": type(value).__name__, **fields}

@@ -1,12 +1,10 @@
 import pytest
-from support import leftovers, listening, own_threads, start_spark, wait_until
+from support import leftovers, listening, own_threads, wait_until
 
 
 @pytest.fixture(scope="session")
-def spark():
-    session = start_spark("local[2,2]")  # Two attempts for each task, so that tests can inject a fault.
-    yield session
-    session.stop()
+def spark(sparktrain_spark):
+    return sparktrain_spark
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ import pyarrow as pa
 import sparktrain as st
 from sparktrain.data.choices import plan_encoder
 from sparktrain.data.schema import ColumnOptions, Needs
+from sparktrain.testing import local_session
 
 ROOT = Path(__file__).parent.parent
 os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
@@ -25,16 +26,7 @@ FLINK_LABELS, FLINK_WEIGHTS = np.repeat([0, 1], 5), [0.5287258, -1.2163098, -1.0
 
 
 def start_spark(url, **settings):
-    from pyspark.find_spark_home import _find_spark_home
-    from pyspark.sql import SparkSession
-
-    os.environ.setdefault("SPARK_HOME", _find_spark_home())  # local-cluster starts its executors from there.
-    quiet = {"spark.ui.enabled": "false", "spark.ui.showConsoleProgress": "false", "spark.sql.shuffle.partitions": "2"}
-    session = SparkSession.builder.master(url).config(map={**quiet, **settings}).getOrCreate()
-    session.sparkContext.setLogLevel("OFF")
-    for name in settings:  # The JVM would hand its first session's settings on to later ones.
-        session._jvm.System.clearProperty(name)
-    return session
+    return local_session(url, settings)
 
 
 def wait_until(condition, seconds=120):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,30 +28,32 @@ class _Peaks:
 
     width: int
     entries: int
+    squares: float  # Of the values, each taken as at most 1.
     keys: np.ndarray
     peaks: np.ndarray
 
     @classmethod
-    def of(cls, width: int, entries: int, keys: np.ndarray, magnitudes: np.ndarray) -> _Peaks:
+    def of(cls, width: int, entries: int, squares: float, keys: np.ndarray, magnitudes: np.ndarray) -> _Peaks:
         keys, places = np.unique(keys, return_inverse=True)
         peaks = np.zeros(len(keys), np.float32)
         np.maximum.at(peaks, places, magnitudes)
-        return cls(width, entries, keys, peaks)
+        return cls(width, entries, squares, keys, peaks)
 
     def __len__(self) -> int:
         return self.width
 
     def merge(self, other: _Peaks) -> _Peaks:
         keys, peaks = np.concatenate([self.keys, other.keys]), np.concatenate([self.peaks, other.peaks])
-        return self.of(self.width, self.entries + other.entries, keys, peaks)
+        return self.of(self.width, self.entries + other.entries, self.squares + other.squares, keys, peaks)
 
 
 @storable
 @dataclass(frozen=True, kw_only=True, eq=False)
 class WideVectorFeature(VectorFeature):
-    """Only the features with large values are scaled. A column that turns out narrow is fitted as a usual one."""
+    """Features with large values are scaled down, and the others share one ``unit``. A narrow column is as usual."""
 
     scaled_keys: np.ndarray | None = None
+    unit: float = 1.0
 
     most_width = MAX_KEYS
 
@@ -58,8 +61,9 @@ class WideVectorFeature(VectorFeature):
         if values.shape[1] <= WIDEST_WITH_STATISTICS:
             return super().summarize(values)
         rows = sparse.csr_array(values)
-        large = np.flatnonzero(np.abs(rows.data) > _LARGEST_VALUE)
-        return _Peaks.of(rows.shape[1], rows.nnz, rows.indices[large], np.abs(rows.data[large]))
+        sizes = np.abs(rows.data)
+        large, squares = np.flatnonzero(sizes > _LARGEST_VALUE), np.square(np.minimum(sizes, 1)).sum(dtype=np.float64)
+        return _Peaks.of(rows.shape[1], rows.nnz, float(squares), rows.indices[large], sizes[large])
 
     def fit(self, summary: Any, rows: int, normalizer: Normalizer) -> tuple[Feature, Moments | None]:
         if isinstance(summary, Moments):
@@ -70,6 +74,8 @@ class WideVectorFeature(VectorFeature):
                 f'for each feature, up to {WIDEST_WITH_STATISTICS:,}. Use normalize="auto" or "none".'
             )
         fitted = replace(self, size=summary.width, density=summary.entries / rows / summary.width, is_sparse=True)
+        if normalizer.name == "auto" and summary.squares:
+            fitted = replace(fitted, unit=float(f"{math.sqrt(summary.squares / summary.entries):.2g}"))
         if normalizer.name == "none" or not len(summary.keys):
             return fitted, None
         return replace(fitted, scaled_keys=summary.keys, divisors=summary.peaks / np.float32(_LARGEST_VALUE)), None
@@ -78,7 +84,9 @@ class WideVectorFeature(VectorFeature):
         rows = sparse.csr_array(self._widened(values))
         if self.scaled_keys is not None and self.divisors is not None:
             places = np.minimum(np.searchsorted(self.scaled_keys, rows.indices), len(self.scaled_keys) - 1)
-            rows.data = rows.data / np.where(self.scaled_keys[places] == rows.indices, self.divisors[places], 1)
+            rows.data = rows.data / np.where(self.scaled_keys[places] == rows.indices, self.divisors[places], self.unit)
+        elif self.unit != 1:
+            rows.data = rows.data / self.unit
         return rows
 
     def treatment(self) -> str:

@@ -26,10 +26,10 @@ class ScoreHistogram:
     dropped_bits: int
 
     @classmethod
-    def of(cls, scores: np.ndarray, is_positive: np.ndarray, weights: np.ndarray) -> ScoreHistogram:
+    def of(cls, scores: np.ndarray, is_positive: np.ndarray, weights: np.ndarray, dropped: int = 0) -> ScoreHistogram:
         bits = scores.astype(np.float32).view(np.int32).astype(np.int64)
         ordered = np.where(bits < 0, -(bits & 0x7FFFFFFF), bits)  # Integers in the order of the floats.
-        return cls._gathered(ordered, weights * ~is_positive, weights * is_positive, 0)
+        return cls._gathered(ordered >> dropped, weights * ~is_positive, weights * is_positive, dropped)
 
     def merge(self, other: ScoreHistogram) -> ScoreHistogram:
         dropped = max(self.dropped_bits, other.dropped_bits)
@@ -49,6 +49,12 @@ class ScoreHistogram:
         starts = np.flatnonzero(np.diff(bins, prepend=bins[:1] - 1))
         sums = (np.add.reduceat(side[order], starts) for side in (negative, positive))
         return cls(bins[starts], next(sums), next(sums), dropped)
+
+    @property
+    def scores(self) -> np.ndarray:
+        """The middle of each bin."""
+        ordered = (self.bins << self.dropped_bits) + (1 << self.dropped_bits >> 1)
+        return np.sign(ordered) * np.abs(ordered).astype(np.int32).view(np.float32)
 
     @property
     def has_both_classes(self) -> bool:

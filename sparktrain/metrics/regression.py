@@ -7,7 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from sparktrain.metrics.ranking import ScoreHistogram
 from sparktrain.plain import storable
+
+_MOST_ERRORS_OF_A_BATCH = 10_000
 
 
 @storable
@@ -20,12 +23,16 @@ class RegressionTotals:
     absolute_error: np.ndarray
     mean: np.ndarray
     spread: np.ndarray  # The sum of squares about the mean, which stays exact when the mean is huge.
+    errors: ScoreHistogram  # Of the first target.
 
     @classmethod
     def of(cls, predictions: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> RegressionTotals:
         errors, weight = predictions - targets, float(weights.sum())
         mean = weights @ targets / (weight or 1)
-        return cls(weight, weights @ errors**2, weights @ np.abs(errors), mean, weights @ (targets - mean) ** 2)
+        some = slice(None, None, len(errors) // _MOST_ERRORS_OF_A_BATCH + 1)
+        histogram = ScoreHistogram.of(errors[some, 0], errors[some, 0] > 0, weights[some] * some.step, dropped=14)
+        spread = weights @ (targets - mean) ** 2
+        return cls(weight, weights @ errors**2, weights @ np.abs(errors), mean, spread, histogram)
 
     def merge(self, other: RegressionTotals) -> RegressionTotals:
         weight, gap = self.weight + other.weight, other.mean - self.mean
@@ -36,7 +43,17 @@ class RegressionTotals:
             self.absolute_error + other.absolute_error,
             self.mean + gap * share,
             self.spread + other.spread + gap**2 * self.weight * share,
+            self.errors.merge(other.errors),
         )
+
+    def residuals(self) -> dict[str, list[float]] | None:
+        """A histogram of the first target's errors. The outer half percent on each side goes in the outermost bars."""
+        errors, weights = self.errors.scores, self.errors.negative + self.errors.positive
+        if not (weights.any() and np.isfinite(errors).all()):
+            return None
+        low, high = errors[np.searchsorted(np.cumsum(weights), np.array([0.005, 0.995]) * weights.sum())]
+        sums, edges = np.histogram(errors.clip(low, high), 41, weights=weights)
+        return {"edges": edges.tolist(), "weights": sums.tolist()}
 
     def metrics(self) -> dict[str, Any]:
         """Each metric is computed for each target, and then averaged. A constant target has an R² of 1 or 0."""

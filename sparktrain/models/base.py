@@ -88,6 +88,10 @@ class Network(ABC):
         """One that trains this network, from a copy of ``state`` or else from the initial one."""
         return Updater(optimizer, self._flat, optimizer.initial_state(self._flat) if state is None else state.copy())
 
+    def penalty(self) -> float:
+        """What the gradient covers besides the loss."""
+        return 0.0
+
     def ignored_label(self, head: str) -> int:
         """The class index that marks an element of an array of labels as having none."""
         return -100

@@ -19,10 +19,14 @@ def log_softmax(outputs: np.ndarray) -> np.ndarray:
     return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
 
 
-def probabilities(outputs: np.ndarray) -> np.ndarray:
+def margins(outputs: np.ndarray) -> np.ndarray:
     """One column for each class. A single output is the second class's log-odds."""
     outputs = outputs.astype(np.float64)
-    return sigmoid(np.hstack([-outputs, outputs])) if outputs.shape[1] == 1 else np.exp(log_softmax(outputs))
+    return np.hstack([-outputs, outputs]) if outputs.shape[1] == 1 else outputs
+
+
+def probabilities(outputs: np.ndarray) -> np.ndarray:
+    return sigmoid(margins(outputs)) if outputs.shape[1] == 1 else np.exp(log_softmax(margins(outputs)))
 
 
 def cross_entropy(outputs: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

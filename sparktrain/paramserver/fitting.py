@@ -82,12 +82,12 @@ class ServerFitting(Fitting):
             )
         return auto_updater(rows) if earlier is None else from_plain(earlier, {})
 
-    def _has_same_rule(self, updater: ModelUpdater) -> bool:
-        """Whether the earlier fit's snapshots mean the same to this updater."""
+    def _has_same(self, updater: ModelUpdater, *settings: str) -> bool:
+        """Whether the earlier fit's updater was of this class, with the same reduction and those settings."""
         assert self._earlier is not None
         rules = self._earlier.config.get("updater"), to_plain(updater, {}, strict=False)
         before, now = (
-            [each.get(name) for name in ("type", "reduction", "alpha")] if isinstance(each, dict) else each
+            [each.get(name) for name in ("type", "reduction", *settings)] if isinstance(each, dict) else each
             for each in rules
         )
         return before == now
@@ -95,7 +95,7 @@ class ServerFitting(Fitting):
     def _keeps_servers(self, updater: ModelUpdater) -> bool:
         assert self._earlier is not None
         config, options = self._earlier.config, self._options
-        is_same = self._has_same_rule(updater) and config["sharding"] == options.sharding
+        is_same = self._has_same(updater) and config["sharding"] == options.sharding
         return is_same and options.num_servers in ("auto", config["num_servers"])
 
     def _make_plan(self, options: Any, shard_rows: Sequence[int], epochs: int | Auto) -> Plan:
@@ -145,10 +145,9 @@ class ServerFitting(Fitting):
             earlier = SparseState.of_dense(earlier.parameters.reshape(-1, outputs))
         if not isinstance(updater, KeyedUpdater):
             return earlier
-        if self._has_same_rule(updater) and None not in earlier.servers:
-            whole = updater.pooled(earlier.servers)
-        else:
-            whole = updater.starting_at(earlier.keys.astype(np.int64), earlier.parameters)
+        whole = updater.pooled(earlier.servers) if self._has_same(updater) else None
+        if whole is None or not self._has_same(updater, "alpha", "beta", "l2"):  # FTRL's weights follow from these.
+            whole = updater.with_weights(whole, earlier.keys.astype(np.int64), earlier.parameters)
         owners = sharding.owners(whole["keys"])
         parts = [updater.part(whole, *sharding.range_of(each), owners == each) for each in range(sharding.servers)]
         return replace(earlier, servers=parts)

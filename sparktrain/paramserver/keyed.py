@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ class KeyedUpdater(ModelUpdater):
     reduction: str = "sum"
 
     slots: ClassVar[int]
+    penalties_of_a_step = (0.0, 0.0)  # The model's own l1 and l2 are on the mean loss, and so count again in each step.
 
     def __post_init__(self) -> None:
         checks.one_of("reduction", self.reduction, ["sum", "mean"])
@@ -34,12 +36,13 @@ class KeyedUpdater(ModelUpdater):
     def advance(self, state: np.ndarray, weights: np.ndarray, gradient: np.ndarray) -> None:
         """Change ``state`` in place."""
 
-    def state_for(self, keys: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """A state that has those weights, and no history."""
-        return np.stack([weights, *[np.zeros_like(weights)] * (self.slots - 1)])
+    def set_weights(self, keys: np.ndarray, state: np.ndarray, weights: np.ndarray) -> None:
+        """Change ``state`` in place so that it gives those weights, and keeps the rest of its history."""
+        state[0] = weights
 
     def open(self, start: int, end: int) -> None:
         self._start, self._end, self._steps = start, end, 0
+        self._penalties_so_far = np.zeros(2)
         self._table = KeyTable(self.slots * self.values_per_key)
         self._pulled: tuple[np.ndarray, ...] | None = None  # A push mostly has the keys of the pull before it.
 
@@ -61,6 +64,7 @@ class KeyedUpdater(ModelUpdater):
         self.advance(state, weights, gradient)
         self._table.write(keys, numbers, _as_table_rows(state))
         self._steps += 1
+        self._penalties_so_far = self._penalties_so_far + self.penalties_of_a_step
 
     def model_segments(self) -> Iterator[tuple[int, int, np.ndarray]]:
         keys = np.sort(self._table.keys)
@@ -75,28 +79,38 @@ class KeyedUpdater(ModelUpdater):
         return self._table.keys.take(kept), weights.take(kept, axis=0)
 
     def snapshot(self) -> dict[str, Any]:
-        return self._snapshot(self._start, self._end, self._steps, self._table.keys.copy(), self._table.rows.copy())
+        counts = {"start": self._start, "end": self._end, "steps": self._steps, "penalties": self._penalties_so_far}
+        return {**counts, "keys": self._table.keys.copy(), "rows": self._table.rows.copy()}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.values_per_key = state["rows"].shape[1] // self.slots
         self.open(state["start"], state["end"])
-        self._steps = state["steps"]
+        self._steps, self._penalties_so_far = state["steps"], state["penalties"]
         self._table.write(state["keys"], np.full(len(state["keys"]), -1), state["rows"])
 
     def pooled(self, snapshots: Sequence[dict[str, Any]]) -> dict[str, Any]:
-        """One snapshot with the keys of all, which ``part`` can divide among other servers."""
-        keys, rows = (np.concatenate([each[name] for each in snapshots]) for name in ("keys", "rows"))
-        return self._snapshot(0, 0, snapshots[0]["steps"], keys, rows)
+        """One snapshot with the keys of all."""
+        return snapshots[0] | {name: np.concatenate([each[name] for each in snapshots]) for name in ("keys", "rows")}
 
-    def starting_at(self, keys: np.ndarray, weights: np.ndarray) -> dict[str, Any]:
-        """A snapshot for weights that another rule trained."""
-        return self._snapshot(0, 0, 0, keys, _as_table_rows(self.state_for(keys, weights.astype(np.float64))))
+    def with_weights(self, snapshot: dict[str, Any] | None, keys: np.ndarray, weights: np.ndarray) -> dict[str, Any]:
+        """A snapshot in which only those keys have weights, which another rule or other settings gave them."""
+        own = copy.copy(self)
+        own.open(0, 0) if snapshot is None else own.restore(snapshot)
+        numbers = own._table.find(keys)
+        own._table.write(keys, numbers, own._table.read(numbers))
+        state, wanted = own._as_state(own._table.rows), np.zeros((len(own._table.keys), self.values_per_key))
+        wanted[numbers] = weights
+        own.set_weights(own._table.keys, state, wanted)
+        own._table.rows[:] = _as_table_rows(state)
+        return own.snapshot()
 
     def part(self, snapshot: dict[str, Any], start: int, end: int, is_own: np.ndarray) -> dict[str, Any]:
-        return self._snapshot(start, end, snapshot["steps"], snapshot["keys"][is_own], snapshot["rows"][is_own])
-
-    def _snapshot(self, start: int, end: int, steps: int, keys: np.ndarray, rows: np.ndarray) -> dict[str, Any]:
-        return {"start": start, "end": end, "steps": steps, "keys": keys, "rows": rows}
+        return snapshot | {
+            "start": start,
+            "end": end,
+            "keys": snapshot["keys"][is_own],
+            "rows": snapshot["rows"][is_own],
+        }
 
     def _look_up(self, keys: np.ndarray) -> tuple[np.ndarray, ...]:
         numbers = self._table.find(keys)

@@ -28,7 +28,6 @@ class FTRL(KeyedUpdater):
     l2: float = 0.0
 
     slots = 2
-    penalties_of_a_step = (0.0, 0.0)  # The model's own l1 and l2 are on the mean loss, and so count again in each step.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -37,10 +36,7 @@ class FTRL(KeyedUpdater):
 
     def weights(self, keys: np.ndarray, state: np.ndarray) -> np.ndarray:
         z, n = state
-        l1, l2 = self._penalties(keys, self._steps)
-        divisor = np.sqrt(n)
-        divisor *= 1 / self.alpha
-        divisor += self.beta / self.alpha + l2
+        l1, divisor = self._threshold_and_divisor(keys, n)
         return ((np.minimum(np.maximum(z, -l1), l1) - z) if np.any(l1) else 0.0 - z) / divisor
 
     def advance(self, state: np.ndarray, weights: np.ndarray, gradient: np.ndarray) -> None:
@@ -49,16 +45,20 @@ class FTRL(KeyedUpdater):
         n += gradient * gradient
         z += gradient - (np.sqrt(n) - before) * (weights / self.alpha)
 
-    def state_for(self, keys: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        l1, l2 = self._penalties(keys, 0)
-        return np.stack([-weights * (self.beta / self.alpha + l2) - np.sign(weights) * l1, np.zeros_like(weights)])
+    def set_weights(self, keys: np.ndarray, state: np.ndarray, weights: np.ndarray) -> None:
+        l1, divisor = self._threshold_and_divisor(keys, state[1])
+        state[0] = -weights * divisor - np.sign(weights) * l1
 
-    def _penalties(self, keys: np.ndarray, steps: int) -> list[np.ndarray | float]:
-        totals = (own + steps * more for own, more in zip((self.l1, self.l2), self.penalties_of_a_step, strict=True))
-        return [
-            total and total * (keys != (-1 if self.intercept_key is None else self.intercept_key))[:, None]
-            for total in totals
-        ]
+    def _threshold_and_divisor(self, keys: np.ndarray, n: np.ndarray) -> tuple[np.ndarray | float, np.ndarray]:
+        intercept = -1 if self.intercept_key is None else self.intercept_key
+        l1, l2 = (
+            total and total * (keys != intercept)[:, None]
+            for total in np.add(self._penalties_so_far, (self.l1, self.l2))
+        )
+        divisor = np.sqrt(n)
+        divisor *= 1 / self.alpha
+        divisor += self.beta / self.alpha + l2
+        return l1, divisor
 
 
 @storable

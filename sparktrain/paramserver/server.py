@@ -37,7 +37,9 @@ class Server:
         """Each worker's gradient is for the keys that it last pulled. ``weight`` is that of all the step's rows."""
         columns = [np.bincount(self._places, each, len(self._keys)) for each in np.concatenate(gradients).T]
         total = columns[0] if len(columns) == 1 else np.stack(columns, axis=1)
-        self._updater.handle_push(self._keys, total / weight if self._updater.reduction == "mean" and weight else total)
+        self._updater.handle_push(
+            self._keys.copy(), total / weight if self._updater.reduction == "mean" and weight else total
+        )
 
     @property
     def is_finite(self) -> bool:
@@ -45,10 +47,17 @@ class Server:
         return bool(np.isfinite(self._weights().astype(np.float32)).all())
 
     def _weights(self) -> np.ndarray:
-        return self._updater.as_rows("handle_pull", self._updater.handle_pull(self._keys), len(self._keys))
+        values: Any = self._updater.handle_pull(self._keys.copy()) if len(self._keys) else []
+        return self._updater.as_rows("handle_pull", values, len(self._keys))
 
     def snapshot(self) -> dict[str, Any]:
         keys, weights = self._updater.nonzero_weights()
+        start, end = self._sharding.range_of(self.number)
+        if len(keys) and not start <= keys.min() <= keys.max() < end:
+            raise ValueError(
+                f"{type(self._updater).__name__}.model_segments has weights outside its range, [{start}, {end}). "
+                "Give each segment's start and end as keys, and not as places in the updater's own array."
+            )
         order = np.flatnonzero(self._sharding.owners(keys) == self.number)
         order = order.take(np.argsort(keys.take(order)))
         own = {"keys": keys.take(order).astype(np.int32), "weights": weights.take(order, axis=0).astype(np.float32)}

@@ -41,7 +41,7 @@ class KeyTable:
         return self._rows.take(numbers, axis=0)
 
     def write(self, keys: np.ndarray, numbers: np.ndarray, rows: np.ndarray) -> None:
-        """Set the rows of distinct keys, whose numbers ``find`` has just given."""
+        """Set the rows of distinct keys, whose ``numbers`` from ``find`` are completed in place."""
         if len(new := np.flatnonzero(numbers < 0)):
             if self._size + len(new) >= len(self._keys):
                 self._reserve(self._size + len(new))

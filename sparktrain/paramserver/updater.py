@@ -30,7 +30,7 @@ class ModelUpdater(ABC):
 
     @abstractmethod
     def handle_push(self, keys: np.ndarray, values: np.ndarray) -> None:
-        """Apply one step's gradient. A server calls it once in each step, with distinct keys in rising order."""
+        """Apply one step's gradient. A server calls it once a step, with distinct rising keys or with none."""
 
     @abstractmethod
     def handle_pull(self, keys: np.ndarray) -> np.ndarray:

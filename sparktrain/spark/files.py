@@ -6,19 +6,30 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from py4j.protocol import Py4JJavaError
-from pyspark import SparkContext
+from pyspark.sql import SparkSession
 
-from sparktrain.training.saving import DamagedError
+from sparktrain.spark.cluster import is_connect
+from sparktrain.spark.table_folder import TableFolder
+from sparktrain.training.saving import DamagedError, Folder, read_local
+
+
+def spark_folder(uri: str) -> Folder:
+    try:
+        session = SparkSession.active()
+    except Exception:
+        raise RuntimeError(
+            f"{uri} is reached through Spark, but no session is active. Start one, or use a local path."
+        ) from None
+    return session_folder(session, uri)
+
+
+def session_folder(session: Any, uri: str) -> Folder:
+    """A path without a scheme is on Spark's default file system."""
+    return TableFolder(session, uri) if is_connect(session) else HadoopFolder(session.sparkContext, uri)
 
 
 class HadoopFolder:
-    def __init__(self, uri: str) -> None:
-        context: Any = SparkContext._active_spark_context
-        if context is None:
-            raise RuntimeError(
-                f"{uri} is reached through Spark, but no session is active. Start one, or use a local path."
-            )
+    def __init__(self, context: Any, uri: str) -> None:
         self._path = context._jvm.org.apache.hadoop.fs.Path
         self._folder = self._path(uri)
         self._system = self._folder.getFileSystem(context._jsc.hadoopConfiguration())
@@ -30,6 +41,8 @@ class HadoopFolder:
 
     # The bytes go by way of a local file, because Py4J would send them as text.
     def read(self, name: str) -> bytes:
+        from py4j.protocol import Py4JJavaError
+
         with tempfile.TemporaryDirectory() as scratch:
             local = Path(scratch, "file")
             try:
@@ -38,7 +51,7 @@ class HadoopFolder:
                 if not error.java_exception.getClass().getName().endswith(("ChecksumException", "MissingException")):
                     raise
                 raise DamagedError(f"{self._folder}/{name} is damaged: {error.java_exception.getMessage()}") from None
-            return local.read_bytes()
+            return read_local(local)
 
     def write(self, name: str, data: bytes) -> None:
         with tempfile.TemporaryDirectory() as scratch:

@@ -10,25 +10,23 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from pyspark import SparkContext
 from pyspark.sql import DataFrame
 
 from sparktrain.checks import Auto
 from sparktrain.data.encoder import ClassWeight
 from sparktrain.data.normalize import Normalizer
 from sparktrain.data.schema import ColumnOptions, HashFeatures, NamedColumns, Names, require_like_training
+from sparktrain.mesh.member import Scheme
 from sparktrain.mesh.options import MeshOptions
 from sparktrain.models.base import Model
 from sparktrain.spark import frames, tasks
-from sparktrain.spark.ingest import Ingested
-from sparktrain.spark.interrupts import own_jobs
+from sparktrain.spark.cluster import Cluster, cluster_of
 from sparktrain.spark.shards import Shards
 from sparktrain.spark.shipping import Shipment
 from sparktrain.spark.slots import Room
-from sparktrain.spark.standing import StandingExchange
-from sparktrain.spark.tree import TreeExchange
 from sparktrain.training.fitted import FittedModel
 from sparktrain.training.fitting import Fitting
+from sparktrain.training.loop import Exchange
 from sparktrain.training.options import FitOptions
 from sparktrain.training.worker import Job
 
@@ -40,13 +38,18 @@ class SparkMaster(MeshOptions, FitOptions, ABC):
     _FITTING: ClassVar[type[Fitting]] = Fitting
 
     @abstractmethod
-    def _room(self, context: SparkContext) -> Room | None:
+    def _room(self, cluster: Cluster) -> Room | None:
         """What the workers need of the session, if they must all run at once."""
 
     @abstractmethod
-    def _exchange(
-        self, fitting: Fitting, job: Job, shards: Shards, shipment: Shipment
-    ) -> TreeExchange | StandingExchange: ...
+    def _exchange(self, fitting: Fitting, job: Job, shards: Shards, shipment: Shipment) -> Exchange: ...
+
+    def _standing(
+        self, scheme: Scheme, room: Room, fitting: Fitting, job: Job, shards: Any, shipment: Shipment
+    ) -> Exchange:
+        from sparktrain.spark.standing import StandingExchange  # A Connect client may have no RDDs to import.
+
+        return StandingExchange(shards, job, scheme, shipment, self, fitting.journal.stats, room)
 
     def fit(
         self,
@@ -109,22 +112,24 @@ class SparkMaster(MeshOptions, FitOptions, ABC):
         fitting.plan_encoder(frames.arrow_schema(df), time_zone)
         if not isinstance(fitting.validation, float | None):
             _check_validation_frame(fitting, fitting.validation)
-        jobs = own_jobs(df.sparkSession.sparkContext, fitting.run_id)
+        cluster = cluster_of(df)
+        jobs = cluster.own_jobs(fitting.run_id)
         with fitting.journal.stats.timed("fit"), tasks.plain_errors(), ExitStack() as cleanup, jobs:
-            options._run(fitting, df, cleanup)
+            options._run(cluster, fitting, df, cleanup)
         return fitting.fitted()
 
-    def _run(self, fitting: Fitting, df: DataFrame, cleanup: ExitStack) -> None:
-        context, timed = df.sparkSession.sparkContext, fitting.journal.stats.timed
-        slots = context.defaultParallelism
-        if room := self._room(context):
-            slots = room.require(self.num_workers if self.repartition and self.num_workers != "auto" else 1)
+    def _run(self, cluster: Cluster, fitting: Fitting, df: DataFrame, cleanup: ExitStack) -> None:
+        timed, room = fitting.journal.stats.timed, self._room(cluster)
+        least = self.num_workers if self.repartition and self.num_workers != "auto" else 1
+        slots = room.require(least) if room else cluster.slots
         with timed("check_executors"):
-            shipment = Shipment(context)
+            shipment = Shipment(cluster)
             shipment.check(fitting.users_objects())
         with timed("ingest"):
             wanted, keeps_order = fitting.shards(slots), not self.shuffle_limit
-            ingested = Ingested(fitting.encoder, df, fitting.validation, wanted, self.seed, keeps_order=keeps_order)
+            ingested = cluster.ingested(
+                cluster, fitting.encoder, df, fitting.validation, wanted, self.seed, keeps_order=keeps_order
+            )
             cleanup.callback(_quietly, ingested.close)
             summary = ingested.summary()
             fitting.fit_encoder(summary)
@@ -133,7 +138,7 @@ class SparkMaster(MeshOptions, FitOptions, ABC):
 
         workers = fitting.workers(ingested.shards, summary.rows)
         with timed("fill_shards"):
-            shards = Shards(ingested, workers, fitting.encoder, fitting.run_id)
+            shards = cluster.shards(ingested, workers, fitting.encoder, fitting.run_id)
             cleanup.callback(_quietly, shards.close)
             contents = shards.fill()
 

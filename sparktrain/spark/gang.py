@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import threading
 import time
 import uuid
@@ -11,7 +12,7 @@ from dataclasses import fields
 from functools import partial
 from typing import Any
 
-from pyspark import Broadcast, SparkContext
+from pyspark import Accumulator, AccumulatorParam, Broadcast, SparkContext
 
 from sparktrain import checks
 from sparktrain.data.shard import Shard
@@ -20,7 +21,8 @@ from sparktrain.mesh.member import Invitation, Member, Scheme, Seat, attend
 from sparktrain.mesh.node import DRIVER, LostError, Node
 from sparktrain.mesh.options import MeshOptions
 from sparktrain.spark import jvm, tasks
-from sparktrain.spark.shards import Shards, checksum_of
+from sparktrain.spark.rdd_shards import RddShards
+from sparktrain.spark.shard_files import checksum_of
 from sparktrain.training.worker import Job
 
 _ENCRYPTION = ("spark.network.crypto.enabled", "spark.authenticate.enableSaslEncryption", "spark.ssl.rpc.enabled")
@@ -33,14 +35,24 @@ class MissedError(LostError):
     """Spark placed a worker away from its shard."""
 
 
+class _FirstText(AccumulatorParam[str]):
+    def zero(self, value: str) -> str:
+        return ""
+
+    def addInPlace(self, one: str, other: str) -> str:
+        return one or other
+
+
 class Gang:
     """Its methods raise ``LostError`` once any worker or link has failed. It cannot be used after that."""
 
-    def __init__(self, shards: Shards, options: MeshOptions, array_bytes: int) -> None:
+    def __init__(self, shards: RddShards, options: MeshOptions, array_bytes: int) -> None:
         context = shards.context
         self._context, self._shards, self._tag = context, shards, f"sparktrain-gang-{uuid.uuid4().hex}"
         self._ranks, self._met = range(len(shards.workers)), set[int]()
         self._thread: threading.Thread | None = None
+        self._left = context.accumulator("", _FirstText())  # Why a task ended, which is known before the job ends.
+        self.cancellation: str | None = None
         options = MeshOptions(**{each.name: getattr(options, each.name) for each in fields(MeshOptions)})
         access = Access.new(tls=any(jvm.is_set(context, name) for name in _ENCRYPTION))
         host, bound = _driver_address(context, options.bind_address)
@@ -54,7 +66,7 @@ class Gang:
 
     def meet(self, work: Broadcast[tuple[Job, Scheme]], parts: Sequence[Any], *, brings_rows: bool) -> None:
         """Start the workers, each with its part of the state. ``brings_rows`` lets them run away from their shards."""
-        stage = self._shards.barrier(partial(_attend, self._invitation, work), brings_rows=brings_rows)
+        stage = self._shards.barrier(partial(_attend, self._invitation, work, self._left), brings_rows=brings_rows)
         properties = jvm.local_properties(self._context)
         self._thread = threading.Thread(
             target=self._hold, args=(stage, properties), name="sparktrain-gang", daemon=True
@@ -62,7 +74,7 @@ class Gang:
         self._thread.start()
         self._had_slots, greetings = time.monotonic(), {}
         while len(self._met) < len(self._ranks):
-            rank, greetings[rank] = self._node.receive_any(self._ranks, self._require_slots)
+            rank, greetings[rank] = self._node.receive_any(self._ranks, self._check_meeting)
             if rank in self._met:
                 raise LostError("Spark started the workers again as they were meeting")
             self._met.add(rank)
@@ -82,11 +94,15 @@ class Gang:
             cause = next(each for each in [*stage.collect(), "the workers ended"] if each != _ENDED)
         except Exception as error:
             cause = str(getattr(error, "java_exception", error)).strip().splitlines()[0]
+            if re.search(r"Job \d+ cancelled", cause):
+                self.cancellation = cause
         finally:
             jvm.end_thread(self._context)
         self._node.lose(cause)
 
-    def _require_slots(self) -> None:
+    def _check_meeting(self) -> None:
+        if self._left.value:
+            raise LostError(self._left.value)
         if jvm.task_slots(self._context) >= len(self._ranks):
             self._had_slots = time.monotonic()
         elif time.monotonic() - self._had_slots > self._node.timeout:
@@ -122,6 +138,7 @@ def _driver_address(context: SparkContext, option: str) -> tuple[str, str]:
 def _attend(
     invitation: Invitation,
     work: Broadcast[tuple[Job, Scheme]],
+    left: Accumulator[str],
     rank: int,
     worker: int,
     shards: Mapping[str, Shard] | None,
@@ -134,4 +151,6 @@ def _attend(
         return scheme.member(seat, part)
 
     with tasks.task_threads(job.model):
-        return attend(invitation, rank, None if shards is None else checksum_of(shards), join)
+        cause = attend(invitation, rank, None if shards is None else checksum_of(shards), join)
+    left.add(cause)
+    return cause

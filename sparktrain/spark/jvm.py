@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import math
-import struct
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from pyspark import RDD, SparkContext
 from pyspark.serializers import NoOpSerializer
-from pyspark.sql import DataFrame
 
 
 def _jvm(context: SparkContext) -> Any:
     return context._jvm
 
 
-def binary_rdd(frame: DataFrame) -> RDD[bytes]:
+def binary_rdd(frame: Any) -> RDD[bytes]:
     """The values of a frame's one binary column. ``frame.rdd`` would pickle each of them inside a row."""
     context = frame.sparkSession.sparkContext
     values = getattr(frame._jdf, "as")(_jvm(context).org.apache.spark.sql.Encoders.BINARY())
@@ -28,11 +26,6 @@ def map_to_bytes(rdd: RDD[Any], function: Callable[[int, Iterable[Any]], Iterabl
     mapped: Any = rdd.mapPartitionsWithIndex(function)
     mapped._bypass_serializer = True
     return mapped
-
-
-def address(partition: int) -> bytes:
-    """The record that sends the next one to that partition of ``shuffle``."""
-    return struct.pack("!q", partition)
 
 
 def shuffle(records: RDD[bytes], partitions: int) -> RDD[bytes]:
@@ -130,12 +123,6 @@ def result_limit(context: SparkContext) -> float:
 
 def driver_heap(context: SparkContext) -> int:
     return _jvm(context).java.lang.Runtime.getRuntime().maxMemory()
-
-
-def plans(frame: DataFrame) -> tuple[str, str]:
-    """The query as it was written, and as it will run."""
-    execution = frame._jdf.queryExecution()
-    return execution.analyzed().toString(), execution.executedPlan().toString()
 
 
 def delete_shuffle(shuffled: RDD[bytes], *, wait: bool = True) -> None:

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from pyspark import SparkContext
-
 from sparktrain import checks
 from sparktrain.mesh.allreduce import Allreduce
+from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.fit import SparkMaster
 from sparktrain.spark.shards import Shards
 from sparktrain.spark.shipping import Shipment
 from sparktrain.spark.slots import Room
-from sparktrain.spark.standing import StandingExchange
 from sparktrain.spark.tree import TreeExchange
 from sparktrain.training import auto
 from sparktrain.training.fitting import Fitting
 from sparktrain.training.listeners import takes_results
+from sparktrain.training.loop import Exchange
 from sparktrain.training.options import TrainingOptions
 from sparktrain.training.worker import Job
 
@@ -74,17 +73,15 @@ class ParameterAveragingTrainingMaster(SparkMaster, TrainingOptions):
             return super().auto_frequency(workers, steps, epochs, batch_size, is_sparse)
         return auto.cheap_averaging_frequency(workers, steps, epochs, batch_size)
 
-    def _room(self, context: SparkContext) -> Room | None:
-        return None if self.exchange == "tree" else Room(context, 'exchange="allreduce"', 'Use exchange="tree"')
+    def _room(self, cluster: Cluster) -> Room | None:
+        return None if self.exchange == "tree" else Room(cluster, 'exchange="allreduce"', 'Use exchange="tree"')
 
-    def _exchange(
-        self, fitting: Fitting, job: Job, shards: Shards, shipment: Shipment
-    ) -> TreeExchange | StandingExchange:
-        if (room := self._room(shards.context)) is None:
+    def _exchange(self, fitting: Fitting, job: Job, shards: Shards, shipment: Shipment) -> Exchange:
+        if (room := self._room(shards.cluster)) is None:
             return TreeExchange(shards, job, shipment, self.aggregation_depth)
         scheme = Allreduce(
             steps_per_epoch=job.plan.steps_per_epoch,
             is_narrow=self.transfer_dtype == "bfloat16",
             reports_means=any(map(takes_results, self.listeners)),
         )
-        return StandingExchange(shards, job, scheme, shipment, self, fitting.journal.stats, room)
+        return self._standing(scheme, room, fitting, job, shards, shipment)

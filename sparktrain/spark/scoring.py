@@ -19,6 +19,7 @@ from sparktrain.data.schema import require_like_training
 from sparktrain.data.tables import local_batches
 from sparktrain.errors import DataError
 from sparktrain.spark import frames, tasks
+from sparktrain.spark.cluster import cluster_of
 from sparktrain.spark.shipping import Shipment
 from sparktrain.training.evaluation import Evaluation
 from sparktrain.training.predictor import Predictor, Score
@@ -29,7 +30,6 @@ def transform(predictor: Predictor, frame: DataFrame, names: Mapping[str, str | 
 
     A scalar UDF adds them, so the other columns never pass through Python, and Spark can still prune and filter.
     """
-    frames.require_classic(frame)
     require_like_training(predictor.encoder, frames.arrow_schema(frame), "the frame", labelled=False)
     types = predictor.types(kind for kind, name in names.items() if name is not None)
     added = {kind: str(names[kind]) for kind, _ in types}
@@ -50,7 +50,7 @@ def transform(predictor: Predictor, frame: DataFrame, names: Mapping[str, str | 
 
 def _shipped(predictor: Predictor, frame: DataFrame) -> Any:
     """What becomes the predictor once it is on an executor."""
-    shipment = Shipment(frame.sparkSession.sparkContext)
+    shipment = Shipment(cluster_of(frame))
     if predictor.model.is_users_code:
         shipment.check({"The model": predictor.model})
     return shipment.wrap(predictor)
@@ -85,11 +85,12 @@ def _from_pandas(column: Any) -> Any:
 def evaluate(predictor: Predictor, frame: DataFrame) -> Evaluation:
     frames.require_batch_frame("The data to evaluate", frame)
     require_like_training(predictor.encoder, frames.arrow_schema(frame), "the frame", labelled=True)
-    shared = frame.sparkSession.sparkContext.broadcast(_shipped(predictor, frame))
+    cluster = cluster_of(frame)
+    shared = cluster.share(_shipped(predictor, frame))
     try:
         with tasks.plain_errors():
             parts = frames.map_to_bytes(frame, predictor.encoder.columns, partial(_evaluate_partition, shared))
-            whole = parts.map(pickle.loads).treeAggregate(Evaluation(), _merged, _merged)
+            whole = cluster.fold(parts, _merged, Evaluation())
     finally:
         shared.destroy()
     if isinstance(whole, DataError):

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from pyspark import SparkContext
-
 from sparktrain.paramserver.fitting import ServerFitting
 from sparktrain.paramserver.options import ServerOptions
+from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.fit import SparkMaster
 from sparktrain.spark.shards import Shards
 from sparktrain.spark.shipping import Shipment
 from sparktrain.spark.slots import Room
-from sparktrain.spark.standing import StandingExchange
 from sparktrain.training.fitting import Fitting
+from sparktrain.training.loop import Exchange
 from sparktrain.training.worker import Job
 
 
@@ -39,11 +38,10 @@ class ParameterServerTrainingMaster(SparkMaster, ServerOptions):
         super().__post_init__()
         self.check_mesh_options()
 
-    def _room(self, context: SparkContext) -> Room:
+    def _room(self, cluster: Cluster) -> Room:
         remedy = 'Use ParameterAveragingTrainingMaster, whose "tree" exchange runs anywhere'
-        return Room(context, "The parameter server", remedy)
+        return Room(cluster, "The parameter server", remedy)
 
-    def _exchange(self, fitting: Fitting, job: Job, shards: Shards, shipment: Shipment) -> StandingExchange:
+    def _exchange(self, fitting: Fitting, job: Job, shards: Shards, shipment: Shipment) -> Exchange:
         assert isinstance(fitting, ServerFitting)
-        stats, room = fitting.journal.stats, self._room(shards.context)
-        return StandingExchange(shards, job, fitting.scheme(), shipment, self, stats, room)
+        return self._standing(fitting.scheme(), self._room(shards.cluster), fitting, job, shards, shipment)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import inspect
-import os
+import io
 import pickle
 import sys
 import sysconfig
@@ -13,36 +13,24 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from functools import cache
 from importlib import resources
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 import threadpoolctl
-from pyspark import SparkContext, cloudpickle
+from pyspark import cloudpickle
 
 from sparktrain.errors import TrainingError
+from sparktrain.spark.cluster import Cluster
 
 _LIBRARIES = ("numpy", "scipy", "pyarrow", "pandas")
 _lock = threading.Lock()  # Two fits may share a session, and cloudpickle's list of by-value modules is global.
 
 
-def ship_package(context: SparkContext) -> None:
-    """Give every executor, present or future, the driver's own sparktrain. It is sent once for each context."""
-    if str(context.master).startswith("local") and "PYSPARK_PYTHON" not in os.environ:
-        context.pythonExec = sys.executable  # Spark would start the first python3 on the PATH, whatever it holds.
-    sources, name = _sources()
-    with _lock:
-        if name not in (context._python_includes or []):
-            path = Path(context._temp_dir, name)
-            with zipfile.ZipFile(path, "w") as archive:
-                for member, text in sources.items():
-                    archive.writestr(member, text)
-            context.addPyFile(str(path))
-
-
 @cache
-def _sources() -> tuple[dict[str, bytes], str]:
+def _package() -> tuple[str, bytes]:
+    """The driver's own sparktrain as a zip file, named by its content."""
+
     def walk(folder: Any, prefix: str) -> Iterator[tuple[str, bytes]]:
         for entry in folder.iterdir():
             if entry.is_dir():
@@ -52,7 +40,10 @@ def _sources() -> tuple[dict[str, bytes], str]:
 
     sources = dict(sorted(walk(resources.files("sparktrain"), "sparktrain/")))
     sources["threadpoolctl.py"] = inspect.getsource(threadpoolctl).encode()  # One file, and rare on clusters.
-    return sources, f"sparktrain-{hashlib.sha256(b''.join(sources.values())).hexdigest()[:12]}.zip"
+    with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
+        for member, text in sources.items():
+            archive.writestr(zipfile.ZipInfo(member), text)  # With no date, so that it is the same in each process.
+    return f"sparktrain-{hashlib.sha256(data.getvalue()).hexdigest()[:12]}.zip", data.getvalue()
 
 
 class _Pickled:
@@ -69,14 +60,15 @@ class Shipment:
     Code from the user's own modules that the executors cannot import, such as a test file, is sent by value.
     """
 
-    def __init__(self, context: SparkContext) -> None:
-        self._context = context
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
         self._by_value: list[ModuleType] = []
-        ship_package(context)
+        with _lock:
+            cluster.add_package(*_package())
 
     def check(self, objects: Mapping[str, Any]) -> None:
         """Prove in one job that the executors can load the objects, each under the words that name it in an error."""
-        while problem := _probe(self._context, {name: self._checked(name, value) for name, value in objects.items()}):
+        while problem := _probe(self._cluster, {name: self._checked(name, value) for name, value in objects.items()}):
             self._solve(*problem)
 
     def wrap(self, value: Any) -> Any:
@@ -102,7 +94,9 @@ class Shipment:
         except Exception as error:
             remedy = "Keep locks, files, connections and Spark objects out of it, or create them in its methods."
             if self._by_value:
-                remedy += f" Or, as the executors cannot import {self._by_value[-1].__name__!r}, {_HOW_TO_SHIP}"
+                remedy += (
+                    f" Or, as the executors cannot import {self._by_value[-1].__name__!r}, {self._cluster.how_to_ship}"
+                )
             raise TypeError(
                 f"{name} cannot be pickled, and so cannot go to the executors: {error}. {remedy}"
             ) from error
@@ -117,11 +111,8 @@ class Shipment:
             raise TrainingError(
                 f"{needed_by} needs the module {missing!r}, which the executors' Python, {python}, cannot import. "
                 "Install it there, or point PYSPARK_PYTHON to an environment that has it. "
-                f"If it is pure Python, {_HOW_TO_SHIP}"
+                f"If it is pure Python, {self._cluster.how_to_ship}"
             )
-
-
-_HOW_TO_SHIP = "ship its .py or .zip file with spark.sparkContext.addPyFile(path) or spark-submit --py-files."
 
 
 def _is_users_own(module: ModuleType) -> bool:
@@ -131,31 +122,28 @@ def _is_users_own(module: ModuleType) -> bool:
     return file.endswith(".py") and not is_installed
 
 
-def _probe(context: SparkContext, pickles: Mapping[str, bytes]) -> tuple[str, str | None, str, str] | None:
+def _probe(cluster: Cluster, pickles: Mapping[str, bytes]) -> tuple[str, str | None, str, str] | None:
     """What an executor fails to load, the module that it lacks, the error, and its Python."""
-    libraries, numpy_version, shared = _LIBRARIES, np.__version__, context.broadcast(pickles)
+    libraries, numpy_version, shared = _LIBRARIES, np.__version__, cluster.share(pickles)
 
-    def load(partition: Any) -> list[Any]:  # Nested, so that it travels by value and needs none of what it checks.
+    def load() -> Any:  # Nested, so that it travels by value and needs none of what it checks.
         import importlib
         import sys
 
-        list(partition)
         name = "sparktrain"
         try:
             for library in (*libraries, "sparktrain.spark.tree"):
                 importlib.import_module(library)
             if (theirs := sys.modules["numpy"].__version__).split(".")[0] != numpy_version.split(".")[0]:
-                return [
-                    (name, None, f"it has NumPy {theirs}, and the driver {numpy_version}. Match them.", sys.executable)
-                ]
+                return name, None, f"it has NumPy {theirs}, and the driver {numpy_version}. Match them.", sys.executable
             for name in shared.value:
                 pickle.loads(shared.value[name])
         except Exception as error:
             missing = error.name if isinstance(error, ModuleNotFoundError) else None
-            return [(name, missing, f"{type(error).__name__}: {error}", sys.executable)]
-        return []
+            return name, missing, f"{type(error).__name__}: {error}", sys.executable
+        return None
 
     try:
-        return next(iter(context.parallelize([], context.defaultParallelism).mapPartitions(load).collect()), None)
+        return next(filter(None, cluster.run_tasks(load, cluster.slots)), None)
     finally:
         shared.destroy()

@@ -5,23 +5,29 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass
 
-from pyspark import SparkContext
-
 from sparktrain.errors import TrainingError
-from sparktrain.spark import jvm
+from sparktrain.spark.cluster import Cluster, is_connect
 
 _YOUNG_SECONDS = 20  # The executors of a session that has just started may still be on their way.
 
 
 @dataclass(frozen=True)
 class Room:
-    context: SparkContext
+    cluster: Cluster
     who: str
     remedy: str
 
     def require(self, workers: int, patience: float = 0) -> int:
         """Gives the slots that there are, after waiting that many seconds for enough of them."""
-        context, is_local = self.context, jvm.is_local(self.context)
+        if is_connect(self.cluster.session):
+            raise TrainingError(
+                f"{self.who} has the executors call this process, which Spark Connect does not allow. "
+                f"{self.remedy}, or use a classic session."
+            )
+        from sparktrain.spark import jvm
+
+        context = self.cluster.session.sparkContext
+        is_local = jvm.is_local(context)
         if jvm.is_set(context, "spark.dynamicAllocation.enabled") and not is_local:
             raise TrainingError(
                 f"{self.who} keeps all workers up in one barrier stage, which Spark refuses under dynamic allocation. "

@@ -19,7 +19,7 @@ from sparktrain.mesh.node import LostError
 from sparktrain.mesh.options import MeshOptions
 from sparktrain.spark import jvm
 from sparktrain.spark.gang import Gang, MissedError
-from sparktrain.spark.shards import Shards
+from sparktrain.spark.rdd_shards import RddShards
 from sparktrain.spark.shipping import Shipment
 from sparktrain.spark.slots import Room
 from sparktrain.training.evaluation import Evaluation
@@ -44,7 +44,7 @@ class StandingExchange:
 
     def __init__(
         self,
-        shards: Shards,
+        shards: RddShards,
         job: Job,
         scheme: Scheme,
         shipment: Shipment,
@@ -131,6 +131,9 @@ class StandingExchange:
                     self._used_at = time.monotonic()
                     return value
                 except LostError as error:
+                    if cancellation := self._gang and self._gang.cancellation:
+                        self._dismiss(is_orderly=False)
+                        raise TrainingError(f"The fit's Spark job was cancelled: {cancellation}") from None
                     self._dismiss(is_orderly=isinstance(error, MissedError))
                     self._allow_restart(error)
                 except BaseException:

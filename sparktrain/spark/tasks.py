@@ -12,9 +12,7 @@ from contextlib import contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
 
-from py4j.protocol import Py4JJavaError
 from pyspark import TaskContext
-from pyspark.errors import PythonException
 from threadpoolctl import ThreadpoolController
 
 from sparktrain.errors import TrainingError
@@ -34,7 +32,7 @@ def local_folder(choice: int = 0) -> Path:
 
 
 def local_folders() -> list[Path]:
-    return [Path(folder) for folder in os.environ["SPARK_LOCAL_DIRS"].split(",")]
+    return [Path(folder) for folder in os.environ.get("SPARK_LOCAL_DIRS", tempfile.gettempdir()).split(",")]
 
 
 def spooled(records: Iterable[bytes]) -> Iterator[bytes]:
@@ -77,7 +75,9 @@ def plain_errors() -> Iterator[None]:
     """Raise a Python error from an executor with its own message first, and without the Java stack around it."""
     try:
         yield
-    except (Py4JJavaError, PythonException) as error:
+    except Exception as error:
+        if not type(error).__module__.startswith(("py4j", "pyspark")):
+            raise
         found = re.search(
             r"Traceback \(most recent call last\):\n.*?(?=\n\s+at \w+\.|\nJVM stacktrace|\Z)", str(error), re.S
         )

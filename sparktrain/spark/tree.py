@@ -7,11 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from pyspark import Broadcast
-
 from sparktrain.data.shard import Shard
 from sparktrain.spark import tasks
 from sparktrain.spark.aggregation import Tree
+from sparktrain.spark.cluster import Shared
 from sparktrain.spark.shards import Shards
 from sparktrain.spark.shipping import Shipment
 from sparktrain.training.evaluation import Evaluation
@@ -27,13 +26,13 @@ class TreeExchange:
     is_stopped = False
 
     def __init__(self, shards: Shards, job: Job, shipment: Shipment, depth: int) -> None:
-        self._context, self._shards, self._plan, self._depth = shards.context, shards, job.plan, depth
-        self._job = shards.context.broadcast(shipment.wrap(job))
+        self._cluster, self._shards, self._plan, self._depth = shards.cluster, shards, job.plan, depth
+        self._job = shards.cluster.share(shipment.wrap(job))
 
     def start(self, state: State) -> None:
         values = len(state.parameters) * (1 + self._plan.averaged_slots) + len(state.buffers)
         workers = len(self._shards.workers)
-        self._tree = Tree.within_limits(self._context, self._depth, workers, values, len(state.counters))
+        self._tree = Tree.within_limits(self._cluster.driver_limits, self._depth, workers, values, len(state.counters))
         self.state = state
 
     def advance(self, rounds: Sequence[Round]) -> list[Commit]:
@@ -65,17 +64,15 @@ class TreeExchange:
         self._job.destroy()
 
     @contextmanager
-    def _broadcast(self, state: State) -> Iterator[Broadcast[State]]:
-        shared = self._context.broadcast(state)
+    def _broadcast(self, state: State) -> Iterator[Shared[State]]:
+        shared = self._cluster.share(state)
         try:
             yield shared
         finally:
             shared.destroy()
 
 
-def _train(
-    job: Broadcast[Job], shared: Broadcast[State], round: Round, worker: int, shards: Mapping[str, Shard]
-) -> Result:
+def _train(job: Shared[Job], shared: Shared[State], round: Round, worker: int, shards: Mapping[str, Shard]) -> Result:
     stats = SparkTrainingStats()
     with stats.timed("total", round.number, worker):
         with stats.timed("broadcast_get", round.number, worker):
@@ -85,6 +82,6 @@ def _train(
     return result.merge(Result(training_stats=stats))
 
 
-def _validate(job: Broadcast[Job], shared: Broadcast[State], worker: int, shards: Mapping[str, Shard]) -> Evaluation:
+def _validate(job: Shared[Job], shared: Shared[State], worker: int, shards: Mapping[str, Shard]) -> Evaluation:
     with tasks.task_threads(job.value.model):
         return Replica(job.value, worker, tasks.task_gpu()).validate(shared.value, shards)

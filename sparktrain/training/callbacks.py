@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 from sparktrain import checks
+from sparktrain.plain import storable
 
 if TYPE_CHECKING:
     from sparktrain.training.fitted import FittedModel
@@ -19,14 +20,19 @@ _BETTER_WHEN_LOWER = ("loss", "rmse", "mae")
 
 
 class CallbackContext:
-    """Where the fit stands, as one callback sees it.
+    """Where the fit stands, as one callback sees it."""
 
-    Attributes:
-        state: A dict of this callback's own for this fit. Checkpoints keep it, so give it JSON's types and arrays.
-    """
+    def __init__(self, callbacks: Callbacks, key: str) -> None:
+        self._callbacks, self._journal, self._key = callbacks, callbacks.journal, key
 
-    def __init__(self, callbacks: Callbacks, state: dict[str, Any]) -> None:
-        self._callbacks, self._journal, self.state = callbacks, callbacks.journal, state
+    @property
+    def state(self) -> dict[str, Any]:
+        """A dict of this callback's own for this fit. Checkpoints keep it, so give it JSON's types and arrays."""
+        return self._journal.callback_states.setdefault(self._key, {})
+
+    @state.setter
+    def state(self, state: dict[str, Any]) -> None:
+        self._journal.callback_states[self._key] = state
 
     @property
     def round(self) -> int:
@@ -47,9 +53,13 @@ class CallbackContext:
     def history(self) -> list[dict[str, Any]]:
         return self._journal.history
 
+    @property
+    def rounds(self) -> list[dict[str, Any]]:
+        return self._journal.rounds
+
     def model(self) -> FittedModel:
-        """The model as it stands, to predict with or to save."""
-        return self._callbacks.snapshot()
+        """The model as it stands, to predict with or to save. In ``on_fit_end``, the one that ``fit`` returns."""
+        return self._callbacks.snapshot(self._journal.best_state if self._callbacks.has_ended else None)
 
     def stop(self) -> None:
         """End the fit before the next round."""
@@ -76,7 +86,11 @@ class Callback:
     def on_fit_end(self, context: CallbackContext) -> None:
         """Called once the fit has ended or was stopped, but not after an error."""
 
+    def on_fit_error(self, context: CallbackContext) -> None:
+        """Called in place of ``on_fit_end`` when an error or an interrupt ends the rounds."""
 
+
+@storable
 @dataclass(frozen=True, kw_only=True)
 class EarlyStopping(Callback):
     """Ends the fit once ``patience`` epochs in a row have not improved on the best one.
@@ -156,17 +170,16 @@ def state_keys(callbacks: Sequence[Callback]) -> list[str]:
 class Callbacks:
     """One fit's callbacks, each with its context."""
 
-    def __init__(self, callbacks: Sequence[Callback], journal: Journal, snapshot: Callable[[], FittedModel]) -> None:
+    def __init__(self, callbacks: Sequence[Callback], journal: Journal, snapshot: Callable[[Any], FittedModel]) -> None:
         self.journal, self.snapshot = journal, snapshot
         self.metrics: dict[str, Any] = {}
-        self.is_stopped = False
-        states: Mapping[str, dict[str, Any]] = {
-            key: journal.callback_states.setdefault(key, {}) for key in state_keys(callbacks)
-        }
-        self._pairs = list(zip(callbacks, (CallbackContext(self, state) for state in states.values()), strict=True))
+        self.is_stopped = self.has_ended = False
+        self._pairs = [
+            (each, CallbackContext(self, key)) for each, key in zip(callbacks, state_keys(callbacks), strict=True)
+        ]
         self.watch_rounds = any(type(each).on_round_end is not Callback.on_round_end for each in callbacks)
 
     def call(self, method: str, metrics: dict[str, Any]) -> None:
-        self.metrics = metrics
+        self.metrics, self.has_ended = metrics, method == "on_fit_end"
         for callback, context in self._pairs:
             getattr(callback, method)(context)

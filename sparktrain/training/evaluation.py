@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -61,6 +62,16 @@ class Evaluation:
             prefix + name: value for prefix, totals in self.totals.items() for name, value in totals.metrics().items()
         }
         return {"loss": self.loss / self.weight, **each, "examples": self.rows}
+
+    def details(self, most_classes: float = math.inf) -> dict[str, Any]:
+        """The metrics with a regression's residuals, for the report. Larger confusion matrices are left out."""
+        kept = {
+            name: each
+            for name, each in self.metrics().items()
+            if not isinstance(each, list) or len(each) <= most_classes
+        }
+        regressions = {prefix: each for prefix, each in self.totals.items() if isinstance(each, RegressionTotals)}
+        return kept | {f"{prefix}residuals": each.residuals() for prefix, each in regressions.items()}
 
 
 def _totals(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from sparktrain.errors import DataError
 from sparktrain.models.base import Model
 from sparktrain.models.stored import StoredTorchModel
 from sparktrain.training import saving
+from sparktrain.training.evaluation import Evaluation
 from sparktrain.training.predictor import Predictor, signature_of
 from sparktrain.training.records import StatsStorageRouter
 from sparktrain.training.sparse_state import SparseState
@@ -26,9 +28,18 @@ from sparktrain.training.state import State
 from sparktrain.training.stats import Event, SparkTrainingStats
 
 if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
     from pyspark.sql import DataFrame
 
-_NOTES = ("history", "rounds", "config", "class_balance", "best_epoch")
+_NOTES = ("history", "rounds", "config", "class_balance", "best_epoch", "evaluation")
+
+
+class Records(list[dict[str, Any]]):
+    def to_pandas(self) -> pd.DataFrame:
+        import pandas as pd
+
+        return pd.DataFrame(self)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -39,10 +50,12 @@ class FittedModel:
         model: The model that was asked for.
         history: A dict for each epoch: ``epoch``, ``examples``, ``loss``, and any ``val_`` metrics.
         rounds: A dict for each round: ``round``, ``epoch``, ``steps``, ``examples``, ``loss``, ``learning_rate``.
+            Both lists have ``to_pandas()``.
         stats: Where the time went.
         config: The options, with what each ``"auto"`` chose.
         class_balance: For a classifier, each split's rows by class.
         best_epoch: The epoch that ``EarlyStopping`` or another callback marked as the best, or ``None``.
+        evaluation: The validation of this model's epoch in full, with its confusion matrix or residuals; or ``None``.
         records: The router that got the listeners' records. It is not saved or pickled.
     """
 
@@ -55,10 +68,14 @@ class FittedModel:
     config: dict[str, Any]
     class_balance: dict[str, dict[str, Any]]
     best_epoch: int | None = None
+    evaluation: dict[str, Any] | None = None
     records: StatsStorageRouter | None = field(default=None)
 
+    def __post_init__(self) -> None:
+        self.history, self.rounds = Records(self.history), Records(self.rounds)
+
     @cached_property
-    def _predictor(self) -> Predictor:
+    def predictor(self) -> Predictor:
         return Predictor(self.model, self.encoder, self.state.for_scoring())
 
     @property
@@ -117,14 +134,14 @@ class FittedModel:
 
     def predict_proba(self, data: Any) -> Any:
         """Each row's probability of each of ``classes``."""
-        if not self._predictor.types(["probability"]):
+        if not self.predictor.types(["probability"]):
             raise TypeError(
                 f"{self.model!r} does not give each row a class, and so has no probabilities. Call predict."
             )
         return self._scores(data, "probability")
 
     def _scores(self, data: Any, kind: str) -> Any:
-        scores = self._predictor.scores(local_batches(data, self.encoder, self.encoder.feature_columns), [kind])
+        scores = self.predictor.scores(local_batches(data, self.encoder, self.encoder.feature_columns), [kind])
         return self._by_head({name: vectors.from_lists(column) for (_, name), column in scores.items()})
 
     def encode(self, data: Any) -> Any:
@@ -149,17 +166,50 @@ class FittedModel:
         from sparktrain.spark import scoring
 
         return scoring.transform(
-            self._predictor, df, {"prediction": prediction_column, "probability": probability_column}
+            self.predictor, df, {"prediction": prediction_column, "probability": probability_column}
         )
 
     def evaluate(self, data: Any, *, sample_weight: str | None = None) -> dict[str, Any]:
         """The loss and metrics on a Spark DataFrame or a local table that has the label column."""
-        predictor = self._predictor.weighted_by(sample_weight)
+        return self._evaluation(data, sample_weight).metrics()
+
+    def _evaluation(self, data: Any, sample_weight: str | None) -> Evaluation:
+        predictor = self.predictor.weighted_by(sample_weight)
         if not is_spark_frame(data):
-            return predictor.evaluate(local_batches(data, self.encoder, predictor.encoder.columns)).metrics()
+            return predictor.evaluate(local_batches(data, self.encoder, predictor.encoder.columns))
         from sparktrain.spark import scoring
 
-        return scoring.evaluate(predictor, data).metrics()
+        return scoring.evaluate(predictor, data)
+
+    def plot(self) -> Figure:
+        """The learning curves, as a matplotlib figure."""
+        from sparktrain.report.plots import learning_curves
+
+        return learning_curves(self)
+
+    def report(self, path: str | os.PathLike[str], data: Any = None, *, sample_weight: str | None = None) -> Path:
+        """Write one self-contained HTML page, with the evaluation on ``data`` or else the validation."""
+        from sparktrain.report.page import page
+
+        if "://" in os.fspath(path):
+            raise ValueError(
+                f"A report is written to a local file, but the path is the URI {path}. Copy it there after."
+            )
+        evaluation = self.evaluation if data is None else self._evaluation(data, sample_weight).details()
+        file = Path(path).expanduser()
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(page(self, evaluation, "the validation rows" if data is None else "the given rows"), "utf-8")
+        return file
+
+    def _repr_html_(self) -> str:
+        from sparktrain.report.summary import notebook_summary
+
+        return str(notebook_summary(self))
+
+    @property
+    def kept_record(self) -> dict[str, Any]:
+        """The history's record of the best epoch, or else of the last."""
+        return self.history[(self.best_epoch or 0) - 1] if len(self.history) >= (self.best_epoch or 1) else {}
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write a folder of JSON and safetensors. A URI, such as ``s3a://...``, goes through the Spark session."""
@@ -177,7 +227,7 @@ class FittedModel:
         return {**self.__dict__, "records": None}
 
     def __repr__(self) -> str:
-        last = self.history[(self.best_epoch or 0) - 1] if len(self.history) >= (self.best_epoch or 1) else {}
+        last = self.kept_record
         shown = "".join(f", {name}={last[name]:.4g}" for name in ("loss", "val_accuracy", "val_rmse") if name in last)
         shown = shown if self.best_epoch is None else f", best_epoch={self.best_epoch}{shown}"
         return (
@@ -193,7 +243,10 @@ def load(path: str | os.PathLike[str], *, module: Any = None, trust: bool = Fals
             ``TorchModel`` that also brings the loss. All its weights come from the file.
         trust: Unpickle the saved module in place of ``module``. This runs the file's code; nothing else ever does.
     """
-    parts, notes = saving.read(path)
+    return from_stored(*saving.read(path), module, trust=trust)
+
+
+def from_stored(parts: dict[str, Any], notes: dict[str, Any], module: Any, *, trust: bool) -> FittedModel:
     if isinstance(parts["model"], StoredTorchModel):
         from sparktrain.torch.saving import restore
 

@@ -182,7 +182,9 @@ class Fitting:
             plan=self._job.plan,
             options=self._options,
             journal=self.journal,
-            callbacks=Callbacks(self._options.callbacks, self.journal, lambda: self._fitted(exchange.state)),
+            callbacks=Callbacks(
+                self._options.callbacks, self.journal, lambda best: self._fitted(best or exchange.state)
+            ),
             checkpoints=self._checkpoints,
             validates=self.validation is not None,
         )
@@ -214,6 +216,9 @@ class Fitting:
             config=self._config,
             class_balance=self._balance,
             best_epoch=journal.best_epoch,
+            evaluation=journal.evaluations.get(
+                str(journal.best_epoch if state is journal.best_state else len(journal.history))
+            ),
             records=journal.router,
         )
 

@@ -31,9 +31,12 @@ def of_options(options: FitOptions, arguments: Mapping[str, Any]) -> Identity:
         if isinstance(identity.get(name), dict) and "<" in json.dumps(identity[name]["learning_rate"]):
             rate = chosen[name].learning_rate
             identity[name]["learning_rate"] = [rate_at(rate, step, 1000) for step in (0, 1, 500, 999)]
-    if str(identity.get("updater")).startswith("<"):  # The user's own is known by its class and its settings.
-        own = {name: each for name, each in vars(chosen["updater"]).items() if isinstance(each, int | float | str)}
-        identity["updater"] = {**own, "type": identity["updater"]}
+    for name in ("optimizer", "outer_optimizer", "updater"):  # The user's own is known by its class and its settings.
+        if str(identity.get(name)).startswith("<"):
+            identity[name] = {
+                **_described({key: each for key, each in vars(chosen[name]).items() if key[0] != "_"}),
+                "type": identity[name],
+            }
     return identity
 
 

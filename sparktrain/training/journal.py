@@ -21,6 +21,11 @@ class Journal:
     callback_states: dict[str, dict[str, Any]] = field(default_factory=dict)
     best_epoch: int | None = None
     best_state: State | None = None  # What the fit returns in place of its last state.
+    evaluations: dict[str, Any] = field(default_factory=dict)  # The best and the latest validation in full, by epoch.
+
+    @property
+    def best_evaluation(self) -> dict[str, Any]:
+        return {epoch: each for epoch, each in self.evaluations.items() if epoch == str(self.best_epoch)}
 
     def add_round(self, plan: Plan, round: Round, result: ParameterAveragingTrainingResult) -> None:
         place = {"round": round.number, "epoch": round.epoch, "steps": round.stop - round.start}

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from sparktrain import checks
 from sparktrain.models.base import Network
+from sparktrain.plain import storable
 from sparktrain.training.records import Persistable, StatsStorageRouter, StorageMetaData
 
 if TYPE_CHECKING:
@@ -63,11 +64,15 @@ def takes_results(listener: TrainingListener) -> bool:
     return getattr(listener.on_result, "__func__", None) is not TrainingListener.on_result
 
 
+@storable
+@dataclass(kw_only=True)
 class ScoreListener(TrainingListener):
     """Records each worker's minibatch loss at every ``every``-th step, under the type ``"score"``."""
 
-    def __init__(self, *, every: int = 10) -> None:
-        self.every = checks.whole_number("every", every)
+    every: int = 10
+
+    def __post_init__(self) -> None:
+        self.every = checks.whole_number("every", self.every)
 
     def on_start(self, context: WorkerContext) -> None:
         shapes = {name: list(view.shape) for name, view in context.model.named_parameters.items()}

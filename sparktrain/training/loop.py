@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -18,6 +18,7 @@ from sparktrain.training.result import ParameterAveragingTrainingResult
 from sparktrain.training.state import State
 
 _MOST_ROUNDS_AT_ONCE = 256
+_MOST_CLASSES_KEPT = 200  # In a confusion matrix that is saved with the model.
 
 
 class Commit(NamedTuple):
@@ -42,6 +43,8 @@ class Exchange(Protocol):
     def validate(self) -> Evaluation:
         """Score the state on all workers' validation rows."""
 
+    def close(self) -> None: ...
+
 
 @dataclass(kw_only=True)
 class Loop:
@@ -56,6 +59,14 @@ class Loop:
     validates: bool
 
     def run(self) -> None:
+        try:
+            self._run()
+        except BaseException:
+            with suppress(Exception):  # It must not hide the error that ended the fit.
+                self.callbacks.call("on_fit_error", {})
+            raise
+
+    def _run(self) -> None:
         journal, rows = self.journal, sum(each["examples"] for each in self.journal.rounds)
         with closing(Progress(self.plan, enabled=self.options.progress, rows_before=rows)) as progress:
             self.callbacks.call("on_fit_start", {})
@@ -91,8 +102,9 @@ class Loop:
         record: dict[str, Any] = {"epoch": epoch, "examples": rows, "loss": loss_sum / max(rows, 1)}
         if self.validates:
             with journal.stats.timed("validate", round.number):
-                metrics = self.exchange.validate().metrics()
-            record |= {f"val_{name}": value for name, value in metrics.items() if not isinstance(value, list)}
+                metrics = self.exchange.validate().details(_MOST_CLASSES_KEPT)
+            journal.evaluations = {**journal.best_evaluation, str(epoch): metrics}
+            record |= {f"val_{name}": value for name, value in metrics.items() if isinstance(value, int | float)}
         journal.history.append(record)
         self.callbacks.call("on_epoch_end", record)
         progress.epoch_ended(record)

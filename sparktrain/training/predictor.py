@@ -14,11 +14,12 @@ from sparktrain.data.encoder import Encoder
 from sparktrain.data.labels import ClassLabels, Labels, Targets, TensorLabels
 from sparktrain.data.tensors import Sequences
 from sparktrain.models.base import Model, Network, Signature
-from sparktrain.models.losses import probabilities
+from sparktrain.models.losses import margins, probabilities
 from sparktrain.training.evaluation import Evaluation
 from sparktrain.training.state import State
 
-Score = tuple[str, str]  # "prediction" or "probability", and the output's name.
+Score = tuple[str, str]  # "prediction", "probability" or "raw", and the output's name.
+_BY_CLASS = {"probability": probabilities, "raw": margins}
 
 
 def signature_of(encoder: Encoder) -> Signature:
@@ -55,7 +56,7 @@ class Predictor:
     def types(self, kinds: Iterable[str]) -> dict[Score, pa.DataType]:
         """The scores of those kinds that the model has. Only a class for each row has probabilities."""
         return {
-            (kind, name): pa.list_(pa.float64()) if kind == "probability" else labels.prediction_type
+            (kind, name): labels.prediction_type if kind == "prediction" else pa.list_(pa.float64())
             for kind in kinds
             for name, labels in self.encoder.heads.items()
             if kind == "prediction" or isinstance(labels, ClassLabels)
@@ -71,7 +72,7 @@ class Predictor:
             outputs = self.network(gpu).forward(inputs)
             for (kind, name), found in parts.items():
                 own = outputs[name] if isinstance(outputs, dict) else outputs
-                column = vectors.to_lists(probabilities(own)) if kind == "probability" else heads[name].decode(own)
+                column = heads[name].decode(own) if kind == "prediction" else vectors.to_lists(_BY_CLASS[kind](own))
                 found.append(_unpadded(column, heads[name], own, inputs))
         return {score: pa.chunked_array(parts[score], kind).combine_chunks() for score, kind in types.items()}
 

@@ -58,7 +58,7 @@ class Resumption:
 
     def check_model(self, stored: Any, encoder: Encoder, rows: int) -> Encoder:
         """Gives the encoder to train with. A new one's statistics could differ in their rounding."""
-        to_plain(encoder, {}, "The encoder")  # What cannot be saved fails now, and not at the first checkpoint.
+        to_plain({"The model": stored, "The encoder": encoder}, {})  # What cannot be saved fails before any round.
         self._check("model", identity.of_model(stored, encoder, rows))
         return self._checkpoint.parts["encoder"] if self._checkpoint else encoder
 
@@ -83,6 +83,7 @@ class Resumption:
             return None
         path, parts, notes = self._checkpoint
         journal.history, journal.rounds, journal.best_epoch = notes["history"], notes["rounds"], notes["best_epoch"]
+        journal.evaluations = parts["resume"].get("evaluations", {})
         journal.callback_states = parts["resume"]["callback_states"]
         is_latest = parts["resume"]["is_best"]
         journal.best_state = parts["state"] if is_latest else parts["resume"]["best_state"]
@@ -101,7 +102,7 @@ class Resumption:
                 cause = str(error).split(". ")[0]
                 raise TypeError(f"In the callback {key}, {cause}. Keep JSON's types and arrays there.") from None
         is_best = journal.best_state is parts["state"]
-        own = {"callback_states": journal.callback_states, "is_best": is_best}
+        own = {"callback_states": journal.callback_states, "evaluations": journal.evaluations, "is_best": is_best}
         own["best_state"] = None if is_best else journal.best_state
         return {**parts, "resume": own}, {**notes, "identity": self._now}
 

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from sparktrain.plain import from_plain, to_plain
 from sparktrain.version import VERSION
@@ -47,7 +49,7 @@ class LocalFolder:
         return os.listdir(self._path) if self._path.exists() else []
 
     def read(self, name: str) -> bytes:
-        return (self._path / name).read_bytes()
+        return read_local(self._path / name)
 
     def write(self, name: str, data: bytes) -> None:
         self._path.mkdir(parents=True, exist_ok=True)
@@ -64,9 +66,19 @@ def open_folder(path: str | os.PathLike[str]) -> Folder:
     text = os.fspath(path)
     if not re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", text):
         return LocalFolder(text)
-    from sparktrain.spark.files import HadoopFolder
+    from sparktrain.spark.files import spark_folder
 
-    return HadoopFolder(text)
+    return spark_folder(text)
+
+
+def read_local(path: Path) -> bytes:
+    """Spark Connect can write only tables, so a file that it wrote is a folder of numbered pieces in Parquet."""
+    if not path.is_dir():
+        return path.read_bytes()
+    try:
+        return b"".join(pq.read_table(path).sort_by("piece")["record"].to_pylist())
+    except (pa.ArrowException, KeyError, OSError) as error:
+        raise DamagedError(f"{path} is damaged: {error}") from None
 
 
 def files_of(parts: dict[str, Any], notes: dict[str, Any]) -> dict[str, bytes]:
@@ -76,16 +88,22 @@ def files_of(parts: dict[str, Any], notes: dict[str, Any]) -> dict[str, bytes]:
     tensors: dict[str, np.ndarray] = {}
     described = to_plain(parts, tensors)
     # safetensors writes wrong bytes for a strided array.
-    data = save({name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()})
+    data = save({name: np.asarray(tensor, order="C") for name, tensor in tensors.items()})
     name = _tensors_name(data)
     header = {"format": FORMAT, "format_version": FORMAT_VERSION, "written_by": VERSION, "tensors": name}
-    manifest = json.dumps({**header, "parts": described, "notes": notes}, default=_from_numpy).encode()[:-1]
+    manifest = json.dumps({**header, "parts": described, "notes": _as_json(notes)}).encode()[:-1]
     return {name: data, MANIFEST: manifest + _SEAL + f'{_digest(manifest)}"}}'.encode()}
 
 
-def _from_numpy(value: Any) -> Any:
-    """Callbacks may add values of their own to the history."""
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+def _as_json(value: Any) -> Any:
+    """Callbacks may add keys and values of their own to the history."""
+    if isinstance(value, dict):
+        return {str(key): _as_json(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json(each) for each in value]
+    if value is None or isinstance(value, str | int | float):
+        return value
+    return _as_json(value.tolist()) if hasattr(value, "tolist") else str(value)
 
 
 def write(path: str | os.PathLike[str], parts: dict[str, Any], notes: dict[str, Any], *, overwrite: bool) -> None:
@@ -101,10 +119,10 @@ def write(path: str | os.PathLike[str], parts: dict[str, Any], notes: dict[str, 
             folder.delete(stale)
 
 
-def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+def read(path: str | os.PathLike[str], folder: Folder | None = None) -> tuple[dict[str, Any], dict[str, Any]]:
     from safetensors.numpy import load
 
-    folder, shown = open_folder(path), os.fspath(path)
+    folder, shown = folder or open_folder(path), os.fspath(path)
     present = folder.names()
     if MANIFEST not in present:
         raise FileNotFoundError(f"{shown} has no {MANIFEST}. Give the folder that fitted.save wrote.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 import os
 import socket
 import threading
@@ -10,6 +11,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
+
+from sparktrain.spreadsheet import as_text
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -90,6 +93,11 @@ class SparkTrainingStats:
         import pandas as pd
 
         return pd.DataFrame(self.events, columns=Event._fields).astype({"worker": "Int64"})
+
+    def to_csv(self, path: str | os.PathLike[str]) -> None:
+        """A row for each event. Text that a spreadsheet would take for a formula gets an apostrophe before it."""
+        with open(path, "w", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows([Event._fields, *(map(as_text, event) for event in self.events)])
 
     def __repr__(self) -> str:
         totals: dict[tuple[bool, str], dict[int | None, float]] = defaultdict(lambda: defaultdict(float))

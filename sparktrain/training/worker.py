@@ -73,7 +73,7 @@ class Replica:
 
     def begin(self, round: Round) -> None:
         job, self._round, self._records = self.job, round, StatsStorage()
-        self._hooks, self._listeners = copy.deepcopy((job.hooks, job.listeners))
+        self.hooks, self._listeners = copy.deepcopy((job.hooks, job.listeners))
         self.network.start_round(
             generator(job.plan.seed, "worker", epoch=round.epoch, round=round.number, worker=self.worker)
         )
@@ -99,7 +99,7 @@ class Replica:
         if minibatch.position is not None:  # A small shard has no rows at some steps, and skips them.
             context.step = (self._round.epoch - 1) * plan.steps_per_epoch + minibatch.position.step
         started, loss = time.perf_counter(), 0.0
-        for hook in self._hooks if size else ():
+        for hook in self.hooks if size else ():
             hook.pre_update(minibatch, network)
         hooked = computed = time.perf_counter()
         # The commit reports a round that diverges.
@@ -115,7 +115,7 @@ class Replica:
         if not (self._diverged or math.isfinite(loss)):
             self._diverged = [(context.step, self.worker, "loss")]
         if size:
-            for hook in self._hooks:
+            for hook in self.hooks:
                 hook.post_update(minibatch, network)
             for listener in self._listeners:
                 listener.on_step(context)

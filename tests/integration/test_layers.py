@@ -13,10 +13,15 @@ LAYERS = {
     "paramserver": 4,
     "spark": 5,
     "parallel": 5,
+    "tracking": 3,
+    "ml": 6,
+    "report": 6,
+    "testing": 6,
 }
-# A fitted model reaches up only once it is handed a Spark frame or a Hadoop URI, and a package
+# A fitted model reaches up only once it is handed a Spark frame or a Hadoop URI or is to be shown, and a package
 # once its master is asked for.
 LATE_IMPORTS = {
+    ("training/fitted.py", "report"),
     ("paramserver/__init__.py", "spark"),
     ("training/fitted.py", "spark"),
     ("training/saving.py", "spark"),

@@ -212,6 +212,22 @@ def test_ctrl_c_leaves_no_job_thread_or_port(frame, leaves_nothing):
         fit(frame, listeners=[Interrupt()])
 
 
+def test_cancelling_the_job_ends_the_fit(spark, frame, leaves_nothing):
+    class Cancel(st.Callback):
+        def on_epoch_end(self, context):
+            for job in spark.sparkContext.statusTracker().getActiveJobsIds():
+                spark.sparkContext._jsc.sc().cancelJob(job)
+            time.sleep(0.3)
+
+    with pytest.raises(st.TrainingError, match="job was cancelled"):
+        fit(frame, callbacks=[Cancel()])
+
+
+def test_a_worker_that_finds_no_port_says_so(frame, leaves_nothing):
+    with pytest.raises(st.TrainingError, match=r"Nothing can listen on .* port_range=\(27311, 27312\)"):
+        fit(frame, port_range=(27311, 27312), max_restarts=0)
+
+
 def test_scenario_12_too_few_slots_are_refused_before_any_job(spark, frame):
     jobs = spark.sparkContext.statusTracker().getJobIdsForGroup()
     with pytest.raises(st.TrainingError, match=r'needs 8 task slots, but the session has 2. Use exchange="tree"'):

@@ -153,6 +153,27 @@ def test_a_warm_start_goes_on_exactly_on_other_servers_and_learns_new_words(spar
     assert new > unseen + 0.02
 
 
+def test_a_warm_start_keeps_the_weights_under_other_settings_and_larger_steps(frame):
+    first = fit(frame, st.LogisticRegression(l1=0.05, l2=0.1), {"epochs": 10}, batch_size=2, steps_per_round=50)
+    for options in ({"batch_size": 60}, {"updater": FTRL(alpha=0.5, beta=1000)}):
+        later = fit(frame, first, {"epochs": 1}, **options)
+        np.testing.assert_allclose(later.flat_parameters, first.flat_parameters, atol=0.1)
+
+
+def test_a_wide_column_of_small_values_is_scaled_up(spark):
+    rows = [(SparseVector(2**17, {row % 2: 0.001}), row % 2) for row in range(100)]
+    assert fit(spark.createDataFrame(rows, ["features", "label"])).history[-1]["loss"] < 0.5
+
+
+def test_segments_in_the_wrong_place_are_refused(frame):
+    class Misplaced(DenseSGD):
+        def model_segments(self):
+            yield 0, len(self.weights), self.weights
+
+    with pytest.raises(st.TrainingError, match=r"Misplaced.model_segments has weights outside its range, \[2, 5\)"):
+        fit(frame, updater=Misplaced(), sharding="range", max_restarts=0)
+
+
 def test_the_two_masters_start_from_each_others_models(frame, undisturbed):
     averaged = master(optimizer=st.SGD(learning_rate=0)).fit(undisturbed, frame, epochs=1)
     np.testing.assert_array_equal(averaged.flat_parameters, undisturbed.flat_parameters)

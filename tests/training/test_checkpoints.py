@@ -205,6 +205,29 @@ def test_mistakes_are_named(tmp_path, interrupted):
         fit(tmp_path, resume=True)
 
 
+def test_a_callbacks_state_and_metrics_come_back_as_they_were(tmp_path):
+    class Odd(st.Callback):
+        def on_epoch_end(self, context):
+            context.state = {"a.b": np.ones(2), "a": {"b": np.array(3.0)}}
+            context.metrics["by_class"] = {np.int64(1): np.float32(0.5)}
+
+        def on_fit_start(self, context):
+            self.found = context.state
+
+    fit(tmp_path, Odd(), epochs=1)
+    assert fit(tmp_path, odd := Odd(), epochs=1, resume=True).history[0]["by_class"] == {"1": 0.5}
+    assert (odd.found["a.b"].tolist(), odd.found["a"]["b"].tolist()) == ([1, 1], 3)
+
+
+def test_the_users_own_optimizer_is_known_by_its_settings(tmp_path):
+    class Own(st.SGD):
+        pass
+
+    crash(tmp_path, 2, options={"optimizer": Own(learning_rate=0.1)})
+    with pytest.raises(ValueError, match=r"optimizer learning_rate was 0\.1 and is 5"):
+        fit(tmp_path, options={"optimizer": Own(learning_rate=5)}, resume=True)
+
+
 def test_version_1_resumes(tmp_path):
     """The fixture is never written again. It is ``crash(folder, 8)``, and what the undisturbed fit gave."""
     folder = shutil.copytree(ROOT / "tests/fixtures/checkpoint-1", tmp_path / "checkpoints")

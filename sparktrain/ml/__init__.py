@@ -1,0 +1,15 @@
+"""Estimators for ``pyspark.ml`` pipelines."""
+
+from sparktrain.errors import pyspark_needed
+
+with pyspark_needed():
+    from sparktrain.ml.estimators import SparkTrainClassifier, SparkTrainRegressor
+    from sparktrain.ml.models import SparkTrainClassifierModel, SparkTrainRegressorModel, TrainingSummary
+
+__all__ = [
+    "SparkTrainClassifier",
+    "SparkTrainClassifierModel",
+    "SparkTrainRegressor",
+    "SparkTrainRegressorModel",
+    "TrainingSummary",
+]

@@ -1,0 +1,112 @@
+"""The estimators. They turn Params into a master and the arguments of its ``fit``, and do nothing else."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import fields, replace
+from typing import Any, ClassVar
+
+from pyspark.ml.classification import ProbabilisticClassifier
+from pyspark.ml.regression import Regressor
+from pyspark.ml.util import DefaultParamsReadable
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
+from sparktrain.data.schema import require_columns
+from sparktrain.errors import DataError
+from sparktrain.ml.models import SparkTrainClassifierModel, SparkTrainRegressorModel
+from sparktrain.ml.params import TrainParams, with_accessors
+from sparktrain.ml.persistence import Writable
+from sparktrain.models.linear import LinearRegression, LogisticRegression
+from sparktrain.models.mlp import MLPClassifier, MLPRegressor
+from sparktrain.optim.adaptive import Adam
+from sparktrain.optim.base import Optimizer
+from sparktrain.spark import frames
+from sparktrain.spark.fit import SparkMaster
+from sparktrain.spark.master import ParameterAveragingTrainingMaster
+from sparktrain.spark.server_master import ParameterServerTrainingMaster
+from sparktrain.training.fitted import FittedModel
+
+_OF_FIT = "epochs normalize normalize_target categorical hash_features class_weight checkpoint_dir resume"
+_EITHER = [("model", "hiddenLayers"), ("validationIndicatorCol", "validationFraction")]
+
+
+class _Estimator(TrainParams, Writable, DefaultParamsReadable):
+    _TASK: ClassVar[str]
+    _KINDS: ClassVar[tuple[type, type, type]]  # The linear model, the network, and the fitted transformer.
+
+    def __init__(self, **params: Any) -> None:
+        super().__init__()
+        self.setParams(**params)
+
+    def _fit(self, dataset: DataFrame) -> Any:
+        given = {each.name: self.getOrDefault(each) for each in self.params if self.isSet(each)}
+        for one, other in _EITHER:
+            if given.get(one) not in (None, "") and given.get(other) is not None:
+                raise ValueError(f"Both {one} and {other} are set. Clear one of them.")
+        options = {re.sub("[A-Z]", r"_\g<0>", name).lower(): value for name, value in given.items()}
+        master, model = self._master({**options, "seed": self.getSeed()}), self._model(given)
+        train, validation = self._split(dataset, given.get("validationIndicatorCol"))
+        is_warm = isinstance(model, FittedModel) and not (self.isSet("featuresCol") or "featuresCols" in given)
+        fitted = master.fit(
+            model,
+            train,
+            features=None if is_warm else given.get("featuresCols") or self.getFeaturesCol(),
+            label=self.getLabelCol(),
+            sample_weight=given.get("weightCol") or None,
+            validation=given.get("validationFraction") if validation is None else validation,
+            **{name: options[name] for name in _OF_FIT.split() if name in options},
+        )
+        return self._copyValues(self._KINDS[2](fitted))._resetUid(self.uid)
+
+    def _master(self, options: dict[str, Any]) -> SparkMaster:
+        has_servers = "updater" in options or "num_servers" in options
+        kinds: list[Any] = [ParameterAveragingTrainingMaster, ParameterServerTrainingMaster][
+            :: -1 if has_servers else 1
+        ]
+        own, others = ({each.name for each in fields(kind)} for kind in kinds)
+        if misplaced := sorted(options.keys() & ((others - own) | ({"learning_rate"} if has_servers else set()))):
+            name = re.sub("_(.)", lambda match: match[1].upper(), misplaced[0])
+            raise ValueError(
+                f"{name} is for {'averaging' if has_servers else 'a parameter server'}, and it is updater or "
+                f"numServers that chooses a parameter server. Clear {name}, or change those."
+            )
+        if "learning_rate" in options:
+            optimizer = options["optimizer"] if isinstance(options.get("optimizer"), Optimizer) else Adam()
+            options["optimizer"] = replace(optimizer, learning_rate=options["learning_rate"])
+        return kinds[0](**{name: value for name, value in options.items() if name in own})
+
+    def _model(self, given: dict[str, Any]) -> Any:
+        (linear, network, _), layers = self._KINDS, given.get("hiddenLayers")
+        if (model := given.get("model")) is None:
+            return network() if layers is None else network(hidden_layer_sizes=layers) if layers else linear()
+        task = getattr(model.model if isinstance(model, FittedModel) else model, "task", self._TASK)
+        if task != self._TASK:
+            raise ValueError(
+                f"{type(self).__name__} is for {self._TASK}, but the model {model!r:.80} is for {task}. "
+                "Use the other estimator, or another model."
+            )
+        return model
+
+    def _split(self, dataset: DataFrame, indicator: str | None) -> tuple[DataFrame, DataFrame | None]:
+        if not indicator:
+            return dataset, None
+        require_columns(dataset.columns, [indicator], "The validationIndicatorCol")
+        if (kind := dataset.schema[indicator].dataType.simpleString()) != "boolean":
+            raise DataError(f"The validationIndicatorCol {indicator!r} is {kind}, but must be boolean. Cast it.")
+        is_held = F.coalesce(frames.column(indicator), F.lit(False))
+        return dataset.where(~is_held), dataset.where(is_held)
+
+
+@with_accessors
+class SparkTrainClassifier(_Estimator, ProbabilisticClassifier):
+    """Trains a classifier. Its Params are keyword arguments: the masters' options and ``fit``'s, in camel case."""
+
+    _TASK, _KINDS = "classification", (LogisticRegression, MLPClassifier, SparkTrainClassifierModel)
+
+
+@with_accessors
+class SparkTrainRegressor(_Estimator, Regressor):
+    """Trains a regression. Its Params are keyword arguments: the masters' options and ``fit``'s, in camel case."""
+
+    _TASK, _KINDS = "regression", (LinearRegression, MLPRegressor, SparkTrainRegressorModel)

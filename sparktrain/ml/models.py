@@ -1,0 +1,169 @@
+"""The fitted transformers."""
+
+from __future__ import annotations
+
+import uuid
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyspark.ml.classification import ProbabilisticClassificationModel
+from pyspark.ml.functions import array_to_vector
+from pyspark.ml.linalg import DenseVector
+from pyspark.ml.regression import RegressionModel
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+from pyspark.sql.types import BooleanType, NumericType
+
+from sparktrain.data.tables import local_batches
+from sparktrain.errors import DataError
+from sparktrain.ml.params import TrainParams, with_accessors
+from sparktrain.ml.persistence import ReadableModel, Writable
+from sparktrain.spark import scoring
+from sparktrain.training.fitted import FittedModel
+from sparktrain.training.predictor import Predictor, signature_of
+from sparktrain.training.stats import SparkTrainingStats
+
+
+@dataclass(frozen=True)
+class TrainingSummary:
+    """``objectiveHistory`` and ``totalIterations`` count epochs. The rest is as on the fitted model."""
+
+    history: list[dict[str, Any]]
+    rounds: list[dict[str, Any]]
+    stats: SparkTrainingStats
+    config: dict[str, Any]
+
+    @property
+    def objectiveHistory(self) -> list[float]:
+        return [each["loss"] for each in self.history]
+
+    @property
+    def totalIterations(self) -> int:
+        return len(self.history)
+
+
+class _Model(TrainParams, Writable, ReadableModel):
+    hasSummary = True
+
+    def __init__(self, fitted: FittedModel) -> None:
+        super().__init__()
+        self._fitted = fitted
+
+    def to_local(self) -> FittedModel:
+        """The same model, which predicts without Spark and has ``report``, ``plot`` and ``save``."""
+        return self._fitted
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        return self._fitted.history
+
+    @property
+    def summary(self) -> TrainingSummary:
+        return TrainingSummary(self.history, self._fitted.rounds, self._fitted.stats, self._fitted.config)
+
+    @property
+    def numFeatures(self) -> int:
+        return signature_of(self._fitted.encoder).inputs
+
+    def evaluate(self, dataset: DataFrame) -> dict[str, Any]:
+        weight = self.getWeightCol() if self.isDefined("weightCol") else None
+        return self._fitted.evaluate(dataset, sample_weight=weight if weight in dataset.columns else None)
+
+    def _predictor(self) -> Predictor:
+        """For the feature columns that the Params name now, which may not be those of training."""
+        predictor, encoder = self._fitted.predictor, self._fitted.encoder
+        names = self.getOrDefault("featuresCols") if self.isSet("featuresCols") else None
+        names = names or ([self.getFeaturesCol()] if self.isSet("featuresCol") else encoder.feature_columns)
+        if names == encoder.feature_columns:
+            return predictor
+        if len(names) != len(encoder.features):
+            raise ValueError(f"The model reads {encoder.feature_columns}, but its Params name {names}. Name as many.")
+        features = [replace(each, column=name) for each, name in zip(encoder.features, names, strict=True)]
+        return replace(predictor, encoder=replace(encoder, inputs=[replace(encoder.inputs[0], features=features)]))
+
+    def _scored(self, dataset: DataFrame, params: dict[str, str]) -> DataFrame:
+        """``params`` has, for each kind of score, the Param that names its column. An empty name leaves it out."""
+        names = {kind: self.getOrDefault(param) for kind, param in params.items() if self.getOrDefault(param)}
+        taken = [name.lower() for name in [*dataset.columns, *names.values()]]
+        for kind, name in names.items():
+            if taken.count(name.lower()) > 1:
+                raise DataError(f"The frame already has a column {name!r}. Drop it, or set another {params[kind]}.")
+        own = {kind: f"{kind}_{uuid.uuid4().hex}" for kind in params}
+        scored = scoring.transform(self._predictor(), dataset, own)
+        columns = {kind: F.col(name) for kind, name in own.items()}
+        columns["prediction"] = self._prediction(columns)
+        if isinstance(scored.schema[own["prediction"]].dataType, NumericType | BooleanType):
+            columns["prediction"] = columns["prediction"].cast("double")
+        added = [
+            (columns[kind] if kind == "prediction" else array_to_vector(columns[kind])).alias(name)
+            for kind, name in names.items()
+        ]
+        return scored.select("*", *added).drop(*own.values())
+
+    def _prediction(self, columns: dict[str, Column]) -> Column:
+        return columns["prediction"]
+
+    def _one_row(self, kind: str, value: Any) -> Any:
+        predictor = self._predictor()
+        batches = local_batches([value], predictor.encoder, predictor.encoder.feature_columns)
+        (scores,) = predictor.scores(batches, [kind]).values()
+        is_number = pa.types.is_integer(scores.type) or pa.types.is_boolean(scores.type)
+        return float(scores[0].as_py()) if is_number else scores[0].as_py()
+
+    def predict(self, value: Any) -> Any:
+        """For one Vector, Row or dict."""
+        return self._one_row("prediction", value)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}: uid={self.uid}, {self._fitted!r}"
+
+
+@with_accessors
+class SparkTrainRegressorModel(_Model, RegressionModel):
+    def _transform(self, dataset: DataFrame) -> DataFrame:
+        return self._scored(dataset, {"prediction": "predictionCol"})
+
+
+@with_accessors
+class SparkTrainClassifierModel(_Model, ProbabilisticClassificationModel):
+    """``rawPrediction`` and ``probability`` are Vectors in the order of ``classes``."""
+
+    @property
+    def classes(self) -> list[Any]:
+        return np.asarray(self._fitted.classes).tolist()
+
+    @property
+    def numClasses(self) -> int:
+        return len(self.classes)
+
+    def predictRaw(self, value: Any) -> DenseVector:
+        return DenseVector(self._one_row("raw", value))
+
+    def predictProbability(self, value: Any) -> DenseVector:
+        return DenseVector(self._one_row("probability", value))
+
+    def predict(self, value: Any) -> Any:
+        if not self.isSet("thresholds"):
+            return super().predict(value)
+        return self.classes[int(np.argmax(self.predictProbability(value).toArray() * self._boosts()))]
+
+    def _transform(self, dataset: DataFrame) -> DataFrame:
+        params = {"raw": "rawPredictionCol", "probability": "probabilityCol", "prediction": "predictionCol"}
+        return self._scored(dataset, params)
+
+    def _prediction(self, columns: dict[str, Column]) -> Column:
+        if not self.isSet("thresholds"):
+            return columns["prediction"]
+        scaled = F.zip_with(columns["probability"], F.array(*map(F.lit, self._boosts())), lambda a, b: a * b)
+        best = F.call_function("array_position", scaled, F.array_max(scaled)).cast("int")
+        return F.element_at(F.array(*map(F.lit, self.classes)), best)
+
+    def _boosts(self) -> list[float]:
+        """As in MLlib, the class with the largest probability over its threshold wins."""
+        if len(thresholds := self.getThresholds()) != self.numClasses or min(thresholds) < 0:
+            raise ValueError(
+                f"thresholds needs a number of at least 0 for each of {self.classes}, but is {thresholds}."
+            )
+        return [1 / max(each, 1e-300) for each in thresholds]

@@ -1,0 +1,90 @@
+"""Params that hold objects. Spark writes Params as JSON, also inside a tuning grid, where we have no say."""
+
+from __future__ import annotations
+
+import base64
+import pickle
+import warnings
+from typing import Any
+
+import numpy as np
+from pyspark import cloudpickle
+from pyspark.sql import SparkSession
+
+from sparktrain.plain import from_plain, to_plain
+
+TRUST = "spark.sparktrain.trust"
+_MARK = "sparktrain_param"
+_VERSION = 1
+
+
+def is_trusted() -> bool:
+    session = SparkSession.getActiveSession()
+    return session is not None and str(session.conf.get(TRUST, "false")).lower() == "true"
+
+
+class Packed(dict[str, Any]):
+    """JSON sees a dict that describes the object. The user's own code is a pickle, and is read only with trust."""
+
+    def __init__(self, value: Any) -> None:
+        is_stored = isinstance(value, dict) and _MARK in value
+        super().__init__(value if is_stored else {_MARK: _VERSION})
+        self._live = [] if is_stored else [value]
+
+    def items(self) -> Any:
+        return {**self, **_described(self._live[0])}.items() if len(self) == 1 else super().items()
+
+    @property
+    def is_readable(self) -> bool:
+        return bool(self._live) or "plain" in self or (self.get("pickle") is not None and is_trusted())
+
+    def unpacked(self, name: str) -> Any:
+        if self[_MARK] != _VERSION:
+            raise ValueError(f"The Param {name} was saved by a later sparktrain. Upgrade to load it.")
+        if not self.is_readable:
+            remedy = (
+                f"If you trust it to run, call spark.conf.set({TRUST!r}, 'true'). Or set" if self["pickle"] else "Set"
+            )
+            raise ValueError(f"The saved Param {name} is code: {self['text']}. {remedy} the Param again.")
+        if not self._live and "plain" in self:
+            tensors = {name: np.array(*each) for name, each in self["tensors"].items()}
+            self._live = [from_plain(self["plain"], tensors)]
+        elif not self._live:
+            self._live = [pickle.loads(base64.b64decode(self["pickle"]))]
+        return self._live[0]
+
+    def __eq__(self, other: object) -> bool:
+        return self._shown() == (other._shown() if isinstance(other, Packed) else other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __repr__(self) -> str:
+        return repr(self._shown())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Packed, (self._live[0] if self._live else dict(super().items()),)
+
+    def _shown(self) -> Any:
+        return self.unpacked("") if self._live or "plain" in self else self["text"]
+
+
+def packed(value: Any) -> Any:
+    """What JSON holds as it is stays as it is."""
+    if isinstance(value, np.generic):
+        return value.item()
+    return value if isinstance(value, Packed | str | int | float | None) else Packed(value)
+
+
+def _described(value: Any) -> dict[str, Any]:
+    try:
+        tensors: dict[str, np.ndarray] = {}
+        plain = to_plain(value, tensors)
+        return {"plain": plain, "tensors": {name: [each.tolist(), each.dtype.str] for name, each in tensors.items()}}
+    except TypeError:
+        text = f"{value!r:.200}"
+    try:
+        return {"pickle": base64.b64encode(cloudpickle.dumps(value)).decode(), "text": text}
+    except Exception as error:
+        warnings.warn(f"{text} does not pickle ({error}), so it must be set again after loading.", stacklevel=2)
+        return {"pickle": None, "text": text}

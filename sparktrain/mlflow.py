@@ -1,0 +1,95 @@
+"""A fitted model as an MLflow model. Its pyfunc takes raw rows, and needs neither Spark nor Java."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sparktrain import checks
+from sparktrain.errors import extra_needed
+from sparktrain.training.fitted import FittedModel, load
+
+with extra_needed("mlflow", "sparktrain.mlflow"):
+    import mlflow
+    from mlflow import pyfunc
+
+__all__ = ["load_model", "log_model", "save_model"]
+_LIBRARIES = ("numpy", "pandas", "pyarrow", "safetensors", "scipy", "threadpoolctl")
+_TRUSTED, _PROBABILITIES = "trusted", "probabilities"  # Empty files beside the model's own.
+
+
+def save_model(
+    fitted: FittedModel,
+    path: str | os.PathLike[str],
+    *,
+    probabilities: bool = False,
+    trust: bool = False,
+    **options: Any,
+) -> None:
+    """Write an MLflow model folder. It holds a copy of sparktrain, so the server need not install it.
+
+    Args:
+        probabilities: Have the pyfunc return a table with ``prediction`` and ``probability``, and not just an array.
+        trust: A PyTorch module is code. This says that whoever loads the MLflow model may run it.
+        options: Those of ``mlflow.pyfunc.save_model``, such as ``signature`` and ``input_example``.
+    """
+    checks.instance("The model", fitted, FittedModel, "a fitted model (an estimator's gives one with to_local())")
+    if fitted.model.is_users_code and not trust:
+        raise ValueError("Loading this model will run its PyTorch module's code. Pass trust=True to allow that.")
+    if probabilities and fitted.encoder.class_labels is None:
+        raise ValueError("probabilities=True is for a classifier with one label. Leave it out.")
+    libraries = _LIBRARIES + (("torch", "cloudpickle") if fitted.model.is_users_code else ())
+    if not options.keys() & {"pip_requirements", "conda_env"}:
+        pinned = [f"{name}=={importlib.metadata.version(name).partition('+')[0]}" for name in libraries]
+        options["pip_requirements"] = [*pinned, *(options.pop("extra_pip_requirements", None) or ())]
+    code = [str(Path(__file__).parent), *(options.pop("code_paths", None) or ())]
+    with tempfile.TemporaryDirectory() as scratch:
+        fitted.save(folder := Path(scratch, "sparktrain"))
+        for name, is_set in ((_TRUSTED, trust), (_PROBABILITIES, probabilities)):
+            if is_set:
+                (folder / name).touch()
+        pyfunc.save_model(os.fspath(path), loader_module=__name__, data_path=str(folder), code_paths=code, **options)
+
+
+def log_model(fitted: FittedModel, name: str = "model", **options: Any) -> Any:
+    """``save_model`` into the active run. It also takes ``registered_model_name``, and gives MLflow's ``ModelInfo``."""
+    where: dict[str, Any] = {"artifact_path": name}
+    if int(mlflow.__version__.partition(".")[0]) >= 3:
+        where = {"artifact_path": None, "name": name}
+    return mlflow.models.Model.log(**where, flavor=sys.modules[__name__], fitted=fitted, **options)
+
+
+def load_model(model_uri: str, **options: Any) -> FittedModel:
+    """The fitted model itself. It takes the options of ``st.load``, and like that runs no code unless told to."""
+    with tempfile.TemporaryDirectory() as scratch:
+        return load(
+            Path(mlflow.artifacts.download_artifacts(model_uri, dst_path=scratch), "data/sparktrain"), **options
+        )
+
+
+class _PyFunc:
+    def __init__(self, folder: Path) -> None:
+        self._fitted = load(folder, trust=(folder / _TRUSTED).exists())
+        self._has_probabilities = (folder / _PROBABILITIES).exists()
+
+    def get_raw_model(self) -> FittedModel:
+        return self._fitted
+
+    def predict(self, rows: Any, params: Any = None) -> Any:
+        prediction = self._fitted.predict(rows)
+        if not self._has_probabilities:
+            return prediction
+        return pd.DataFrame(
+            {"prediction": prediction, "probability": np.asarray(self._fitted.predict_proba(rows)).tolist()}
+        )
+
+
+def _load_pyfunc(path: str) -> _PyFunc:
+    return _PyFunc(Path(path))

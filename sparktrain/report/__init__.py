@@ -1,0 +1,1 @@
+"""Plots, the HTML summary and the report of a fit."""

@@ -1,0 +1,35 @@
+"""HTML in which everything is escaped unless it was built here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from html import escape
+from typing import Any
+
+
+class Markup(str):
+    pass
+
+
+def tag(name: str, *children: Any, **attributes: str) -> Markup:
+    listed = "".join(f' {key.rstrip("_")}="{escape(value)}"' for key, value in attributes.items())
+    inner = "".join(each if isinstance(each, Markup) else escape(shown(each)) for each in children)
+    return Markup(f"<{name}{listed}>{inner}</{name}>")
+
+
+def table(header: Sequence[Any] | None, rows: Iterable[Sequence[Any]]) -> Markup:
+    head = [tag("tr", *(tag("th", each, style="text-align:left") for each in header))] if header else []
+    return tag(
+        "table", *head, *(tag("tr", *(tag("td", each, style="text-align:left") for each in row)) for row in rows)
+    )
+
+
+def shown(value: Any) -> str:
+    if isinstance(value, dict) and "type" in value:
+        settings = ", ".join(f"{name}={shown(each)}" for name, each in value.items() if name != "type" and each)
+        return f"{value['type']}({settings})"
+    if isinstance(value, list):
+        return ", ".join(map(shown, value[:20])) + (f" and {len(value) - 20:,} more" if len(value) > 20 else "")
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    return f"{value:,}" if isinstance(value, int) and not isinstance(value, bool) else str(value)

@@ -1,0 +1,105 @@
+"""The figures, drawn with matplotlib. They need no display, and leave pyplot's own state alone."""
+
+from __future__ import annotations
+
+import io
+from typing import Any
+
+import numpy as np
+
+from sparktrain.errors import extra_needed
+from sparktrain.report.timing import DRIVER, Timing
+from sparktrain.training.fitted import FittedModel
+
+with extra_needed("matplotlib", "A plot"):
+    import matplotlib
+    from matplotlib.figure import Figure
+    from matplotlib.patches import PathPatch
+    from matplotlib.path import Path
+    from matplotlib.ticker import MaxNLocator
+
+COLOURS = {
+    "Ingest": "#8e6bbf",
+    "Compute": "#2a78b5",
+    "Exchange": "#f0a03c",
+    "Waiting": "#c9ced6",
+    "Validation and checkpoints": "#3aa675",
+}
+
+
+class _Figure(Figure):
+    def _repr_png_(self) -> bytes:
+        """A notebook shows it even where pyplot was never imported."""
+        self.savefig(data := io.BytesIO(), format="png")
+        return data.getvalue()
+
+
+def learning_curves(fitted: FittedModel) -> Figure:
+    history, rounds = fitted.history, fitted.rounds
+    names = list(dict.fromkeys(name for each in history for name in each if name.startswith("val_")))
+    scores = [name for name in names if name.endswith(("accuracy", "_r2")) or name == "val_auc"][:4]
+    figure, panels = _figure(1 + bool(scores), 3.1)
+    places = np.cumsum([each["steps"] for each in rounds]) / fitted.config["steps_per_epoch"]
+    if len(rounds) > len(history):
+        panels[0].plot(places, [each["loss"] for each in rounds], color="#a9cbe6", linewidth=1, label="each round")
+    epochs = (
+        [places[index] for index in np.cumsum(np.bincount([each["epoch"] for each in rounds])[1:]) - 1]
+        if rounds
+        else []
+    )
+    curves = [(0, "loss", "training"), (0, "val_loss", "validation"), *((1, each, each[4:]) for each in scores)]
+    for panel, name, label in curves:
+        if any(name in each for each in history):
+            values = [each.get(name, np.nan) for each in history]
+            panels[panel].plot(
+                epochs[: len(values)], values, marker="o" if len(values) <= 30 else "", ms=3, label=label
+            )
+    for panel, title in zip(panels, ("Loss", "Validation scores"), strict=False):
+        panel.set(title=title, xlabel="Epoch")
+        panel.xaxis.set_major_locator(MaxNLocator(integer=True))
+        panel.grid(alpha=0.25)
+        if panel.lines:
+            legend = panel.legend(panel.lines, [line.get_label() for line in panel.lines], frameon=False)
+            for text in legend.get_texts():
+                text.set_parse_math(False)  # An output's name is the user's text.
+    return figure
+
+
+def residuals(histogram: dict[str, list[float]]) -> Figure:
+    figure, (panel,) = _figure(1, 2.6)
+    panel.stairs(histogram["weights"], histogram["edges"], fill=True, color=COLOURS["Compute"])
+    panel.axvline(0, color="black", linewidth=0.8)
+    panel.set(xlabel="Prediction minus target", ylabel="Rows")
+    return figure
+
+
+def timeline(timing: Timing) -> Figure:
+    marks = timing.marks()
+    workers = int(marks.lane.max()) + 1
+    figure, (panel,) = _figure(1, min(1.3 + 0.17 * workers, 9))
+    for kind, own in marks.groupby("kind"):
+        left, lanes = own.start.to_numpy(float), own.lane.to_numpy(float)
+        right, low, high = left + own.seconds.to_numpy(float), lanes - 0.4, lanes + 0.4
+        corners = np.stack([[left, low], [right, low], [right, high], [left, high]]).transpose(2, 0, 1)
+        panel.add_artist(PathPatch(Path.make_compound_path_from_polys(corners), color=COLOURS[kind], linewidth=0))
+    lanes = [DRIVER, *range(0, workers, -(-workers // 40))]
+    panel.set_yticks(lanes, ["driver", *(f"worker {each}" for each in lanes[1:])], fontsize=8)
+    panel.set(xlim=(0, (marks.start + marks.seconds).max()), ylim=(workers - 0.4, DRIVER - 0.6), xlabel="Seconds")
+    return figure
+
+
+def svg(figure: Figure) -> str:
+    """Markup for inside a page. matplotlib escapes the text."""
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(
+            text := io.StringIO(), format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])
+        )
+    return text.getvalue()[text.getvalue().index("<svg") :]
+
+
+def _figure(panels: int, height: float) -> tuple[Figure, Any]:
+    figure = _Figure(figsize=(9.6, height), layout="constrained")
+    axes = figure.subplots(1, panels, squeeze=False)[0]
+    for each in axes:
+        each.spines[["top", "right"]].set_visible(False)
+    return figure, axes

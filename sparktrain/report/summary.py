@@ -1,0 +1,46 @@
+"""A fitted model in a few small tables, for a notebook and for the top of the report. It needs no matplotlib."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from sparktrain.report.markup import Markup, table, tag
+from sparktrain.training.fitted import FittedModel
+
+_MOST_ROWS = 50
+
+
+def facts(fitted: FittedModel) -> dict[str, Any]:
+    config = fitted.config
+    found = {"Rows": config["rows"], "Parameters": fitted.state.parameters.size, "Workers": config["num_workers"]}
+    found |= {"Epochs": len(fitted.history), "Rounds": len(fitted.rounds), "Best epoch": fitted.best_epoch}
+    found["Seconds"] = round(fitted.stats.seconds("fit"), 1)
+    return {name: value for name, value in found.items() if value}
+
+
+def details(fitted: FittedModel) -> list[Markup]:
+    columns = [[each[name] for name in ("column", "width", "nulls", "treatment")] for each in fitted.describe_columns()]
+    names = list(dict.fromkeys(name for each in fitted.history for name in each))
+    epochs = [[each.get(name, "") for name in names] for each in fitted.history[-_MOST_ROWS:]]
+    options = [(name, value) for name, value in fitted.config.items() if value not in (None, [])]
+    tables = {
+        f"History ({_some(len(fitted.history), 'last')})": table(names, epochs),
+        f"Columns ({_some(len(columns), 'first')})": table(
+            ["Column", "Features", "Nulls", "Treatment"], columns[:_MOST_ROWS]
+        ),
+        "Options": table(None, options),
+    }
+    return [tag("details", tag("summary", title), content) for title, content in tables.items()]
+
+
+def notebook_summary(fitted: FittedModel) -> str:
+    last = fitted.kept_record
+    scores = {
+        name: value for name, value in last.items() if name.endswith(("loss", "accuracy", "val_auc", "rmse", "r2"))
+    }
+    figures = {**facts(fitted), **scores}
+    return tag("div", tag("b", repr(fitted.model)), table(list(figures), [list(figures.values())]), *details(fitted))
+
+
+def _some(count: int, which: str) -> str:
+    return f"{count:,}" if count <= _MOST_ROWS else f"the {which} {_MOST_ROWS} of {count:,}"

@@ -1,0 +1,137 @@
+"""Shards in a classic session, where tasks can be placed, and held in a barrier stage."""
+
+from __future__ import annotations
+
+import logging
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial, reduce
+from typing import Any, TypeVar
+
+from pyspark import RDD, SparkContext, StorageLevel
+
+from sparktrain.data.shard import Shard
+from sparktrain.spark import frames, jvm, placement, tasks
+from sparktrain.spark.aggregation import Tree
+from sparktrain.spark.shard_files import (
+    Files,
+    Handle,
+    Outcome,
+    Visit,
+    drain,
+)
+from sparktrain.spark.shards import Shards
+from sparktrain.training.stats import SparkTrainingStats
+
+logger = logging.getLogger("sparktrain")
+R = TypeVar("R")
+_UNKNOWN = ""  # An executor that never answers a sweep, so that all the sweeps run.
+_TRIES = 3  # A task waits only so long for the executor that it prefers.
+
+
+class RddShards(Shards):
+    _spread_over, _tries = "", 0
+    _copy: RDD[bytes] | None = None
+
+    @property
+    def context(self) -> SparkContext:
+        return self._parcels.context
+
+    def _handles_of(self, parcels: RDD[bytes]) -> RDD[Handle]:
+        return parcels.mapPartitionsWithIndex(self._files.fill).persist(StorageLevel.MEMORY_AND_DISK)
+
+    def _read_handles(self) -> list[Handle]:
+        return self._handles.collect()
+
+    def _run(self, visit: Visit[R], workers: list[int], merge: Callable[..., Outcome[R]], tree: Tree) -> Outcome[R]:
+        source = self._parcels if visit.has_parcels else self._handles
+        chosen = source if len(workers) == len(self._contents) else jvm.only(source, workers)
+        return _aggregate(tree, chosen, lambda partition, records: visit(workers[partition], records), merge)
+
+    def spread(self, stats: SparkTrainingStats, round: int, *, is_needed: bool = False) -> None:
+        context = self.context
+        if (present := jvm.executor_ids(context)) != self._spread_over or is_needed:
+            self._spread_over, self._tries = present, _TRIES
+        slots = jvm.executor_slots(context) if self._tries and present else {}
+        if len(slots) != len(present.split()) or not slots:  # Spark has not yet noted the newest executor.
+            return
+        homes = jvm.cached_on(self._handles)
+        wanted = placement.spread([homes[worker] for worker in self.workers], slots)
+        moved = {worker: home for worker, home in zip(self.workers, wanted, strict=True) if home != homes[worker]}
+        self._tries = self._tries - 1 if moved else 0
+        if moved:
+            logger.info("Moving the shards of workers %s to other executors", list(moved))
+            earlier = self._handles
+            with stats.timed("spread_shards", round):
+                placed = jvm.preferring(self._parcels, [moved.get(worker, home) for worker, home in enumerate(homes)])
+                self._handles = self._handles_of(placed)
+                earlier.unpersist()
+                self._collect()
+
+    def barrier(self, task: Callable[[int, int, Mapping[str, Shard] | None], R], *, brings_rows: bool) -> RDD[R]:
+        """A stage that runs ``task`` for all workers at once, with the rank, the worker and any shards that it finds.
+
+        Spark refuses a barrier over pruned or joined partitions, so rows that are brought go through another shuffle.
+        """
+        homes = jvm.cached_on(self._handles)
+        source = jvm.located(self.context, [homes[worker] for worker in self.workers])
+        if brings_rows:
+            if self._copy is None:
+                addressed = jvm.map_to_bytes(jvm.only(self._parcels, self.workers), _to_own_partition)
+                self._copy = jvm.shuffle(addressed, len(self.workers))
+            source, self._executors = self._copy, self._executors | {_UNKNOWN}
+        return source.barrier().mapPartitionsWithIndex(partial(_stay, self._files, task, self.workers, brings_rows))
+
+    def close(self) -> None:
+        if self._copy is not None:
+            jvm.delete_shuffle(self._copy)
+        super().close()
+
+
+def _stay(
+    files: Files, task: Callable[..., R], workers: Sequence[int], has_parcels: bool, rank: int, records: Iterable[Any]
+) -> list[R]:
+    shards = files.open(workers[rank], records if has_parcels else None)
+    value = task(rank, workers[rank], shards)
+    drain(records)
+    return [value]
+
+
+def _to_own_partition(partition: int, parcels: Iterable[bytes]) -> Iterator[bytes]:
+    for parcel in tasks.spooled(parcels):
+        yield frames.address(partition)
+        yield parcel
+
+
+def _aggregate(tree: Tree, rdd: RDD[Any], value_of: Callable[[int, Iterable[Any]], R], merge: Callable[[R, R], R]) -> R:
+    """Merge what ``value_of`` gives for each partition's number and records.
+
+    PySpark's own ``treeAggregate`` cannot be told how many values may reach the driver, and leaves each of its shuffles
+    on the executors' disks until the driver next collects garbage.
+    """
+    with ExitStack() as shuffles:
+        for width in tree.widths(rdd.getNumPartitions()):
+            rdd = jvm.shuffle(jvm.map_to_bytes(rdd, partial(_addressed, value_of, width)), width)
+            shuffles.callback(jvm.delete_shuffle, rdd, wait=False)
+            value_of = partial(_merged, merge)
+        return reduce(merge, rdd.mapPartitionsWithIndex(partial(_listed, value_of)).collect())
+
+
+def _listed(value_of: Callable[[int, Iterable[Any]], R], partition: int, records: Iterable[Any]) -> list[R]:
+    return [value_of(partition, records)]
+
+
+def _addressed(
+    value_of: Callable[[int, Iterable[Any]], Any], width: int, partition: int, records: Iterable[Any]
+) -> Iterator[bytes]:
+    value = pickle.dumps(value_of(partition, records), pickle.HIGHEST_PROTOCOL)
+    yield frames.address(partition % width)
+    yield value
+
+
+def _merged(merge: Callable[[R, R], R], partition: int, records: Iterable[bytes]) -> Any:
+    """When a fetch fails, the input just ends and Spark discards the task. Raising here would hide why it failed."""
+    values = map(pickle.loads, records)
+    first = next(values, None)
+    return None if first is None else reduce(merge, values, first)

@@ -1,0 +1,138 @@
+"""One minibatch through the real worker code, with no Spark."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sparktrain import checks
+from sparktrain.data.dataset import DataSet, MultiDataSet, Position, Rows, from_arrays, to_arrays
+from sparktrain.models.base import Model, Network, Signature
+from sparktrain.models.linear import LinearRegression, LogisticRegression
+from sparktrain.optim.base import Optimizer, SparseGradient
+from sparktrain.optim.sgd import SGD
+from sparktrain.randomness import generator
+from sparktrain.training.hooks import TrainingHook
+from sparktrain.training.options import TrainingOptions
+from sparktrain.training.plan import make_plan
+from sparktrain.training.state import State
+from sparktrain.training.worker import Job, Replica
+
+
+@dataclass(frozen=True)
+class HookRun:
+    """The hook's copy, the minibatch and the live model as the step left them."""
+
+    hook: TrainingHook
+    minibatch: Any
+    model: Network
+    parameters_before: np.ndarray
+    loss: float
+
+
+def run_hook(
+    hook: TrainingHook,
+    minibatch: Rows,
+    model: Model | None = None,
+    *,
+    optimizer: Optimizer | None = None,
+    seed: int = 0,
+) -> HookRun:
+    """Run ``pre_update``, one step and ``post_update`` as a worker does, on copies of the hook and the minibatch.
+
+    Args:
+        minibatch: Encoded rows. Whole-number labels are class indices, and others are targets.
+        model: By default a linear one.
+        optimizer: By default ``SGD(learning_rate=0.1)``.
+    """
+    replica, rows = _replica(
+        model, minibatch, TrainingOptions(hooks=[hook], optimizer=optimizer or SGD(learning_rate=0.1), seed=seed)
+    )
+    before = replica.network.export().parameters.copy()
+    replica.step(rows)
+    return HookRun(replica.hooks[0], rows, replica.network, before, replica.finish().score)
+
+
+def check_gradient(model: Model, minibatch: Rows, *, tolerance: float = 0.02, seed: int = 0) -> float:
+    """Compare the model's gradient with finite differences of its loss, for each named parameter.
+
+    Returns:
+        The largest error, relative to the gradient's size.
+
+    Raises:
+        AssertionError: When that is above ``tolerance``. It names the parameter.
+    """
+    replica, rows = _replica(model, minibatch, TrainingOptions(seed=seed))
+    network, random = replica.network, np.random.default_rng(seed)
+    start = network.flat_parameters + random.normal(0, 0.02, len(network.flat_parameters)).astype(np.float32)
+
+    def at(parameters: np.ndarray) -> tuple[float, np.ndarray]:
+        network.flat_parameters = parameters
+        network.start_round(generator(seed, "worker"))  # The same dropout each time.
+        loss, gradient = network.loss_and_gradient(rows)
+        return loss + network.penalty(), _dense(gradient, len(parameters))
+
+    (loss, gradient), errors, first = at(start), {}, 0
+    for name, view in network.named_parameters.items():
+        own, first = slice(first, first + view.size), first + view.size
+        size, direction = np.linalg.norm(gradient[own]), np.zeros(len(start))
+        direction[own] = random.normal(size=view.size) / np.sqrt(view.size) + gradient[own] / (size or 1)
+        # A long step may cross a kink, and a short one drowns in rounding. A right gradient agrees at one of them.
+        slopes = [(at(start + h * direction)[0] - at(start - h * direction)[0]) / (2 * h) for h in (3e-2, 3e-3, 3e-4)]
+        errors[name] = np.abs(np.subtract(slopes, gradient @ direction)).min() / max(size, 1e-3 * abs(loss), 1e-12)
+    worst = max(errors, key=lambda name: np.nan_to_num(errors[name], nan=np.inf))
+    if not errors[worst] <= tolerance:
+        raise AssertionError(
+            f"The gradient of {worst} differs from finite differences by {errors[worst]:.1%}, above {tolerance:.1%}. "
+            "Look for a custom backward, or a detach, between it and the loss."
+        )
+    return float(errors[worst])
+
+
+def _dense(gradient: Any, size: int) -> np.ndarray:
+    whole = np.zeros(size)
+    if isinstance(gradient, SparseGradient):
+        whole[gradient.indices] = gradient.values
+    else:
+        for stretch in getattr(gradient, "stretches", [slice(None)]):
+            whole[stretch] = np.asarray(getattr(gradient, "values", gradient)[stretch])
+    return whole
+
+
+def _replica(model: Model | None, minibatch: Rows, options: TrainingOptions) -> tuple[Replica, Rows]:
+    if not isinstance(minibatch, DataSet | MultiDataSet):
+        raise TypeError(f"minibatch must be st.DataSet(features, labels), but it is {type(minibatch).__name__}.")
+    arrays = {
+        key: _as_served(key[0], each, isinstance(minibatch, DataSet)) for key, each in to_arrays(minibatch).items()
+    }
+    rows = from_arrays(arrays)
+    if isinstance(rows, DataSet):
+        model = model or (LogisticRegression() if rows.labels.dtype.kind == "i" else LinearRegression())
+        is_classes = checks.instance("model", model, Model, "a model").task == "classification"
+        rows.labels = rows.labels.astype(np.int64) if is_classes else rows.labels.reshape(len(rows), -1).astype("f4")
+        classes, units = (
+            (max(rows.labels.max() + 1, 2), None) if is_classes else (0, np.ones(rows.labels.shape[1], "f4"))
+        )
+        signature = Signature(rows.features.shape[1], int(classes), units)
+    else:
+        signature = Signature(0, heads={name: Signature(0) for name in rows.labels})
+    model = checks.instance("model", model, Model, "a TorchModel for a MultiDataSet").on_cpu()
+    rows.position, model = Position(0, "train", 0), model.bind(signature, copy.deepcopy(rows), options.seed)
+    options.batch_size = len(rows)
+    plan = make_plan(options, model, [len(rows)], 1)
+    replica = Replica(
+        Job(run_id="test", model=model, signature=signature, labels={}, plan=plan, hooks=options.hooks), 0
+    )
+    replica.load(State.initial(replica.network, options.seed), plan.rounds(1)[0])
+    replica.begin(plan.rounds(1)[0])
+    return replica, rows
+
+
+def _as_served(attribute: str, values: Any, is_matrix: bool) -> Any:
+    """A copy, with the type that a loader gives."""
+    array = values.tocsr(copy=True) if hasattr(values, "tocsr") else np.array(values)
+    is_float = array.dtype.kind == "f" or attribute == "weights" or (is_matrix and attribute == "features")
+    return array.astype(np.float32) if is_float else array.astype(np.int64) if attribute == "labels" else array

@@ -1,0 +1,1 @@
+"""Callbacks that send the figures of a fit to experiment trackers."""

@@ -1,0 +1,161 @@
+"""Scenario 17, against a real Spark Connect server in a process of its own."""
+
+import os
+import signal
+import time
+
+import numpy as np
+import pytest
+import torch
+from connect_server import connect_session
+from pyspark.ml import Pipeline, PipelineModel
+from pyspark.ml.evaluation import MulticlassClassificationEvaluator
+from pyspark.ml.feature import VectorAssembler
+from pyspark.ml.tuning import CrossValidator, ParamGridBuilder
+from pyspark.sql import functions as F
+from support import Crash, blobs, master, server_master, wrapper
+
+import sparktrain as st
+from sparktrain.ml import SparkTrainClassifier, SparkTrainClassifierModel
+from sparktrain.spark import pieces
+from sparktrain.spark.table_folder import TableFolder
+from sparktrain.torch import TorchModel
+
+pytestmark = pytest.mark.ecosystem
+X, Y = blobs(200, classes=3)
+MLP = st.MLPClassifier(hidden_layer_sizes=[6])
+OPTIONS = {"batch_size": 10, "averaging_frequency": 5}
+
+
+@pytest.fixture(scope="module")
+def scratch(tmp_path_factory):
+    return tmp_path_factory.mktemp("connect")
+
+
+@pytest.fixture(scope="module")
+def remote(scratch):
+    with connect_session(scratch, "local[2,2]") as session:
+        yield session
+
+
+@pytest.fixture(scope="module")
+def frame(remote):
+    rows = [(row, int(label)) for row, label in zip(X.tolist(), Y, strict=True)]
+    return remote.createDataFrame(rows, "features array<float>, label long")
+
+
+def partitions(frame):
+    """Threads give the classic session's model for the same partitions, as another test proves."""
+    rows = frame.withColumn("part", F.spark_partition_id()).toPandas()
+    return [each.drop(columns="part") for _, each in rows.groupby("part")]
+
+
+@pytest.fixture(scope="module")
+def undisturbed(frame):
+    return master(**OPTIONS).fit(MLP, frame, validation=0.1, epochs=2)
+
+
+def test_fit_transform_and_evaluate_match_and_leave_nothing(frame, undisturbed, scratch):
+    expected = wrapper(**OPTIONS).fit(MLP, partitions(frame), validation=0.1, epochs=2)
+    np.testing.assert_allclose(undisturbed.flat_parameters, expected.flat_parameters, atol=1e-6)
+    assert undisturbed.history == [pytest.approx(each) for each in expected.history]
+    scored = [row.probability for row in undisturbed.transform(frame).collect()]
+    np.testing.assert_allclose(scored, expected.predict_proba(X), atol=1e-5)
+    assert undisturbed.evaluate(frame)["confusion_matrix"] == expected.evaluate((X, Y))["confusion_matrix"]
+    assert not [path for path in scratch.rglob("*") if path.is_dir() and path.name.startswith("sparktrain-")]
+    assert not list(scratch.rglob("rdd_*"))
+
+
+@pytest.mark.parametrize("options", [{"num_workers": 9}, {"repartition": False}])
+def test_a_tree_of_merges_and_the_frames_own_partitions(frame, options):
+    model = TorchModel(torch.nn.Linear(4, 3)) if "repartition" in options else MLP
+    fitted = master(**OPTIONS, **options).fit(model, frame, validation=frame.limit(30), epochs=1)
+    expected = wrapper(**OPTIONS, **options).fit(model, partitions(frame), validation=(X[:30], Y[:30]), epochs=1)
+    np.testing.assert_allclose(fitted.flat_parameters, expected.flat_parameters, atol=1e-6)
+    assert fitted.history == [pytest.approx(each) for each in expected.history]
+
+
+def test_the_query_runs_once_and_more_workers_than_rows_do_no_harm(remote, tmp_path):
+    @F.udf("long")
+    def counted(row):
+        with open(tmp_path / "calls", "a") as file:
+            file.write("x")
+        return row % 2
+
+    frame = remote.range(3).repartition(2).withColumn("label", counted("id"))
+    assert master(num_workers=5).fit(st.LinearSVC(), frame, epochs=1).history[0]["examples"] == 3
+    assert (tmp_path / "calls").read_text() == "xxx"
+
+
+def test_a_shard_that_is_missing_is_filled_again(frame, undisturbed, scratch, caplog):
+    class Remove(st.Callback):
+        def on_round_end(self, context):
+            for folder in scratch.glob("**/sparktrain-*/1") if context.round == 1 else ():
+                folder.rename(folder.with_name("gone"))
+
+    with caplog.at_level("INFO", "sparktrain"):
+        fitted = master(**OPTIONS, callbacks=[Remove()]).fit(MLP, frame, validation=0.1, epochs=2)
+    assert "without their shards" in caplog.text
+    np.testing.assert_array_equal(fitted.flat_parameters, undisturbed.flat_parameters)
+
+
+def test_checkpoints_on_the_servers_file_system(frame, undisturbed, tmp_path):
+    arguments = {"validation": 0.1, "epochs": 2, "checkpoint_dir": f"file:{tmp_path}/my runs", "resume": True}
+    with pytest.raises(SystemError):
+        master(**OPTIONS, checkpoint_every=2, callbacks=[Crash(3)]).fit(MLP, frame, **arguments)
+    resumed = master(**OPTIONS, checkpoint_every=2, keep_checkpoints=1).fit(MLP, frame, **arguments)
+    np.testing.assert_array_equal(resumed.flat_parameters, undisturbed.flat_parameters)
+    assert len(resumed.stats.to_pandas().query("phase == 'ingest'")) == 2
+    assert TableFolder(frame.sparkSession, arguments["checkpoint_dir"]).names() == ["round-00000004"]
+    np.testing.assert_array_equal(st.load(tmp_path / "my runs/round-00000004").flat_parameters, resumed.flat_parameters)
+    resumed.save(tmp_path / "plain")
+    np.testing.assert_array_equal(st.load(f"file:{tmp_path}/plain").flat_parameters, resumed.flat_parameters)
+
+
+def test_the_estimators_tune_save_and_load(frame, tmp_path):
+    table = frame.select(*(F.col("features")[each].alias(f"x{each}") for each in range(4)), "label")
+    stage = SparkTrainClassifier(hiddenLayers=[], epochs=1, batchSize=8, progress=False)
+    pipeline = Pipeline(stages=[VectorAssembler(inputCols=table.columns[:4], outputCol="features"), stage])
+    grid, evaluator = ParamGridBuilder().addGrid(stage.learningRate, [0.1]).build(), MulticlassClassificationEvaluator()
+    tuned = CrossValidator(estimator=pipeline, estimatorParamMaps=grid, evaluator=evaluator, numFolds=2).fit(table)
+    assert tuned.avgMetrics[0] > 0.7
+    tuned.bestModel.save(str(tmp_path / "pipeline"))
+    assert PipelineModel.load(str(tmp_path / "pipeline")).transform(table).head(3) == tuned.transform(table).head(3)
+    tuned.bestModel.stages[1].write().overwrite().save(str(tmp_path / "pipeline"))
+    assert SparkTrainClassifierModel.load(str(tmp_path / "pipeline")).getLearningRate() == 0.1
+    assert not (tmp_path / "pipeline/stages").exists()
+
+
+def test_errors_read_as_on_a_classic_session(frame):
+    class Broken(st.TrainingHook):
+        def pre_update(self, minibatch, model):
+            raise KeyError("no such thing")
+
+    with pytest.raises(st.TrainingError, match=r"^Python code failed on an executor with KeyError: 'no such thing'"):
+        master(hooks=[Broken()]).fit(MLP, frame)
+    with pytest.raises(st.DataError, match="'label'"):
+        master().fit(MLP, frame.withColumn("label", F.when(F.col("label") > 0, F.col("label"))))
+    with pytest.raises(st.DataError, match="empty"):
+        master().fit(MLP, frame.where("label > 9"))
+    unreadable = frame.withColumn("label", F.raise_error("read").cast("long"))
+    for trainer in (master(exchange="allreduce"), server_master()):
+        with pytest.raises(st.TrainingError, match=r"Spark Connect does not allow.*tree"):
+            trainer.fit(st.LogisticRegression(), unreadable)
+
+
+def test_ctrl_c_frees_the_slots(frame):
+    client = os.getpid()
+
+    class Interrupt(st.TrainingHook):
+        def pre_update(self, minibatch, model):
+            os.kill(client, signal.SIGINT)
+            time.sleep(300)
+
+    with pytest.raises(KeyboardInterrupt):
+        master(hooks=[Interrupt()], num_workers=1).fit(MLP, frame)
+    assert not frame.sparkSession.interruptAll()
+
+
+def test_each_worker_gets_a_partition_of_its_own(remote):
+    rows = pieces.dealt(remote.range(37), F.col("id"), 37).select("id", F.spark_partition_id()).collect()
+    assert sorted(map(tuple, rows)) == [(each, each) for each in range(37)]
