@@ -5,11 +5,11 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
-import psutil
 from pyspark.find_spark_home import _find_spark_home
 from pyspark.sql import SparkSession
+from support import end_process
 
 
 @contextmanager
@@ -37,10 +37,7 @@ def connect_server(folder, master, memory="1g"):
             time.sleep(0.2)
         yield f"sc://127.0.0.1:{port}"
     finally:
-        for each in [*psutil.Process(server.pid).children(recursive=True), server]:
-            with suppress(psutil.NoSuchProcess):
-                each.kill()
-        server.wait()
+        end_process(server)
 
 
 @contextmanager

@@ -133,6 +133,17 @@ def kill_own_executor(fired):
         time.sleep(5)
 
 
+def end_process(process):
+    """A process that the test started, and all under it."""
+    import psutil
+
+    if process.poll() is None:
+        for each in [*psutil.Process(process.pid).children(recursive=True), process]:
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
+    process.wait()
+
+
 def own_threads():
     return [each.name for each in threading.enumerate() if each.name.startswith("sparktrain")]
 

@@ -4,12 +4,8 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from sparktrain.errors import TrainingError
-
-if TYPE_CHECKING:
-    pass
 
 _MIB = 2**20
 _LARGEST_RECORD = 2**31 - 16 * _MIB

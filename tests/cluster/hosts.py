@@ -4,12 +4,11 @@ import os
 import subprocess
 import sys
 import uuid
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 
-import psutil
 import pytest
 from pyspark.find_spark_home import _find_spark_home
-from support import ROOT, run_python
+from support import ROOT, end_process, run_python
 
 DRIVER, *EXECUTORS = ADDRESSES = ["10.77.0.1", "10.77.0.2", "10.77.0.3"]
 URL = f"spark://{DRIVER}:7077"
@@ -17,14 +16,6 @@ URL = f"spark://{DRIVER}:7077"
 
 def ip(*words):
     subprocess.run(["ip", *" ".join(words).split()], check=True, capture_output=True)
-
-
-def end(process):
-    """The process that this module started, and all under it."""
-    for each in [*psutil.Process(process.pid).children(recursive=True), process]:
-        with suppress(psutil.NoSuchProcess):
-            each.kill()
-    process.wait()
 
 
 @contextmanager
@@ -62,7 +53,7 @@ def hosts(folder):
             command = [f"{_find_spark_home()}/bin/spark-class", f"org.apache.spark.deploy.{role}", "--host", address]
             log = cleanup.enter_context(open(folder / f"{address}.log", "w"))
             command = ["ip", "netns", "exec", name, *command, *arguments]
-            cleanup.callback(end, subprocess.Popen(command, env=environment(address), stdout=log, stderr=log))
+            cleanup.callback(end_process, subprocess.Popen(command, env=environment(address), stdout=log, stderr=log))
 
         start(names[0], DRIVER, "master.Master")
         for name, address in zip(names[1:], EXECUTORS, strict=True):

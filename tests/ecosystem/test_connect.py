@@ -5,6 +5,8 @@ import signal
 import time
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from connect_server import connect_session
@@ -39,9 +41,11 @@ def remote(scratch):
 
 
 @pytest.fixture(scope="module")
-def frame(remote):
-    rows = [(row, int(label)) for row, label in zip(X.tolist(), Y, strict=True)]
-    return remote.createDataFrame(rows, "features array<float>, label long")
+def frame(remote, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rows")
+    for number, rows in enumerate(np.split(np.arange(len(X)), [120])):
+        pq.write_table(pa.table({"features": list(X[rows]), "label": Y[rows]}), folder / f"{number}.parquet")
+    return remote.read.parquet(str(folder))
 
 
 def partitions(frame):

@@ -57,16 +57,16 @@ def test_a_models_params_change_what_it_reads_and_adds(frame, model):
     assert scored.columns == ["x", "rawPrediction", "prediction"]
     assert {row.prediction for row in scored.collect()} == {1.0} == {changed.predict(Vectors.dense([0, 0, 0, 0]))}
     assert not model.isSet("thresholds")
-    with pytest.raises(st.DataError, match="already has a column 'rawPrediction'.*rawPredictionCol"):
+    with pytest.raises(st.DataError, match=r"already has a column 'rawPrediction'.*rawPredictionCol"):
         model.transform(model.transform(frame))
 
 
 def test_scenario_9_both_ways_keep_one_record_for_each_epoch(frame, tmp_path):
-    marked = frame.withColumn("held", F.when(F.col("a") > 2, True))  # A null is a training row.
+    marked = frame.withColumn("held", F.when(F.expr("int(a * 1000) % 4 = 0"), True))  # A null is a training row.
     stop = [st.EarlyStopping(patience=1, min_delta=9)]
     estimator = SparkTrainClassifier(validationIndicatorCol="held", callbacks=stop, **{**QUICK, "epochs": 30})
     estimator.fit(marked).write().overwrite().save(str(tmp_path))
-    train, held = frame.where("a <= 2"), frame.where("a > 2")
+    train, held = marked.where("held is null"), marked.where("held")
     trainer = master(num_workers="auto", batch_size=8, callbacks=stop)
     fitted = trainer.fit(st.MLPClassifier(), train, features="features", validation=held, epochs=30)
     loaded = SparkTrainClassifierModel.load(str(tmp_path))
@@ -101,7 +101,7 @@ spark = SparkSession.builder.master("local[2]").getOrCreate()
 kinds = Pipeline, PipelineModel, CrossValidatorModel
 unfitted, fitted, tuned = (kind.load(f"{sys.argv[1]}/{kind.__name__}") for kind in kinds)
 print(unfitted.getStages()[1].explainParams())
-print([list(each.values()) for each in tuned.getEstimatorParamMaps()])
+print([[tuned.getEstimator().getStages()[1].copy(each).getModel()] for each in tuned.getEstimatorParamMaps()])
 for model in (fitted, tuned):
     print([row.p for row in model.transform(spark.createDataFrame([(1.0, 2.0, 0.0, 1.0)], list("abcd"))).collect()])
 """
