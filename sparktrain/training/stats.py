@@ -62,9 +62,16 @@ class SparkTrainingStats:
         return SparkTrainingStats(self.events + other.events)
 
     def add(
-        self, phase: str, start: float, seconds: float, round: int = 0, worker: int | None = None, rows: int = 0
+        self,
+        phase: str,
+        start: float,
+        seconds: float,
+        round: int = 0,
+        worker: int | None = None,
+        rows: int = 0,
+        thread: int | None = None,
     ) -> None:
-        place = socket.gethostname(), os.getpid(), threading.get_native_id()
+        place = socket.gethostname(), os.getpid(), thread or threading.get_native_id()
         self.events.append(Event(phase, round, worker, start, seconds, rows, *place))
 
     @contextmanager

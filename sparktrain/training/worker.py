@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -52,6 +53,7 @@ class Replica:
         self.job, self.worker = job, worker
         self.network = network or job.model.build(job.signature, gpu=gpu)
         self._steps_before_state = 0
+        self._thread: int | None = None  # The one that trains, which need not be the one that ends the round.
 
     def loader(self, shards: Mapping[str, Shard]) -> Loader:
         """Hooks expect NumPy arrays, so rows are kept on the network's device only when there are none."""
@@ -98,7 +100,7 @@ class Replica:
         plan, network, context, size = self.job.plan, self.network, self._context, len(minibatch)
         if minibatch.position is not None:  # A small shard has no rows at some steps, and skips them.
             context.step = (self._round.epoch - 1) * plan.steps_per_epoch + minibatch.position.step
-        started, loss = time.perf_counter(), 0.0
+        started, loss, self._thread = time.perf_counter(), 0.0, threading.get_native_id()
         for hook in self.hooks if size else ():
             hook.pre_update(minibatch, network)
         hooked = computed = time.perf_counter()
@@ -130,7 +132,7 @@ class Replica:
             listener.on_round_end(self._context)
         stats, plan, values = SparkTrainingStats(), self.job.plan, self.network.export()
         for phase, seconds in self._seconds.items():
-            stats.add(phase, self._began, seconds, self._round.number, self.worker, self._rows)
+            stats.add(phase, self._began, seconds, self._round.number, self.worker, self._rows, self._thread)
         state = plan.optimizer.to_mergeable(self.updater.export_state()) if plan.averaged_slots else None
         for name, array in (("parameters", values.parameters), ("optimizer state", state)):
             if not (self._diverged or array is None or np.isfinite(array).all()):

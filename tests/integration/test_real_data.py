@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 
 import pandas as pd
 import pytest
@@ -74,3 +75,32 @@ def test_wine_matches_least_squares(spark):
 
 def test_the_transformer_example():
     assert printed_scores("sms_transformer.py", "sms/SMSSpamCollection")["accuracy"] >= 0.98
+
+
+def test_cross_validation_over_adults_raw_columns_reloads_in_a_new_process(spark, tmp_path):
+    from pyspark.ml.evaluation import BinaryClassificationEvaluator
+    from pyspark.ml.tuning import CrossValidator, ParamGridBuilder
+
+    from sparktrain.ml import SparkTrainClassifier
+
+    raw = runpy.run_path(ROOT / "examples/adult.py")["read_adult"](spark, str(DATA / "adult/adult.data"))
+    frame = raw.withColumn("label", (raw.income == ">50K").cast("double")).cache()
+    estimator = SparkTrainClassifier(featuresCols=raw.columns[:-1], hiddenLayers=[32], epochs=3, progress=False)
+    grid = ParamGridBuilder().addGrid(estimator.learningRate, [1e-7, 3e-3]).build()
+    options = {"evaluator": BinaryClassificationEvaluator(), "numFolds": 2, "parallelism": 2, "seed": 0}
+    tuned = CrossValidator(estimator=estimator, estimatorParamMaps=grid, **options).fit(frame)
+    assert tuned.avgMetrics[0] < 0.8 < 0.90 <= tuned.avgMetrics[1]
+
+    tuned.save(str(tmp_path / "tuned"))
+    tuned.transform(frame.limit(500)).selectExpr(
+        *(f"`{name}`" for name in raw.columns), "probability AS before"
+    ).write.parquet(str(tmp_path / "rows"))
+    reload = """
+from pyspark.ml.tuning import CrossValidatorModel
+from sparktrain.testing import local_session
+rows = local_session().read.parquet("rows")
+rows = CrossValidatorModel.load("tuned").transform(rows).collect()
+print(sum(abs(row.probability[1] - row.before[1]) < 1e-6 for row in rows))
+"""
+    assert run_python("-c", reload, cwd=tmp_path).stdout.strip() == "500"
+    frame.unpersist()

@@ -103,3 +103,12 @@ def test_users_text_stays_text_in_the_notebook_summary_and_the_csv(tmp_path):
     rows = list(csv.DictReader((tmp_path / "stats.csv").read_text().splitlines()))
     assert len(rows) == len(fitted.stats.events)
     assert (rows[-1]["phase"], rows[-1]["seconds"]) == ("'=1+1", "-1.5")
+
+
+def test_the_shares_add_up_when_many_threads_train_at_once():
+    class Slow(st.TrainingHook):
+        def pre_update(self, minibatch, model):
+            time.sleep(0.05)
+
+    fitted = wrapper(num_workers=6, hooks=[Slow()]).fit(st.LogisticRegression(), (X, Y), epochs=3)
+    assert sum(Timing.of(fitted.stats).seconds.values()) == pytest.approx(fitted.stats.seconds("fit"))
