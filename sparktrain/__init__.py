@@ -8,7 +8,7 @@ from sparktrain.data.dataset import DataSet, MultiDataSet
 from sparktrain.data.full_batch import FullBatchLoader, LoaderMSEMixin
 from sparktrain.data.loader import Loader
 from sparktrain.data.normalize import Normalizer
-from sparktrain.errors import DataError, DivergenceError, TrainingError, pyspark_needed
+from sparktrain.errors import DataError, DivergenceError, TrainingError, needing
 from sparktrain.models.linear import LinearRegression, LinearSVC, LogisticRegression
 from sparktrain.models.mlp import MLPClassifier, MLPRegressor
 from sparktrain.optim.adaptive import AdaGrad, Adam, AdamW, RMSProp
@@ -86,6 +86,6 @@ def __getattr__(name: str) -> Any:
     """Import pyspark only when it is needed, so that a saved model serves without it."""
     if name != "ParameterAveragingTrainingMaster":
         raise AttributeError(f"module 'sparktrain' has no attribute {name!r}")
-    with pyspark_needed():
+    with needing("pyspark", "Training"):
         from sparktrain.spark.master import ParameterAveragingTrainingMaster
     return ParameterAveragingTrainingMaster

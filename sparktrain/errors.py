@@ -20,22 +20,12 @@ class DivergenceError(TrainingError):
 
 
 @contextmanager
-def pyspark_needed() -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        if error.name != "pyspark":
-            raise
-        message = "Training needs pyspark. Run under spark-submit, or install it: pip install 'pyspark>=3.5'."
-        raise ModuleNotFoundError(message, name="pyspark") from None
-
-
-@contextmanager
-def extra_needed(module: str, user: str) -> Iterator[None]:
+def needing(module: str, user: str) -> Iterator[None]:
+    """Around imports of an optional library, so that its absence says what needs it."""
     try:
         yield
     except ModuleNotFoundError as error:
         if error.name != module:
             raise
-        message = f"{user} needs {error.name}. Install it: pip install {error.name}."
-        raise ModuleNotFoundError(message, name=error.name) from None
+        other = "Run under spark-submit, or install" if module == "pyspark" else "Install"
+        raise ModuleNotFoundError(f"{user} needs {module}. {other} it: pip install {module}.", name=module) from None

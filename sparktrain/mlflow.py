@@ -13,10 +13,10 @@ import numpy as np
 import pandas as pd
 
 from sparktrain import checks
-from sparktrain.errors import extra_needed
+from sparktrain.errors import needing
 from sparktrain.training.fitted import FittedModel, load
 
-with extra_needed("mlflow", "sparktrain.mlflow"):
+with needing("mlflow", "sparktrain.mlflow"):
     import mlflow
     from mlflow import pyfunc
 

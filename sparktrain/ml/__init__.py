@@ -1,8 +1,8 @@
 """Estimators for ``pyspark.ml`` pipelines."""
 
-from sparktrain.errors import pyspark_needed
+from sparktrain.errors import needing
 
-with pyspark_needed():
+with needing("pyspark", "Training"):
     from sparktrain.ml.estimators import SparkTrainClassifier, SparkTrainRegressor
     from sparktrain.ml.models import SparkTrainClassifierModel, SparkTrainRegressorModel, TrainingSummary
 

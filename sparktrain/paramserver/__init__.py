@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from sparktrain.errors import pyspark_needed
+from sparktrain.errors import needing
 from sparktrain.paramserver.rules import FTRL, AdaGradUpdater, SGDUpdater
 from sparktrain.paramserver.updater import ModelUpdater
 
@@ -18,6 +18,6 @@ def __getattr__(name: str) -> Any:
     """Import pyspark only when it is needed, so that an updater can be used and tested without it."""
     if name != "ParameterServerTrainingMaster":
         raise AttributeError(f"module 'sparktrain.paramserver' has no attribute {name!r}")
-    with pyspark_needed():
+    with needing("pyspark", "Training"):
         from sparktrain.spark.server_master import ParameterServerTrainingMaster
     return ParameterServerTrainingMaster

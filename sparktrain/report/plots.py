@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from sparktrain.errors import extra_needed
+from sparktrain.errors import needing
 from sparktrain.report.timing import DRIVER, Timing
 from sparktrain.training.fitted import FittedModel
 
-with extra_needed("matplotlib", "A plot"):
+with needing("matplotlib", "A plot"):
     import matplotlib
     from matplotlib.figure import Figure
     from matplotlib.patches import PathPatch

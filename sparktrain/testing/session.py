@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from sparktrain.errors import pyspark_needed
+from sparktrain.errors import needing
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -24,7 +24,7 @@ _FAST = {
 
 def local_session(master: str = "local[2,2]", settings: Mapping[str, str] | None = None) -> SparkSession:
     """By default it has two task slots, and tries each task twice, so that a test can inject a fault."""
-    with pyspark_needed():
+    with needing("pyspark", "Training"):
         from pyspark.find_spark_home import _find_spark_home
         from pyspark.sql import SparkSession
 

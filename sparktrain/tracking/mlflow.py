@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from sparktrain.errors import extra_needed
+from sparktrain.errors import needing
 from sparktrain.plain import storable
 from sparktrain.tracking.scalars import new_scalars
 from sparktrain.training.callbacks import Callback, CallbackContext
@@ -32,7 +32,7 @@ class MLflowCallback(Callback):
     run_name: str | None = None
 
     def __post_init__(self) -> None:
-        with extra_needed("mlflow", "MLflowCallback"):
+        with needing("mlflow", "MLflowCallback"):
             import mlflow  # noqa: F401
 
     def on_fit_start(self, context: CallbackContext) -> None:

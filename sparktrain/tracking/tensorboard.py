@@ -8,7 +8,7 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
-from sparktrain.errors import extra_needed
+from sparktrain.errors import needing
 from sparktrain.plain import storable
 from sparktrain.tracking.scalars import new_scalars
 from sparktrain.training.callbacks import Callback, CallbackContext
@@ -25,7 +25,7 @@ class TensorBoardCallback(Callback):
         self.log_dir = os.fspath(self.log_dir)
         if "://" in self.log_dir:
             raise ValueError(f"log_dir must be a folder on the driver, but it is the URI {self.log_dir}. Mount it.")
-        with extra_needed("tensorboard", "TensorBoardCallback"):
+        with needing("tensorboard", "TensorBoardCallback"):
             import tensorboard  # noqa: F401
 
     def on_fit_start(self, context: CallbackContext) -> None:

@@ -62,9 +62,13 @@ class LocalFolder:
         shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
+def is_uri(path: str) -> bool:
+    return bool(re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", path))
+
+
 def open_folder(path: str | os.PathLike[str]) -> Folder:
     text = os.fspath(path)
-    if not re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", text):
+    if not is_uri(text):
         return LocalFolder(text)
     from sparktrain.spark.files import spark_folder
 

@@ -17,6 +17,7 @@ LAYERS = {
     "ml": 6,
     "report": 6,
     "testing": 6,
+    "cli": 7,
 }
 # A fitted model reaches up only once it is handed a Spark frame or a Hadoop URI or is to be shown, and a package
 # once its master is asked for.

@@ -1,0 +1,5 @@
+import sys
+
+from sparktrain.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,177 @@
+"""The flags, and the config file that may hold them. This imports no Spark, so that ``--help`` is quick."""
+
+from __future__ import annotations
+
+import argparse
+import csv
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from sparktrain import checks
+from sparktrain.version import VERSION
+
+_EXAMPLE = """example:
+  sparktrain train homes.csv --label price --out model
+  sparktrain evaluate model test.csv --json
+  sparktrain predict model new.csv --out priced.csv
+
+exit codes: 0 done, 1 training or Spark failed, 2 a bad flag or input, 130 interrupted"""
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in next(csv.reader([text], skipinitialspace=True), [])]
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"needs a whole number above 0, but got {text!r}")
+    return int(text)
+
+
+def _character(text: str) -> str:
+    character = {"tab": "\t", "\\t": "\t", "none": ""}.get(text, text)
+    if len(character) > 1:
+        raise argparse.ArgumentTypeError(f"needs one character or the word tab, but got {text!r}")
+    return character
+
+
+def _setting(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"needs KEY=VALUE, but got {text!r}")
+    return name, value
+
+
+def _add_shared(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("reading data").add_argument
+    add("--format", choices=["csv", "parquet", "json", "libsvm", "table"], help="by default, told from the data")
+    add("--columns", type=_names, metavar="A,B", help="the names of all columns, for a CSV file with no header")
+    add("--sep", type=_character, metavar="CHAR", help="the separator; by default, told from the first rows")
+    add("--null-value", action="append", default=[], metavar="TEXT", help="text that means missing; may be repeated")
+    add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark; by default, told from the numbers")
+    add("--date-format", metavar="PATTERN", help="how dates are spelled, such as d/M/yyyy or M/d/yy")
+    add("--skip-rows", type=_count, metavar="N", help="rows to skip at the top, not counting empty ones")
+    add("--quote", type=_character, default='"', metavar="CHAR", help="the quote mark, or none")
+    add("--escape", type=_character, metavar="CHAR", help="what stands before a quote in quotes (default: a quote)")
+    add("--encoding", default="UTF-8", metavar="NAME", help="of a CSV file, such as windows-1252 (default: UTF-8)")
+    add("--keep-case", action="store_true", help="keep apart categories that differ only in letter case")
+    add = parser.add_argument_group("running").add_argument
+    add("--master", metavar="URL", help="the Spark master (default: spark-submit's, or else local Spark)")
+    add("--conf", type=_setting, action="append", default=[], metavar="KEY=VALUE", help="a Spark setting")
+    add("--config", metavar="FILE", help="a JSON file of flags and of the master's options; flags given here win")
+    add("--debug", action="store_true", help="show Spark's warnings and full tracebacks")
+
+
+def _add_training(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("columns").add_argument
+    add("--label", metavar="COLUMN", help="the column to predict (default: label)")
+    add("--task", choices=["classification", "regression"], help="by default, told from the label's values")
+    add("--drop", type=_names, default=[], metavar="A,B", help="columns that are not features")
+    add("--categorical", type=_names, default=[], metavar="A,B", help="columns of codes, and not of amounts")
+    add("--hash-features", type=_names, default=[], metavar="A,B", help="columns of free text or very many values")
+    add("--sample-weight", metavar="COLUMN", help="a column of weights")
+    add("--class-weight", choices=["balanced"], help="give each class the same total weight")
+    add = parser.add_argument_group("the model").add_argument
+    add("--model", choices=["mlp", "linear", "logistic", "svm"], help="(default: mlp; linear on a parameter server)")
+    add("--hidden-layers", type=_names, metavar="N,N", help="an MLP's layer sizes (default: 128,64)")
+    add("--l1", type=float, metavar="X", help="a linear model's L1 penalty")
+    add("--l2", type=float, metavar="X", help="the L2 penalty")
+    add("--init-from", metavar="MODEL", help="train this saved model further")
+    add = parser.add_argument_group("training (what is not given is chosen from the data's size)").add_argument
+    add("--epochs", type=_count, metavar="N", help="passes over the rows")
+    add("--seed", type=int, metavar="N", help="(default: 0)")
+    add("--validation", metavar="DATA", help="data to score after each epoch, or a fraction to hold out")
+    add("--patience", type=_count, metavar="N", help="stop after this many epochs with no better validation loss")
+    add("--exchange", choices=["tree", "allreduce", "parameter-server"], help="how rounds travel (default: tree)")
+    add("--num-workers", type=_count, metavar="N", help="how many shards are trained")
+    add("--batch-size", type=_count, metavar="N", help="rows in a worker's minibatch")
+    add("--averaging-frequency", type=_count, metavar="N", help="minibatches in a round")
+    add("--learning-rate", type=float, metavar="X", help="a constant rate, for Adam or the config's optimizer")
+    add("--checkpoint-dir", metavar="FOLDER", help="where to keep checkpoints")
+    add("--checkpoint-every", type=_count, metavar="N", help="rounds between checkpoints")
+    add("--resume", action="store_true", help="go on from the latest checkpoint; with none, start afresh")
+    add("--quiet", action="store_true", help="show no progress")
+
+
+def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    parser = argparse.ArgumentParser(
+        prog="sparktrain",
+        description="Train a model on a file or a table with Spark, and use it.",
+        epilog=_EXAMPLE,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"sparktrain {VERSION}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, purpose in (
+        ("train", "train a model and save it"),
+        ("evaluate", "print a model's metrics on labelled data"),
+        ("predict", "write the data with a model's predictions"),
+    ):
+        command = commands.add_parser(name, help=purpose, description=f"{purpose.capitalize()}.", allow_abbrev=False)
+        add = command.add_argument
+        if name != "train":
+            add("saved", metavar="MODEL", help="the folder that train wrote")
+        add("data", metavar="DATA", help="a Parquet, CSV, JSON lines or LIBSVM file or folder, or a catalog table")
+        if name == "predict":
+            add("--out", required=True, metavar="PATH", help="a .csv, .tsv, .jsonl or .parquet file, or a folder")
+            add("--out-format", choices=["csv", "json", "parquet"], help="of a folder (default: parquet)")
+            add("--prediction-column", default="prediction", metavar="NAME", help="(default: prediction)")
+            add("--probability-column", default="probability", metavar="NAME", help="(default: probability)")
+        if name == "train":
+            add("--out", required=True, metavar="MODEL", help="the folder to save the model in")
+        if name != "predict":
+            add("--report", metavar="FILE", help="write an HTML report")
+            add("--json", action="store_true", help="print the results as JSON")
+        add("--overwrite", action="store_true", help="replace output that exists")
+        add("--trust", action="store_true", help="let a saved PyTorch model run its own code")
+        if name == "train":
+            _add_training(command)
+        _add_shared(command)
+    return parser, dict(commands.choices)
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """``master_options`` holds the config's entries that are no flags."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser, commands = parsers()
+    early = argparse.ArgumentParser(prog="sparktrain", add_help=False, allow_abbrev=False)
+    early.add_argument("--config")
+    path, options = early.parse_known_args(words)[0].config, {}
+    if path is not None and words[0] in commands:
+        _add_shared(shared := argparse.ArgumentParser())  # Scoring takes only these, so one file serves all commands.
+        flags = {
+            each.dest for each in (commands["train"] if words[0] == "train" else shared)._actions if each.option_strings
+        }
+        for name, value in _read_config(path).items():
+            if name in flags and not (name == "checkpoint_every" and isinstance(value, dict)):
+                words[1:1] = _as_words(name, value)
+            else:
+                options[name] = value
+    args = parser.parse_args(words)
+    args.master_options = options
+    return args
+
+
+def _read_config(path: str) -> dict[str, Any]:
+    try:
+        config = json.loads(Path(path).read_bytes())
+    except (OSError, ValueError) as error:
+        raise ValueError(f"--config {path} cannot be read as JSON: {error}") from None
+    checks.instance(f"--config {path}", config, dict, 'an object, such as {"epochs": 5}')
+    return {name.replace("-", "_"): value for name, value in config.items()}
+
+
+def _as_words(name: str, value: Any) -> list[str]:
+    flag = f"--{name.replace('_', '-')}"
+    if isinstance(value, bool) or value in (None, "auto"):
+        return [flag] if value is True else []
+    if name == "conf" and isinstance(value, dict):
+        return [f"{flag}={key}={each}" for key, each in value.items()]
+    if name == "null_value" and isinstance(value, list):
+        return [f"{flag}={each}" for each in value]
+    if isinstance(value, list):
+        value = ",".join('"' + str(each).replace('"', '""') + '"' for each in value)
+    return [f"{flag}={value}"]

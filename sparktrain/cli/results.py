@@ -1,0 +1,44 @@
+"""What train and evaluate give back: figures on stdout, and the report."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from argparse import Namespace
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from sparktrain.errors import needing
+
+
+def require_writable(flag: str, path: str) -> None:
+    """For a path on the driver, which need not exist yet."""
+    place = Path(path).expanduser().absolute()
+    nearest = next(each for each in place.parents if each.exists())
+    if not nearest.is_dir() or not os.access(place if place.exists() else nearest, os.W_OK):
+        raise PermissionError(f"{flag} {path} cannot be written, as {nearest} is no folder that you may write in.")
+
+
+def check_report(args: Namespace) -> None:
+    if args.report is None:
+        return
+    with needing("matplotlib", "--report"):
+        import matplotlib  # noqa: F401
+    if "://" in args.report or Path(args.report).is_dir():
+        raise ValueError(f"--report needs the name of a local file, but got {args.report}.")
+    if Path(args.report).expanduser().exists() and not args.overwrite:
+        raise FileExistsError(f"--report {args.report} already exists. Pass --overwrite, or choose another path.")
+    require_writable("--report", args.report)
+
+
+def show(results: Mapping[str, Any], *, as_json: bool) -> None:
+    known = {
+        name: None if isinstance(each, float) and not math.isfinite(each) else each for name, each in results.items()
+    }
+    if as_json:
+        print(json.dumps(known, default=str))
+        return
+    for name, value in known.items():
+        print(f"{name:{max(map(len, known)) + 2}}{f'{value:.6g}' if isinstance(value, float) else value}")

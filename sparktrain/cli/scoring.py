@@ -1,0 +1,66 @@
+"""``sparktrain evaluate`` and ``sparktrain predict``."""
+
+from __future__ import annotations
+
+import uuid
+from argparse import Namespace
+
+from pyspark.sql import functions as F
+
+from sparktrain.cli import results
+from sparktrain.cli.output import Output
+from sparktrain.cli.session import spark_session
+from sparktrain.cli.tables import Table
+from sparktrain.errors import DataError
+from sparktrain.spark.frames import column
+from sparktrain.training import saving
+from sparktrain.training.fitted import FittedModel, load
+
+
+def _load_early(args: Namespace) -> FittedModel | None:
+    """A local model is checked before Spark starts."""
+    return None if saving.is_uri(args.saved) else load(args.saved, trust=args.trust)
+
+
+def evaluate(args: Namespace) -> None:
+    results.check_report(args)
+    fitted = _load_early(args)
+    with spark_session(args) as spark:
+        fitted = fitted or load(args.saved, trust=args.trust)
+        frame = Table(spark, args.data, fitted.encoder.columns, args).for_model(fitted.encoder, labelled=True)
+        metrics = fitted.evaluate(frame)
+        if args.report:
+            fitted.report(args.report, frame)
+    results.show(metrics, as_json=args.json)
+
+
+def predict(args: Namespace) -> None:
+    fitted = _load_early(args)
+    with spark_session(args) as spark:
+        output = Output(spark, args)
+        fitted = fitted or load(args.saved, trust=args.trust)
+        table = Table(spark, args.data, fitted.encoder.feature_columns, args)
+
+        # The input's columns ride along under other names, since the model reads its own in their training types.
+        prefix, names = uuid.uuid4().hex, table.frame.columns
+        kept = [column(name) if output.format == table.format == "csv" else table.typed(name, "any") for name in names]
+        extra = [each.alias(f"{prefix}_{at}") for at, each in enumerate(kept)]
+        frame = table.for_model(fitted.encoder, labelled=False, extra=extra)
+        scored = fitted.transform(frame, prediction_column=f"{prefix}_a", probability_column=f"{prefix}_b")
+
+        columns = [(name, F.col(f"{prefix}_{at}")) for at, name in enumerate(names)]
+        columns.append((args.prediction_column, F.col(f"{prefix}_a")))
+        if f"{prefix}_b" in scored.columns:
+            name, probabilities = args.probability_column, F.col(f"{prefix}_b")
+            if output.format == "csv" and fitted.encoder.label_names is None:
+                columns += [(f"{name}_{each}", probabilities[at]) for at, each in enumerate(fitted.classes)]
+            else:
+                columns.append((name, probabilities))
+        taken = [name.lower() for name, _ in columns]
+        if twice := [name for name, _ in columns[len(names) :] if taken.count(name.lower()) > 1]:
+            raise DataError(
+                f"The output would have two columns named {twice[0]!r}. "
+                "Choose another name with --prediction-column or --probability-column."
+            )
+        output.write(scored.select([each.alias(name) for name, each in columns]))
+    print(args.out)

@@ -1,0 +1,168 @@
+"""``sparktrain train``."""
+
+from __future__ import annotations
+
+import os
+from argparse import Namespace
+from dataclasses import fields, replace
+from typing import Any
+
+from pyspark.sql import DataFrame, SparkSession
+
+from sparktrain import checks
+from sparktrain.cli import results
+from sparktrain.cli.column_types import Wanted
+from sparktrain.cli.messages import say
+from sparktrain.cli.session import spark_session
+from sparktrain.cli.tables import Table
+from sparktrain.models.linear import LinearRegression, LinearSVC, LogisticRegression
+from sparktrain.models.mlp import MLPClassifier, MLPRegressor
+from sparktrain.optim.adaptive import Adam
+from sparktrain.plain import from_plain
+from sparktrain.spark.fit import SparkMaster
+from sparktrain.spark.frames import column
+from sparktrain.spark.master import ParameterAveragingTrainingMaster
+from sparktrain.spark.server_master import ParameterServerTrainingMaster
+from sparktrain.training import saving
+from sparktrain.training.callbacks import EarlyStopping
+from sparktrain.training.fitted import FittedModel, load
+
+_MOST_CLASSES_UNASKED = 20
+_MODELS: dict[str, dict[str, Any]] = {
+    "mlp": {"classification": MLPClassifier, "regression": MLPRegressor},
+    "linear": {"classification": LogisticRegression, "regression": LinearRegression},
+    "logistic": {"classification": LogisticRegression},
+    "svm": {"classification": LinearSVC},
+}
+_OF_FIT = ("normalize", "normalize_target")
+
+
+def train(args: Namespace) -> None:
+    master, models = _master(args), _models(args)
+    results.check_report(args)
+    if args.resume and not args.checkpoint_dir:
+        raise ValueError("--resume needs --checkpoint-dir, the folder of the earlier run's checkpoints.")
+    if args.patience and not args.validation:
+        raise ValueError("--patience watches the validation loss. Pass --validation, such as --validation 0.1.")
+    if not saving.is_uri(args.out):
+        results.require_writable("--out", args.out)
+        _require_free(args)
+    with spark_session(args) as spark:
+        _require_free(args)
+        read = _for_warm_start if args.init_from else _for_new_model
+        model, frame, columns = read(spark, args, models)
+        fitted = master.fit(
+            model,
+            frame,
+            **columns,
+            **{name: args.master_options[name] for name in _OF_FIT if name in args.master_options},
+            class_weight=args.class_weight,
+            validation=_validation(spark, args, frame, columns["sample_weight"]),
+            epochs=args.epochs or "auto",
+            checkpoint_dir=args.checkpoint_dir,
+            resume=args.resume,
+        )
+        fitted.save(args.out, overwrite=args.overwrite)
+    if args.report:
+        fitted.report(args.report)
+    results.show({"out": args.out, "model": repr(fitted.model), **fitted.kept_record}, as_json=args.json)
+
+
+def _require_free(args: Namespace) -> None:
+    """The folder may hold this job's own checkpoints."""
+    own = os.path.relpath(args.checkpoint_dir, args.out) if args.checkpoint_dir else None
+    if set(saving.open_folder(args.out).names()) - {own} and not args.overwrite:
+        raise FileExistsError(f"--out {args.out} already exists. Pass --overwrite, or choose another path.")
+
+
+def _master(args: Namespace) -> SparkMaster:
+    has_servers = args.exchange == "parameter-server"
+    kind = ParameterServerTrainingMaster if has_servers else ParameterAveragingTrainingMaster
+    options = {name: from_plain(each, {}) for name, each in args.master_options.items() if name not in _OF_FIT}
+    known = [each.name for each in fields(kind)]
+    if unknown := [name for name in options if name not in known]:
+        hint = checks.closest(unknown[0], [*known, *vars(args)])
+        raise ValueError(f"--config {args.config} has {unknown[0]!r}, which is no option of this exchange.{hint}")
+    if has_servers and (args.averaging_frequency or args.learning_rate):
+        raise ValueError("--averaging-frequency and --learning-rate are not for a parameter server. Leave them out.")
+    options |= {name: getattr(args, name) for name in known if getattr(args, name, None) is not None}
+    if args.learning_rate is not None:
+        optimizer = options.get("optimizer", "auto")
+        options["optimizer"] = replace(Adam() if optimizer == "auto" else optimizer, learning_rate=args.learning_rate)
+    if args.patience:
+        options["callbacks"] = [*options.get("callbacks", []), EarlyStopping(patience=args.patience, restore_best=True)]
+    return kind(**{"progress": not args.quiet, **options})
+
+
+def _models(args: Namespace) -> dict[str, Any]:
+    """The model for each task that the flags leave open."""
+    if args.init_from:
+        fixed = ("model", "hidden_layers", "l1", "l2", "categorical", "hash_features")
+        if given := [name for name in fixed if getattr(args, name) not in (None, [])]:
+            raise ValueError(f"--init-from keeps the saved model's settings. Leave out --{given[0].replace('_', '-')}.")
+        return {}
+    name = args.model or ("linear" if args.exchange == "parameter-server" else "mlp")
+    options = {each: getattr(args, each) for each in ("l1", "l2") if getattr(args, each) is not None}
+    if args.hidden_layers is not None:
+        options["hidden_layer_sizes"] = [int(each) if each.isdecimal() else each for each in args.hidden_layers]
+    if ("l1" if name == "mlp" else "hidden_layer_sizes") in options:
+        raise ValueError(f"{'--l1' if name == 'mlp' else '--hidden-layers'} is not for --model {name}. Leave it out.")
+    if args.task not in (None, *_MODELS[name]):
+        raise ValueError(f"--model {name} is for classification. For a regression, pass --model linear or mlp.")
+    return {task: kind(**options) for task, kind in _MODELS[name].items() if args.task in (None, task)}
+
+
+def _for_new_model(spark: SparkSession, args: Namespace, models: dict[str, Any]) -> tuple[Any, DataFrame, Any]:
+    table = Table(spark, args.data, [args.label or "label"], args)
+    label = table.own_name(args.label or "label", "The --label column")
+    weight = args.sample_weight and table.own_name(args.sample_weight, "The --sample-weight column")
+    dropped, coded, hashed = (
+        [table.own_name(name, f"The --{flag} column") for name in getattr(args, flag.replace("-", "_"))]
+        for flag in ("drop", "categorical", "hash-features")
+    )
+    if label in dropped:
+        raise ValueError(f"Column {label!r} is the label, and is in --drop too. Leave it out of --drop.")
+    wanted: dict[str, Wanted] = {name: "infer" for name in table.frame.columns if name not in dropped}
+    wanted.update(dict.fromkeys(coded, "any"))
+    wanted.update(dict.fromkeys(hashed, "text"))
+    if args.task == "regression":
+        wanted[label] = "number"
+    columns = {name: (name, kind) for name, kind in wanted.items() if name not in dropped}
+    frame = table.select(columns, {name: None for name in columns if name not in hashed})
+    task = next(iter(models)) if len(models) == 1 else "classification" if label in coded else _task(frame, label)
+    options = {"label": label, "sample_weight": weight, "hash_features": hashed or None}
+    return models[task], frame, {**options, "categorical": [name for name in coded if name != label] or None}
+
+
+def _task(frame: DataFrame, label: str) -> str:
+    kind = dict(frame.dtypes)[label]
+    if kind in ("string", "boolean", "date"):
+        return "classification"
+    values = [row[0] for row in frame.select(column(label)).distinct().dropna().take(_MOST_CLASSES_UNASKED + 1)]
+    is_whole = all(hasattr(value, "__mod__") and value % 1 == 0 for value in values)
+    if not is_whole or len(values) > _MOST_CLASSES_UNASKED:
+        say(f"{label!r} holds amounts, so this is a regression (--task classification says otherwise)")
+        return "regression"
+    say(f"{label!r} holds {len(values)} whole numbers, taken as classes (--task regression says otherwise)")
+    return "classification"
+
+
+def _for_warm_start(spark: SparkSession, args: Namespace, _: Any) -> tuple[FittedModel, DataFrame, Any]:
+    fitted = load(args.init_from, trust=args.trust)
+    labels, task = fitted.encoder.label_columns, "regression" if fitted.classes is None else "classification"
+    table = Table(spark, args.data, fitted.encoder.columns, args)
+    own = [table.own_name(name, "The model's column") for name in labels]
+    if args.task not in (None, task) or (args.label and table.own_name(args.label, "The --label column") not in own):
+        raise ValueError(f"{args.init_from} is a {task} of {checks.listing(labels)}. Leave out --label and --task.")
+    weight = args.sample_weight and table.own_name(args.sample_weight, "The --sample-weight column")
+    extra = [table.typed(weight, "number").alias(weight)] if weight else []
+    return fitted, table.for_model(fitted.encoder, labelled=True, extra=extra), {"sample_weight": weight}
+
+
+def _validation(spark: SparkSession, args: Namespace, frame: DataFrame, weight: str | None) -> Any:
+    if args.validation is None:
+        return None
+    try:
+        return float(args.validation)
+    except ValueError:
+        return Table(spark, args.validation, frame.columns, args).like(frame, optional=weight)

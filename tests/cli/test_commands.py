@@ -1,0 +1,115 @@
+import csv
+import json
+import re
+import shlex
+
+import pandas as pd
+import pytest
+from support import ROOT, blobs
+
+import sparktrain as st
+from sparktrain.cli.arguments import parse, parsers
+from sparktrain.cli.main import main
+from sparktrain.cli.training import _master
+
+X, Y = blobs(200, width=2)
+TABLE = pd.DataFrame({"a": X[:, 0], "b": X[:, 1], "code": ["007", "=1+1"] * 100, "kind": ["@no", "yes"] * 100})
+
+
+@pytest.fixture
+def run(spark, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def run(line, code=0):
+        """The session's JVM has another working folder, so a word that starts with ./ is made absolute."""
+        got = main([re.sub(r"^\./", f"{tmp_path}/", word) for word in shlex.split(line)])
+        printed = capsys.readouterr()
+        assert got == code, printed.err
+        return printed.err if code else printed.out
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def model(spark, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    TABLE.to_csv(folder / "rows.csv", index=False)
+    flags = "--label KIND --epochs 3 --validation 0.2 --model linear --report"
+    assert not main(["train", f"{folder}/rows.csv", "--out", f"{folder}/model", *flags.split(), f"{folder}/r.html"])
+    assert "<svg" in (folder / "r.html").read_text() or "<img" in (folder / "r.html").read_text()
+    return folder / "model"
+
+
+def test_evaluate_agrees_with_the_library_whatever_the_spelling(run, model):
+    TABLE.assign(kind=TABLE.kind.str.upper() + ".").rename(columns=str.upper).to_csv("rows.csv", sep=";", index=False)
+    printed, expected = json.loads(run(f"evaluate {model} ./rows.csv --json")), st.load(model).evaluate(TABLE)
+    assert printed["loss"] == pytest.approx(expected["loss"], rel=1e-5)
+    assert printed["accuracy"] == expected["accuracy"] > 0.9
+
+
+def test_predict_keeps_the_input_and_its_text_stays_text(run, model, tmp_path):
+    rows = TABLE.drop(columns="kind").assign(**{"=note": "two\nlines, quoted", "debt": -5})
+    rows.to_csv("rows.csv", index=False)
+    run(f"predict {model} ./rows.csv --out ./out.csv")
+    header, *written = csv.reader((tmp_path / "out.csv").open(newline=""))
+    assert header == ["a", "b", "code", "'=note", "debt", "prediction", "probability_@no", "probability_yes"]
+    assert [row[2:5] for row in written[:2]] == [[code, "two\nlines, quoted", "-5"] for code in ("007", "'=1+1")]
+    assert [row[5] for row in written] == [each.replace("@", "'@") for each in st.load(model).predict(rows)]
+    assert "--overwrite" in run(f"predict {model} ./rows.csv --out ./out.csv", 2)
+    assert "own input" in run(f"predict {model} ./rows.csv --out ./rows.csv --overwrite", 2)
+
+
+def test_a_failed_predict_leaves_the_earlier_output(run, model, tmp_path):
+    TABLE.to_parquet("good.parquet")
+    TABLE.assign(a=float("inf")).to_parquet("bad.parquet")
+    run(f"predict {model} ./good.parquet --out ./out")
+    assert "'a'" in run(f"predict {model} ./bad.parquet --out ./out --overwrite", 2)
+    assert list(pd.read_parquet("out")) == [*TABLE, "prediction", "probability"]
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["bad.parquet", "good.parquet", "out"]
+
+
+def test_a_warm_start_on_a_catalog_table(run, model, spark):
+    spark.createDataFrame(TABLE).createOrReplaceTempView("more_rows")
+    printed = json.loads(run(f"train more_rows --init-from {model} --out ./more --epochs 1 --json"))
+    assert printed["loss"] < st.load(model).history[0]["loss"]
+
+
+def test_a_config_file_sets_flags_and_options_and_flags_win(run, tmp_path):
+    (tmp_path / "rows").write_text("".join(f"{a + b} 1:{a} 2:{b}\n" for a, b in X))
+    config = {"epochs": 9, "hidden-layers": [4], "batch_size": 10, "optimizer": {"type": "SGD", "learning_rate": 0.01}}
+    (tmp_path / "job.json").write_text(json.dumps({**config, "out": "model"}))
+    run("train ./rows --config job.json --epochs 2 --validation ./rows")
+    fitted = st.load("model")
+    assert (len(fitted.history), fitted.config["batch_size"], fitted.config["optimizer"]["type"]) == (2, 10, "SGD")
+    assert list(fitted.model.hidden_layer_sizes) == [4]
+    assert "val_rmse" in fitted.history[-1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("./absent.csv --out new", "absent.csv is not a file"),
+        ("./rows.csv --label knd --out new", "Did you mean 'kind'"),
+        ("./rows.csv --label kind --task regression --out new", "'kind' .*'@no'"),
+        ("./rows.csv --out rows.csv/model", "cannot be written"),
+        ("./rows.csv --out .", "--overwrite"),
+        ("./rows.csv --out new --resume", "--checkpoint-dir"),
+        ("./rows.csv --out new --config typo.json", "Did you mean 'epochs'"),
+    ],
+)
+def test_a_mistake_gets_a_message_and_no_output(run, tmp_path, flags, message):
+    TABLE.to_csv("rows.csv", index=False)
+    (tmp_path / "typo.json").write_text('{"epocs": 3}')
+    assert re.search(message, run(f"train {flags}", 2))
+    assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize("config", sorted((ROOT / "conf/jobs").glob("*.json")), ids=lambda path: path.name)
+def test_the_example_configs_make_a_master(config):
+    master = _master(parse(["train", "data", "--out", "model", "--config", str(config)]))
+    given = json.loads(config.read_text())
+    assert master.num_workers == given["num_workers"]
+
+
+def test_every_flag_has_help():
+    assert all(action.help for command in parsers()[1].values() for action in command._actions)
