@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-cluster test-ecosystem test-install test-realdata test-spark35 bench bench-scaling bench-tables bench-defaults bench-cnn bench-threads bench-gpu bench-search bench-workers bench-long bench-streaming bench-exchanges bench-clicks bench-connect java
+.PHONY: demo test lint reference test-cluster test-ecosystem test-install test-realdata test-spark35 bench bench-scaling bench-tables bench-defaults bench-cnn bench-threads bench-gpu bench-search bench-workers bench-long bench-streaming bench-exchanges bench-clicks bench-connect java
 
 demo: java $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -15,12 +15,15 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+reference: $(VENV)/.dev
+	$(BIN)/python docs/make_reference.py > docs/reference.md
+
 test-cluster test-ecosystem test-install test-realdata: test-%: java $(VENV)/.dev
 	$(BIN)/pytest -q -m $*
 
 # The oldest Spark that we support, with the pandas and NumPy of its day.
 test-spark35: java .venv-spark35/.ready
-	.venv-spark35/bin/pytest -q tests/spark/test_allreduce.py tests/spark/test_parameter_server.py tests/ml/test_estimators.py tests/spark/test_fitted.py tests/spark/test_hooks.py tests/spark/test_master.py tests/spark/test_tables.py
+	.venv-spark35/bin/pytest -q tests/spark/test_allreduce.py tests/spark/test_parameter_server.py tests/ml/test_estimators.py tests/spark/test_fitted.py tests/spark/test_hooks.py tests/spark/test_master.py tests/spark/test_tables.py tests/cli/test_reading.py
 
 bench: java $(VENV)/.dev
 	$(BIN)/python benchmarks/main_job.py

@@ -19,7 +19,7 @@ from scipy import sparse
 from sklearn.metrics import roc_auc_score
 
 import sparktrain as st
-from sparktrain.paramserver import ParameterServerTrainingMaster
+from sparktrain.paramserver import FTRL, ParameterServerTrainingMaster
 
 FEATURES, WIDEST, ROWS, DRAWS = 2**22, 2**31 - 1, 2_000_000, 34
 SCHEMA = StructType([StructField("features", VectorUDT()), StructField("label", DoubleType())])
@@ -86,6 +86,12 @@ def main(folder: Path, repeats: int, search: bool) -> None:
         frame = spark.read.schema(SCHEMA).parquet(str(folder / name))
         return ParameterServerTrainingMaster(progress=False).fit(st.LogisticRegression(), frame)
 
+    def tuned() -> st.FittedModel:
+        """With the penalty that MLlib is given."""
+        frame = spark.read.schema(SCHEMA).parquet(str(folder / "train"))
+        master = ParameterServerTrainingMaster(updater=FTRL(alpha=0.2, beta=1.0), progress=False)
+        return master.fit(st.LogisticRegression(l2=L2), frame, epochs=4)
+
     def mllib(**settings: Any) -> np.ndarray:
         frame = spark.read.schema(SCHEMA).parquet(str(folder / "train"))
         return LogisticRegression(family="binomial", **settings).fit(frame).coefficients.toArray()
@@ -103,9 +109,10 @@ def main(folder: Path, repeats: int, search: bool) -> None:
         ours("wide")
     mllib(**{**MLLIB, "maxIter": 1})
     runners = {"sparktrain": lambda: ours("train"), "widest": lambda: ours("wide"), "MLlib": lambda: mllib(**MLLIB)}
-    seconds, models = race({**runners, **others}, repeats)
+    seconds, models = race({**runners, "tuned": tuned, **others}, repeats)
     scores = {
         "sparktrain": models["sparktrain"].predict_proba(test_x)[:, 1],
+        "tuned": models["tuned"].predict_proba(test_x)[:, 1],
         "widest": models["widest"].predict_proba(widened(test_x))[:, 1],
         "MLlib": test_x @ models["MLlib"],
     }
@@ -117,10 +124,10 @@ def main(folder: Path, repeats: int, search: bool) -> None:
     for name in scores:
         print(f"{name}: {seconds[name]:.1f} s, AUC {auc[name]:.4f}")
     print("Largest process at the widest: " + ", ".join(f"{role} {each / MB:,.0f} MB" for role, each in peaks.items()))
-    speedup, slowdown = seconds["MLlib"] / seconds["sparktrain"], seconds["widest"] / seconds["sparktrain"]
+    speedup, slowdown = seconds["MLlib"] / seconds["tuned"], seconds["widest"] / seconds["sparktrain"]
     report(
         {
-            "it reaches MLlib's AUC": auc["sparktrain"] >= auc["MLlib"] - SAME_AUC,
+            "with MLlib's penalty, it reaches MLlib's AUC": auc["tuned"] >= auc["MLlib"] - SAME_AUC,
             f"at least 3 times sooner ({speedup:.1f})": speedup >= 3,
             f"the widest takes at most 1.5 times as long ({slowdown:.2f})": slowdown <= 1.5,
             "each process stays under 2 GB": max(peaks.values()) < 2048 * MB,

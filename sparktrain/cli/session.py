@@ -6,7 +6,7 @@ import logging
 import os
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from pyspark.errors import PySparkRuntimeError
 from pyspark.sql import SparkSession
@@ -30,9 +30,19 @@ def spark_session(args: Namespace) -> Iterator[SparkSession]:
     """A session that is already running is borrowed. Under spark-submit, the master and the logging are its own."""
     for name in ("DataFrameQueryContextLogger", "SQLQueryContextLogger"):  # They print each Java stack as JSON.
         logging.getLogger(name).disabled = not args.debug
-    if (active := SparkSession.getActiveSession()) is not None:
-        yield active
-        return
+    with ExitStack() as cleanup:
+        if (session := SparkSession.getActiveSession()) is None:
+            cleanup.callback((session := _started(args)).stop)
+        if is_connect(session):
+            raise ValueError("The command line needs a classic Spark session. Unset SPARK_REMOTE, or use Python.")
+        for name, value in _FOR_READING.items():
+            if session.conf.get(name, None) is None:
+                session.conf.set(name, value)
+                cleanup.callback(session.conf.unset, name)
+        yield session
+
+
+def _started(args: Namespace) -> SparkSession:
     settings = {"spark.app.name": f"sparktrain {args.command}"}
     if "PYSPARK_GATEWAY_PORT" not in os.environ:
         settings |= {**_EMBEDDED, "spark.master": "local[*]", "spark.log.level": "WARN" if args.debug else "OFF"}
@@ -40,19 +50,10 @@ def spark_session(args: Namespace) -> Iterator[SparkSession]:
             os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
     settings |= dict(args.conf) | ({"spark.master": args.master} if args.master else {})
     try:
-        session = SparkSession.builder.config(map=dict(settings)).getOrCreate()
+        return SparkSession.builder.config(map=dict(settings)).getOrCreate()
     except PySparkRuntimeError as error:
         if "JAVA_GATEWAY_EXITED" not in str(error):
             raise
         raise OSError(
             "Spark did not start. It needs Java 17 or 21, and a --master such as spark://host:7077."
         ) from None
-    try:
-        if is_connect(session):
-            raise ValueError("The command line needs a classic Spark session. Unset SPARK_REMOTE, or use Python.")
-        for name, value in _FOR_READING.items():
-            if not session.sparkContext.getConf().contains(name):
-                session.conf.set(name, value)
-        yield session
-    finally:
-        session.stop()

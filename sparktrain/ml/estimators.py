@@ -61,9 +61,9 @@ class _Estimator(TrainParams, Writable, DefaultParamsReadable):
 
     def _master(self, options: dict[str, Any]) -> SparkMaster:
         has_servers = "updater" in options or "num_servers" in options
-        kinds: list[Any] = [ParameterAveragingTrainingMaster, ParameterServerTrainingMaster][
-            :: -1 if has_servers else 1
-        ]
+        kinds: list[Any] = [ParameterAveragingTrainingMaster, ParameterServerTrainingMaster]
+        if has_servers:
+            kinds.reverse()
         own, others = ({each.name for each in fields(kind)} for kind in kinds)
         if misplaced := sorted(options.keys() & ((others - own) | ({"learning_rate"} if has_servers else set()))):
             name = re.sub("_(.)", lambda match: match[1].upper(), misplaced[0])

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 _NOTES = ("history", "rounds", "config", "class_balance", "best_epoch", "evaluation")
 
 
-class Records(list[dict[str, Any]]):
+class _Rows(list[dict[str, Any]]):
     def to_pandas(self) -> pd.DataFrame:
         import pandas as pd
 
@@ -72,7 +72,7 @@ class FittedModel:
     records: StatsStorageRouter | None = field(default=None)
 
     def __post_init__(self) -> None:
-        self.history, self.rounds = Records(self.history), Records(self.rounds)
+        self.history, self.rounds = _Rows(self.history), _Rows(self.rounds)
 
     @cached_property
     def predictor(self) -> Predictor:

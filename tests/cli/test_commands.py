@@ -34,7 +34,7 @@ def run(spark, tmp_path, monkeypatch, capsys):
 def model(spark, tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
     TABLE.to_csv(folder / "rows.csv", index=False)
-    flags = "--label KIND --epochs 3 --validation 0.2 --model linear --report"
+    flags = "--label KIND --categorical code --epochs 3 --validation 0.2 --model linear --report"
     assert not main(["train", f"{folder}/rows.csv", "--out", f"{folder}/model", *flags.split(), f"{folder}/r.html"])
     assert "<svg" in (folder / "r.html").read_text() or "<img" in (folder / "r.html").read_text()
     return folder / "model"
@@ -90,7 +90,7 @@ def test_a_config_file_sets_flags_and_options_and_flags_win(run, tmp_path):
     [
         ("./absent.csv --out new", "absent.csv is not a file"),
         ("./rows.csv --label knd --out new", "Did you mean 'kind'"),
-        ("./rows.csv --label kind --task regression --out new", "'kind' .*'@no'"),
+        ("./rows.csv --label kind --drop code --task regression --out new", "'kind' .*'@no'"),
         ("./rows.csv --out rows.csv/model", "cannot be written"),
         ("./rows.csv --out .", "--overwrite"),
         ("./rows.csv --out new --resume", "--checkpoint-dir"),

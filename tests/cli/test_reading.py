@@ -8,6 +8,7 @@ import pytest
 
 from sparktrain import DataError
 from sparktrain.cli.arguments import parse
+from sparktrain.cli.session import spark_session
 from sparktrain.cli.tables import Table
 
 ROWS = [
@@ -41,9 +42,11 @@ NAMES = CLEAN.partition("\n")[0].split(",")
 def read(spark, path, content, *flags, names=None):
     if content is not None:
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-    table = Table(spark, str(path), ["label"], parse(["train", str(path), "--out", "unused", *flags]))
-    columns = {name: (table.own_name(name, "Column"), "infer") for name in names or table.frame.columns}
-    return [tuple(row) for row in table.select(columns, dict.fromkeys(columns)).collect()]
+    args = parse(["train", str(path), "--out", "unused", *flags])
+    with spark_session(args):
+        table = Table(spark, str(path), ["label"], args)
+        columns = {name: (table.own_name(name, "Column"), "infer") for name in names or table.frame.columns}
+        return [tuple(row) for row in table.select(columns, dict.fromkeys(columns)).collect()]
 
 
 @pytest.mark.parametrize(

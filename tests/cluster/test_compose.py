@@ -21,10 +21,9 @@ pytestmark = pytest.mark.cluster
 @pytest.fixture(scope="module")
 def services():
     """As the real Compose reads them."""
-    command = ["docker-compose"] if shutil.which("docker-compose") else ["docker", "compose"]
-    if not (shutil.which(command[0]) or os.environ.get("CI")):
-        pytest.skip("Docker Compose is not installed.")
-    done = subprocess.run([*command, "config", "--format", "json"], cwd=ROOT, capture_output=True, check=True)
+    if not (shutil.which("docker-compose") or os.environ.get("CI")):
+        pytest.skip("docker-compose is not on the PATH.")
+    done = subprocess.run(["docker-compose", "config", "--format", "json"], cwd=ROOT, capture_output=True, check=True)
     return json.loads(done.stdout)["services"]
 
 

@@ -18,7 +18,7 @@ def test_options_survive_json():
 
 
 def test_the_example_options_load():
-    assert Master.from_json((ROOT / "conf/master.json").read_text()).num_workers == 8
+    assert Master.from_json((ROOT / "conf/jobs/network.json").read_text()).num_workers == 8
 
 
 def test_json_says_what_it_cannot_hold():
