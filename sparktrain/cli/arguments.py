@@ -7,12 +7,18 @@ import csv
 import json
 import sys
 from collections.abc import Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from sparktrain import checks
+from sparktrain.mesh.options import MeshOptions
+from sparktrain.paramserver.options import ServerOptions
+from sparktrain.training.options import TrainingOptions
 from sparktrain.version import VERSION
 
+_OF_FIT = ("normalize", "normalize_target")
+_OPTIONS = (TrainingOptions, ServerOptions, MeshOptions)
 _EXAMPLE = """example:
   sparktrain train homes.csv --label price --out model
   sparktrain evaluate model test.csv --json
@@ -38,6 +44,12 @@ def _character(text: str) -> str:
     return character
 
 
+def _date_format(text: str) -> str:
+    if not ("y" in text and "M" in text) or set(text) & set("YD%"):
+        raise argparse.ArgumentTypeError(f"needs d for the day, M for the month and y for the year, but got {text!r}")
+    return text
+
+
 def _setting(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not equals:
@@ -52,7 +64,7 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
     add("--sep", type=_character, metavar="CHAR", help="the separator; by default, told from the first rows")
     add("--null-value", action="append", default=[], metavar="TEXT", help="text that means missing; may be repeated")
     add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark; by default, told from the numbers")
-    add("--date-format", metavar="PATTERN", help="how dates are spelled, such as d/M/yyyy or M/d/yy")
+    add("--date-format", type=_date_format, metavar="PATTERN", help="how dates are spelled, such as d/M/yyyy or M/d/yy")
     add("--skip-rows", type=_count, metavar="N", help="rows to skip at the top, not counting empty ones")
     add("--quote", type=_character, default='"', metavar="CHAR", help="the quote mark, or none")
     add("--escape", type=_character, metavar="CHAR", help="what stands before a quote in quotes (default: a quote)")
@@ -134,7 +146,7 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    """``master_options`` holds the config's entries that are no flags."""
+    """``fit_options`` and ``master_options`` hold the config's entries that are no flags."""
     words = list(sys.argv[1:] if argv is None else argv)
     parser, commands = parsers()
     early = argparse.ArgumentParser(prog="sparktrain", add_help=False, allow_abbrev=False)
@@ -142,15 +154,20 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     path, options = early.parse_known_args(words)[0].config, {}
     if path is not None and words[0] in commands:
         _add_shared(shared := argparse.ArgumentParser())  # Scoring takes only these, so one file serves all commands.
-        flags = {
-            each.dest for each in (commands["train"] if words[0] == "train" else shared)._actions if each.option_strings
-        }
+        trains = {each.dest for each in commands["train"]._actions if each.option_strings}
+        flags = trains if words[0] == "train" else {each.dest for each in shared._actions}
+        only_for_training = trains - flags
         for name, value in _read_config(path).items():
             if name in flags and not (name == "checkpoint_every" and isinstance(value, dict)):
                 words[1:1] = _as_words(name, value)
-            else:
+            elif name not in only_for_training:
                 options[name] = value
     args = parser.parse_args(words)
+    known = [*vars(args), *_OF_FIT, "aggregation_depth", "transfer_dtype"]
+    known += [each.name for kind in _OPTIONS for each in fields(kind)]
+    if unknown := [name for name in options if name not in known]:
+        raise ValueError(f"--config {path} has the unknown key {unknown[0]!r}.{checks.closest(unknown[0], known)}")
+    args.fit_options = {name: options.pop(name) for name in _OF_FIT if name in options}
     args.master_options = options
     return args
 

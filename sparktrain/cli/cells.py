@@ -12,15 +12,16 @@ def _decimal(mark: str, group: str) -> str:
 
 # The first that fits is the cell's kind.
 _PATTERNS = {
-    "whole": r"[+-]?(0|[1-9]\d{0,17})",
-    "code": r"\d+",  # It has leading zeros, or too many digits for an amount.
+    "whole": r"-?(0|[1-9]\d{0,17})|\+(0|[1-9]\d{0,5})",
+    "code": r"\+?\d+",  # Leading zeros, very many digits, or a phone number.
     "plain": r"[+-]?(\d+([eE][+-]?\d+)?|(?i:nan|inf|infinity))",
     "point or thousands": r"[+-]?[1-9]\d{0,2}\.\d{3}",
     "comma or thousands": r"[+-]?[1-9]\d{0,2},\d{3}",
     "point": _decimal(".", ","),
     "comma": _decimal(",", "."),
     "boolean": "(?i:true|false)",
-    "amount": r"[+-]?(\p{Sc} ?[+-]?\d[\d.,]*|\d[\d.,]* ?[%\p{Sc}]|\d{1,3}([ '\u00a0\u202f]\d{3})+([.,]\d+)?)",
+    "amount": r"[+-]?(\p{Sc} ?[+-]?\d[\d.,]*|\d[\d.,]*( ?[%\p{Sc}]| \pL{1,4}))",
+    "spaced amount": r"[+-]?\d{1,3}([ '\u00a0\u202f]\d{3})+([.,]\d+)?",
 }
 NUMBERS = ("whole", "code", "plain", "point or thousands", "comma or thousands", "point", "comma")
 DATES = ("date", "day first", "month first", "either first", "unclear date")
@@ -37,10 +38,12 @@ def is_number(text: Column) -> Column:
 
 def kind_of(text: Column, date_format: str | None) -> Column:
     kind = F.when(text.isNull(), "empty")
+    if date_format:
+        kind = kind.when(F.try_to_timestamp(text, F.lit(date_format)).isNotNull(), "date")
     for name, pattern in _PATTERNS.items():
         kind = kind.when(text.rlike(rf"^({pattern})\z"), name)
     if date_format:
-        kind = kind.when(F.try_to_timestamp(text, F.lit(date_format)).isNotNull(), "date")
+        kind = kind.when(text.rlike(_YEAR_LAST) & text.rlike(_LIKE_A_DATE), "unclear date")
     day_first, month_first = (timestamp(text, None, day_first=each).isNotNull() for each in (True, False))
     return (
         kind.when(~text.rlike(_LIKE_A_DATE) & ~text.rlike(r"^\d{4}[-/.]\d\d?[-/.]\d$"), "word")
@@ -60,7 +63,7 @@ def timestamp(text: Column, date_format: str | None, *, day_first: bool) -> Colu
     iso = F.regexp_replace(text, _YEAR_LAST, "$3-$2-$1" if day_first else "$3-$1-$2")
     iso = F.regexp_replace(iso, r"^(\d{4})[/.](\d+)[/.]", "$1-$2-")
     spaced = F.regexp_replace(text, "[-., ]+", " ")
-    patterns = ["d MMM yyyy", "d MMMM yyyy", "MMM d yyyy", "MMMM d yyyy"]
+    patterns = [f"{day} yyyy[ H:mm[:ss]]" for day in ("d MMM", "d MMMM", "MMM d", "MMMM d")]
     return F.coalesce(
         *([F.try_to_timestamp(text, F.lit(date_format))] if date_format else []),
         F.try_to_timestamp(iso),

@@ -40,7 +40,7 @@ class TextColumns:
 
     def _cleaned(self, raw: Column) -> Column:
         text = F.btrim(raw, F.lit(" \t\r\n\u00a0"))
-        return F.when(~text.isin("", *(each.strip() for each in self._args.null_value)), text)
+        return F.when(~text.isin("", "NaN", "nan", *(each.strip() for each in self._args.null_value)), text)
 
     def typed(self, name: str, wanted: Wanted) -> Column:
         kinds, text = self._kinds[name], self._cleaned(column(name))
@@ -52,7 +52,11 @@ class TextColumns:
             if wanted == "time" or (wanted != "number" and _is_mostly(kinds, DATES)):
                 return self._times(name, text)
             is_code = "code" in kinds and set(kinds) <= {"code", "whole"}
-            if wanted == "number" or not kinds or (_is_mostly(kinds, (*NUMBERS, "amount")) and not is_code):
+            if (
+                wanted == "number"
+                or not kinds
+                or (_is_mostly(kinds, (*NUMBERS, "amount", "spaced amount")) and not is_code)
+            ):
                 return self._numbers(name, text, is_fixed=wanted == "number")
         except DataError:
             if wanted != "any":
@@ -69,7 +73,7 @@ class TextColumns:
             return text.cast("double")
         marks = _marks([kinds]) | ({self._args.decimal} if self._args.decimal else set())
         marks = marks or _marks(each for each in self._kinds.values() if set(each) <= set(NUMBERS))
-        if not marks and "comma or thousands" not in kinds:
+        if not marks and "comma or thousands" not in kinds and self._args.sep != ";":  # Semicolons hint at commas.
             marks = {"."}
         if len(marks) != 1:
             examples = " and ".join(repr(row.first) for kind, row in kinds.items() if kind[:5] in ("point", "comma"))
@@ -89,7 +93,8 @@ class TextColumns:
         if "unclear date" in kinds or (unclear and len(seen) != 1):
             raise DataError(
                 f"Column {name!r} of {self._args.shown} has dates such as {kinds[unclear[0]].first!r}, whose day, "
-                "month and year are unclear. Pass --date-format, such as d/M/yyyy or M/d/yy, or fix the date."
+                "month and year are unclear. Pass --date-format, such as d/M/yyyy, M/d/yy or 'M/d/yyyy h:mm a', or "
+                f"fix the date. If they are no dates, pass --categorical {name!r}."
             )
         times = cells.timestamp(text, self._args.date_format, day_first="day first" in seen)
         return times if any(row.has_clock for row in kinds.values()) else times.cast("date")
@@ -107,7 +112,7 @@ def _is_mostly(kinds: Mapping[str, Any], family: Sequence[str]) -> bool:
     """The others are fewer, or are all one word, such as a mark for a missing value."""
     inside = sum(row.cells for kind, row in kinds.items() if kind in family)
     others = [row for kind, row in kinds.items() if kind not in family]
-    is_one_word = len({value for row in others for value in (row.first, row.last)}) == 1
+    is_one_word = len({value.lower() for row in others for value in (row.first, row.last)}) == 1
     return inside > 0 and (is_one_word or inside >= sum(row.cells for row in others))
 
 

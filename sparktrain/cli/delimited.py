@@ -5,7 +5,7 @@ from __future__ import annotations
 from argparse import Namespace
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
@@ -16,6 +16,12 @@ from sparktrain.errors import DataError
 
 _SAMPLE_LINES = 200
 _QUOTE_REMEDY = "Fix it, or pass --quote none if quotes are ordinary text, or --escape '\\' if a backslash marks them."
+
+
+class Source(NamedTuple):
+    frame: DataFrame
+    format: str
+    sep: str | None = None
 
 
 def first_lines(spark: SparkSession, path: str, encoding: str) -> list[str]:
@@ -30,7 +36,7 @@ def not_text(path: str, encoding: str) -> DataError:
     )
 
 
-def read_csv(spark: SparkSession, path: str, lines: list[str], expected: Sequence[str], args: Namespace) -> DataFrame:
+def read_csv(spark: SparkSession, path: str, lines: list[str], expected: Sequence[str], args: Namespace) -> Source:
     if any("\x00" in line or "\ufffd" in line for line in lines):
         raise not_text(args.shown, args.encoding)
     layout = find_layout(args.shown, lines, expected, args)
@@ -60,7 +66,7 @@ def read_csv(spark: SparkSession, path: str, lines: list[str], expected: Sequenc
     used = _check_rows(frame, own, unnamed, layout, odd_lines % 2 == 1, args)
     names = {each: name or f"column_{at + 1}" for at, (each, name) in enumerate(zip(own, layout.names, strict=True))}
     kept = [each for each in own if each not in unnamed or each in used]
-    return frame.select(*kept).toDF(*(names[each] for each in kept))
+    return Source(frame.select(*kept).toDF(*(names[each] for each in kept)), "csv", layout.sep)
 
 
 def _joined(own: Sequence[str]) -> Column:
@@ -108,4 +114,9 @@ def _check_rows(
         )
     if found.is_reordered:
         raise DataError(f"The files in {args.shown} have their columns in different orders. Save them alike.")
+    if any(found[name] for name in own[layout.header_width :]):
+        raise DataError(
+            f"The header of {args.shown} has {layout.header_width} names, but its rows have {len(own)} values. Put "
+            "quotes around values that hold the separator, or name them all with --skip-rows 1 and --columns."
+        )
     return [name for name in unnamed if found[name]]

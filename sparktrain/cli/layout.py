@@ -22,6 +22,7 @@ class Layout:
     sep: str
     names: list[str]  # Empty where the header has no name.
     titles: list[Row]
+    header_width: int  # Rows may have more cells, if those are empty.
 
 
 def name_key(name: str) -> str:
@@ -44,11 +45,14 @@ def find_layout(path: str, lines: Sequence[str], expected: Sequence[str], args: 
                 f"{sep!r}. Name every column in order, or pass --sep."
             )
         start = next(at for at, row in enumerate(rows) if len(row) == width or _filled(row) > 1)
-        return Layout(sep, _checked(path, args.columns), skipped + rows[:start])
+        first = rows[start]
+        if len(set(map(name_key, first)) & set(map(name_key, args.columns))) in range(1, width):
+            raise DataError(f"{path} has the header {checks.listing(first, 5)}. To replace it, pass --skip-rows 1 too.")
+        return Layout(sep, _checked(path, args.columns), skipped + rows[:start], width)
 
     start = _header_row(path, rows, width, expected)
     names = rows[start] + [""] * (_usual_width(rows[start:])[0] - len(rows[start]))
-    return Layout(sep, _checked(path, names), skipped + rows[:start])
+    return Layout(sep, _checked(path, names), skipped + rows[:start], len(rows[start]))
 
 
 def _rows(lines: Sequence[str], sep: str, args: Namespace) -> list[Row]:
@@ -83,13 +87,15 @@ def _separator(path: str, lines: Sequence[str], args: Namespace) -> str:
 
 def _header_row(path: str, rows: Sequence[Row], width: int, expected: Sequence[str]) -> int:
     wanted, top = set(map(name_key, expected)), rows[:_MOST_TITLE_ROWS]
-    full = [at for at, row in enumerate(top) if _filled(row) > width / 2] or [0]
-    start = max(full, key=lambda at: len(wanted & set(map(name_key, top[at]))))
-    has_numbers = any(re.fullmatch(r"[+-]?[\d.,]*\d", cell) for cell in top[start])
-    if has_numbers and not wanted & set(map(name_key, top[start])):
+    named = [len(wanted & set(map(name_key, row))) for row in top]
+    fullest = max(map(_filled, top))
+    full = [at for at, row in enumerate(top) if _filled(row) > fullest / 2 or (named[at] and len(row) == width)]
+    start = max(full, key=lambda at: (named[at], _filled(top[at]) > fullest / 2))
+    if not named[start] and any(re.fullmatch(r"[+-]?[\d.,]*\d", cell) for cell in top[start]):
         raise DataError(
             f"{path} seems to have no header: no row at its top names {checks.listing(expected, 3)}, and the first "
-            f"holds {checks.listing(top[start], 5)}. Name its {width} columns with --columns A,B,..."
+            f"holds {checks.listing(top[start], 5)}.{checks.closest(expected[0], top[start])} Name its {width} columns "
+            "with --columns A,B,... or, if that is its header, check the name."
         )
     return start
 

@@ -33,7 +33,8 @@ class Output:
             return
         if not args.overwrite:
             raise FileExistsError(f"--out {args.out} already exists. Pass --overwrite, or choose another path.")
-        if any(self._path.holds(SparkPath(spark, each)) for each in (args.data, args.saved)):
+        inputs = [each for text in (args.data, args.saved) for each in SparkPath(spark, text).matches()]
+        if any(self._path.holds(each) or each.holds(self._path) for each in inputs):
             raise ValueError(f"--out {args.out} would replace this command's own input. Choose another path.")
         if self._path.is_folder() and not all(
             re.match(r"part-|[_.].*crc$|_SUCCESS", each) for each in self._path.names()

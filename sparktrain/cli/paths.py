@@ -36,12 +36,17 @@ class SparkPath:
     def holds(self, other: SparkPath) -> bool:
         return f"{other}/".startswith(f"{self}/")
 
+    def matches_any(self) -> bool:
+        return self.exists() or bool(self._system.globStatus(self._path))
+
     def pattern(self) -> str:
         """Spark's readers take a glob, so a name with brackets in it needs escapes."""
         return re.sub(r"[][{}*?]", r"\\\g<0>", str(self)) if self.exists() else str(self)
 
-    def matches_any(self) -> bool:
-        return self.exists() or bool(self._system.globStatus(self._path))
+    def matches(self) -> list[SparkPath]:
+        if self.exists():
+            return [self]
+        return [SparkPath(self.spark, each.getPath().toString()) for each in self._system.globStatus(self._path) or ()]
 
     def move_to(self, other: SparkPath) -> None:
         if not self._system.rename(self._path, other._path):

@@ -30,6 +30,8 @@ def check_report(args: Namespace) -> None:
         raise ValueError(f"--report needs the name of a local file, but got {args.report}.")
     if Path(args.report).expanduser().exists() and not args.overwrite:
         raise FileExistsError(f"--report {args.report} already exists. Pass --overwrite, or choose another path.")
+    if not args.report.lower().endswith((".html", ".htm")):
+        raise ValueError(f"--report writes a web page, but got {args.report}. End the name in .html.")
     require_writable("--report", args.report)
 
 

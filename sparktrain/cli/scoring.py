@@ -43,7 +43,8 @@ def predict(args: Namespace) -> None:
 
         # The input's columns ride along under other names, since the model reads its own in their training types.
         prefix, names = uuid.uuid4().hex, table.frame.columns
-        kept = [column(name) if output.format == table.format == "csv" else table.typed(name, "any") for name in names]
+        gets_types = table.format == "csv" != output.format
+        kept = [table.typed(name, "any") if gets_types else column(name) for name in names]
         extra = [each.alias(f"{prefix}_{at}") for at, each in enumerate(kept)]
         frame = table.for_model(fitted.encoder, labelled=False, extra=extra)
         scored = fitted.transform(frame, prediction_column=f"{prefix}_a", probability_column=f"{prefix}_b")

@@ -6,9 +6,9 @@ import re
 from argparse import Namespace
 from collections.abc import Sequence
 
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import SparkSession
 
-from sparktrain.cli.delimited import first_lines, read_csv
+from sparktrain.cli.delimited import Source, first_lines, read_csv
 from sparktrain.cli.messages import spark_cause
 from sparktrain.cli.paths import SparkPath
 from sparktrain.errors import DataError
@@ -16,12 +16,12 @@ from sparktrain.errors import DataError
 ENDINGS = {"csv": "csv", "tsv": "csv", "json": "json", "jsonl": "json", "ndjson": "json", "parquet": "parquet"}
 
 
-def read_source(spark: SparkSession, data: str, expected: Sequence[str], args: Namespace) -> tuple[DataFrame, str]:
-    """The frame and its format. ``expected`` has names that a header should hold."""
+def read_source(spark: SparkSession, data: str, expected: Sequence[str], args: Namespace) -> Source:
+    """``expected`` has names that a header should hold."""
     if args.format == "table" or not SparkPath(spark, data).matches_any():
         if not (re.fullmatch(r"(\w+|`[^`]+`)(\.(\w+|`[^`]+`)){0,2}", data) and spark.catalog.tableExists(data)):
             raise FileNotFoundError(f"{data} is not a file, a folder or a catalog table. Check its spelling.")
-        return spark.table(data), "table"
+        return Source(spark.table(data), "table")
 
     path = SparkPath(spark, data).pattern()
     if not (files := sorted(spark.read.format("binaryFile").load(path).inputFiles())):
@@ -30,9 +30,9 @@ def read_source(spark: SparkSession, data: str, expected: Sequence[str], args: N
     lines = first_lines(spark, path, args.encoding) if kind in (None, "csv") else []
     kind = kind or _format_of(next(filter(str.strip, lines), ""))
     if kind == "csv":
-        return read_csv(spark, path, lines, expected, args), kind
+        return read_csv(spark, path, lines, expected, args)
     try:
-        return spark.read.load(path, kind, mode="FAILFAST"), kind
+        return Source(spark.read.load(path, kind, mode="FAILFAST"), kind)
     except Exception as error:
         remedy = "It needs one object on each line" if kind == "json" else "Check the file, or pass --format"
         raise DataError(f"{data} cannot be read as {kind}. {remedy}. Spark says: {spark_cause(error)}") from None

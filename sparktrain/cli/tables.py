@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -9,11 +10,13 @@ from typing import Any
 
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame, SparkSession
-from pyspark.sql.types import StringType
+from pyspark.sql import functions as F
+from pyspark.sql.types import NumericType, StringType
 
 from sparktrain import checks
 from sparktrain.cli.column_types import TextColumns, Wanted
 from sparktrain.cli.layout import name_key
+from sparktrain.cli.messages import say
 from sparktrain.cli.sources import read_source
 from sparktrain.cli.spellings import commonest, unified
 from sparktrain.data.categories import is_text
@@ -27,8 +30,11 @@ class Table:
 
     def __init__(self, spark: SparkSession, data: str, expected: Sequence[str], args: Namespace) -> None:
         self._args = Namespace(**vars(args), shown=data)
-        self.frame, self.format = read_source(spark, data, expected, self._args)
+        self.frame, self.format, self._args.sep = read_source(spark, data, expected, self._args)
         is_open = self.format in ("csv", "json")
+        for name in ("columns", "sep", "skip_rows", *(() if is_open else ("decimal", "date_format"))):
+            if self.format != "csv" and getattr(args, name):
+                say(f"warning: --{name.replace('_', '-')} does not apply to {data}, which is read as {self.format}")
         self._open = [each.name for each in self.frame.schema if is_open and isinstance(each.dataType, StringType)]
 
     @cached_property
@@ -48,7 +54,13 @@ class Table:
         return found[0]
 
     def typed(self, name: str, wanted: Wanted) -> Column:
-        return self._texts.typed(name, wanted) if name in self._open else column(name)
+        if name in self._open:
+            return self._texts.typed(name, wanted)
+        kind, nulls = self.frame.schema[name].dataType, self._args.null_value
+        if isinstance(kind, NumericType):
+            nulls = [float(each) for each in nulls if re.fullmatch(r"-?\d+\.?\d*", each)]
+        is_marked = nulls and isinstance(kind, NumericType | StringType)
+        return F.when(~column(name).isin(nulls), column(name)) if is_marked else column(name)
 
     def select(
         self,

@@ -34,7 +34,6 @@ _MODELS: dict[str, dict[str, Any]] = {
     "logistic": {"classification": LogisticRegression},
     "svm": {"classification": LinearSVC},
 }
-_OF_FIT = ("normalize", "normalize_target")
 
 
 def train(args: Namespace) -> None:
@@ -55,7 +54,7 @@ def train(args: Namespace) -> None:
             model,
             frame,
             **columns,
-            **{name: args.master_options[name] for name in _OF_FIT if name in args.master_options},
+            **args.fit_options,
             class_weight=args.class_weight,
             validation=_validation(spark, args, frame, columns["sample_weight"]),
             epochs=args.epochs or "auto",
@@ -69,20 +68,20 @@ def train(args: Namespace) -> None:
 
 
 def _require_free(args: Namespace) -> None:
-    """The folder may hold this job's own checkpoints."""
-    own = os.path.relpath(args.checkpoint_dir, args.out) if args.checkpoint_dir else None
-    if set(saving.open_folder(args.out).names()) - {own} and not args.overwrite:
+    """The folder may hold this job's own checkpoints, and what a killed save left."""
+    own = os.path.relpath(args.checkpoint_dir, args.out).split(os.sep)[0] if args.checkpoint_dir else None
+    names = saving.open_folder(args.out).names()
+    if any(name != own and not name.endswith((".partial", ".safetensors")) for name in names) and not args.overwrite:
         raise FileExistsError(f"--out {args.out} already exists. Pass --overwrite, or choose another path.")
 
 
 def _master(args: Namespace) -> SparkMaster:
     has_servers = args.exchange == "parameter-server"
     kind = ParameterServerTrainingMaster if has_servers else ParameterAveragingTrainingMaster
-    options = {name: from_plain(each, {}) for name, each in args.master_options.items() if name not in _OF_FIT}
+    options = {name: from_plain(each, {}) for name, each in args.master_options.items()}
     known = [each.name for each in fields(kind)]
     if unknown := [name for name in options if name not in known]:
-        hint = checks.closest(unknown[0], [*known, *vars(args)])
-        raise ValueError(f"--config {args.config} has {unknown[0]!r}, which is no option of this exchange.{hint}")
+        raise ValueError(f"--config {args.config} has {unknown[0]!r}, which is for another --exchange. Remove it.")
     if has_servers and (args.averaging_frequency or args.learning_rate):
         raise ValueError("--averaging-frequency and --learning-rate are not for a parameter server. Leave them out.")
     options |= {name: getattr(args, name) for name in known if getattr(args, name, None) is not None}
@@ -97,7 +96,7 @@ def _master(args: Namespace) -> SparkMaster:
 def _models(args: Namespace) -> dict[str, Any]:
     """The model for each task that the flags leave open."""
     if args.init_from:
-        fixed = ("model", "hidden_layers", "l1", "l2", "categorical", "hash_features")
+        fixed = ("model", "hidden_layers", "l1", "l2", "drop", "categorical", "hash_features")
         if given := [name for name in fixed if getattr(args, name) not in (None, [])]:
             raise ValueError(f"--init-from keeps the saved model's settings. Leave out --{given[0].replace('_', '-')}.")
         return {}

@@ -12,6 +12,11 @@ from sparktrain.training.plan import Plan
 _SECONDS_BETWEEN_LINES = 30
 
 
+def _is_notebook() -> bool:
+    """A script may have imported IPython too, so it takes a running kernel."""
+    return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
+
+
 class Progress:
     def __init__(self, plan: Plan, *, enabled: bool, rows_before: int = 0) -> None:
         from tqdm import tqdm  # Executors need not have it.
@@ -20,7 +25,7 @@ class Progress:
         self._started = self._last_line = time.perf_counter()
         self._rows, self._rows_before, self._validation = rows_before, rows_before, ""
         self._bar = None
-        if enabled and (sys.stderr.isatty() or "ipykernel" in sys.modules):
+        if enabled and (sys.stderr.isatty() or _is_notebook()):
             layout = "{percentage:3.0f}%|{bar}| {desc}"
             self._bar = tqdm(total=plan.rows * plan.epochs, bar_format=layout, dynamic_ncols=True, file=sys.stderr)
 

@@ -56,7 +56,7 @@ def test_predict_keeps_the_input_and_its_text_stays_text(run, model, tmp_path):
     assert [row[2:5] for row in written[:2]] == [[code, "two\nlines, quoted", "-5"] for code in ("007", "'=1+1")]
     assert [row[5] for row in written] == [each.replace("@", "'@") for each in st.load(model).predict(rows)]
     assert "--overwrite" in run(f"predict {model} ./rows.csv --out ./out.csv", 2)
-    assert "own input" in run(f"predict {model} ./rows.csv --out ./rows.csv --overwrite", 2)
+    assert "own input" in run(f"predict {model} ./r*.csv --out ./rows.csv --overwrite", 2)
 
 
 def test_a_failed_predict_leaves_the_earlier_output(run, model, tmp_path):

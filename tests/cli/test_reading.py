@@ -2,7 +2,7 @@
 
 import gzip
 import json
-from datetime import date
+from datetime import date, datetime
 
 import pytest
 
@@ -53,6 +53,7 @@ def read(spark, path, content, *flags, names=None):
     ("name", "content", "flags"),
     [
         ("clean [1].csv", CLEAN, []),
+        ("wide.csv", ("Sales,,,,,\n" + CLEAN).replace("\n", ",,,,,,,\n").replace("\n,0", "\nNaN,0"), []),
         ("european.CSV", EUROPEAN, []),
         ("american.txt.gz", gzip.compress(AMERICAN.encode()), ["--null-value", "?"]),
         ("old.csv", CLEAN.encode("cp1252"), ["--encoding", "windows-1252"]),
@@ -84,10 +85,19 @@ def test_quoted_line_breaks_stay_in_their_cell_and_a_folder_repeats_its_header(s
         ("x,label\n$5,a\n$6,b\n", r"'x' .*'\$5'.*--categorical", None, None),
         ("x,X,label\n1,2,a\n", "more than one column named 'x'", None, None),
         ("x,label\né,a\n".encode("utf-16"), "not UTF-8.*--encoding", ["--encoding", "UTF-16"], "é"),
+        ("x,label\nr1,3,a\nr2,4,b\n", "2 names, but its rows have 3", None, None),
+        ("x;label\n250.000;a\n950;b\n", "'250.000'.*--decimal", ["--decimal", ","], 250_000),
+        ("x,label\n70 kg,a\n82 kg,b\n", "'x' .*'70 kg'", None, None),
+        (
+            "x,label\n1/13/2024 3:45 PM,a\n",
+            "h:mm a",
+            ["--date-format", "M/d/yyyy h:mm a"],
+            datetime(2024, 1, 13, 15, 45),
+        ),
         ("x,label\n", "empty", None, None),
         ("", "empty|no files", None, None),
     ],
-    ids=range(12),
+    ids=range(16),
 )
 def test_an_unclear_file_names_the_cause_and_the_flag_settles_it(spark, tmp_path, content, message, flags, first):
     with pytest.raises(DataError, match=message):
