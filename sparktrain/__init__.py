@@ -21,9 +21,10 @@ from sparktrain.parallel.wrapper import ParallelWrapper
 from sparktrain.tracking.mlflow import MLflowCallback
 from sparktrain.tracking.tensorboard import TensorBoardCallback
 from sparktrain.training.callbacks import Callback, CallbackContext, EarlyStopping
-from sparktrain.training.fitted import FittedModel, load
+from sparktrain.training.fitted import FittedModel
 from sparktrain.training.hooks import TrainingHook
 from sparktrain.training.listeners import ScoreListener, TrainingListener
+from sparktrain.training.loading import load
 from sparktrain.training.records import Persistable, StatsStorage, StatsStorageRouter, StorageMetaData
 from sparktrain.training.result import ParameterAveragingTrainingResult
 from sparktrain.training.stats import SparkTrainingStats

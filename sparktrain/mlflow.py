@@ -14,7 +14,8 @@ import pandas as pd
 
 from sparktrain import checks
 from sparktrain.errors import needing
-from sparktrain.training.fitted import FittedModel, load
+from sparktrain.training.fitted import FittedModel
+from sparktrain.training.loading import load
 
 with needing("mlflow", "sparktrain.mlflow"):
     import mlflow

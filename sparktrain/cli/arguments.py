@@ -1,4 +1,4 @@
-"""The flags, and the config file that may hold them. This imports no Spark, so that ``--help`` is quick."""
+"""The flags, and the config file that may hold them. Spark is imported late, so that ``--help`` is quick."""
 
 from __future__ import annotations
 
@@ -12,13 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from sparktrain import checks
-from sparktrain.mesh.options import MeshOptions
-from sparktrain.paramserver.options import ServerOptions
-from sparktrain.training.options import TrainingOptions
+from sparktrain.errors import needing
 from sparktrain.version import VERSION
 
 _OF_FIT = ("normalize", "normalize_target")
-_OPTIONS = (TrainingOptions, ServerOptions, MeshOptions)
 _EXAMPLE = """example:
   sparktrain train homes.csv --label price --out model
   sparktrain evaluate model test.csv --json
@@ -163,13 +160,22 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
             elif name not in only_for_training:
                 options[name] = value
     args = parser.parse_args(words)
-    known = [*vars(args), *_OF_FIT, "aggregation_depth", "transfer_dtype"]
-    known += [each.name for kind in _OPTIONS for each in fields(kind)]
+    known = [*vars(args), *_OF_FIT, *(_master_options() if options else ())]
     if unknown := [name for name in options if name not in known]:
         raise ValueError(f"--config {path} has the unknown key {unknown[0]!r}.{checks.closest(unknown[0], known)}")
     args.fit_options = {name: options.pop(name) for name in _OF_FIT if name in options}
     args.master_options = options
     return args
+
+
+def _master_options() -> list[str]:
+    with needing("pyspark", "The command line"):
+        from sparktrain.spark.master import ParameterAveragingTrainingMaster
+        from sparktrain.spark.server_master import ParameterServerTrainingMaster
+
+    return [
+        each.name for kind in (ParameterAveragingTrainingMaster, ParameterServerTrainingMaster) for each in fields(kind)
+    ]
 
 
 def _read_config(path: str) -> dict[str, Any]:

@@ -14,7 +14,8 @@ from sparktrain.cli.tables import Table
 from sparktrain.errors import DataError
 from sparktrain.spark.frames import column
 from sparktrain.training import saving
-from sparktrain.training.fitted import FittedModel, load
+from sparktrain.training.fitted import FittedModel
+from sparktrain.training.loading import load
 
 
 def _load_early(args: Namespace) -> FittedModel | None:

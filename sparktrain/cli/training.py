@@ -25,7 +25,8 @@ from sparktrain.spark.master import ParameterAveragingTrainingMaster
 from sparktrain.spark.server_master import ParameterServerTrainingMaster
 from sparktrain.training import saving
 from sparktrain.training.callbacks import EarlyStopping
-from sparktrain.training.fitted import FittedModel, load
+from sparktrain.training.fitted import FittedModel
+from sparktrain.training.loading import load
 
 _MOST_CLASSES_UNASKED = 20
 _MODELS: dict[str, dict[str, Any]] = {

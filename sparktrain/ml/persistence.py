@@ -12,7 +12,7 @@ from sparktrain.spark.cluster import is_connect
 from sparktrain.spark.files import session_folder
 from sparktrain.spark.table_folder import TableFolder
 from sparktrain.training import saving
-from sparktrain.training.fitted import from_stored
+from sparktrain.training.loading import from_stored
 
 
 class Writable(MLWritable):

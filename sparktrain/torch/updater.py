@@ -22,21 +22,21 @@ class TorchUpdater(Updater):
     """Adam and AdamW use torch's fused kernel, which makes one pass where the plain rule makes ten."""
 
     def __init__(self, optimizer: Optimizer, parameters: Any, state: Any) -> None:
+        self._is_fused = type(optimizer) in (Adam, AdamW)  # A subclass may have another rule.
         super().__init__(optimizer, parameters, state)
-        self._units: Any = None
-        if isinstance(optimizer, Adam) and type(optimizer) in (Adam, AdamW):
+        if self._is_fused:
+            adam: Any = optimizer
             # The kernel keeps moving averages, where sparktrain's Adam keeps decayed sums.
-            self._units = parameters.new_tensor([[1 - optimizer.beta1], [1 - optimizer.beta2]])
+            self._units = parameters.new_tensor([[1 - adam.beta1], [1 - adam.beta2]])
             self._count = parameters.new_zeros(())
             self.state *= self._units
 
     def _empty_rows(self, rows: int) -> Any:
         parameters: Any = self.parameters
-        is_fused = type(self.optimizer) in (Adam, AdamW)
-        return parameters.new_empty((rows - 1, 0 if is_fused else len(parameters)))
+        return parameters.new_empty((rows - 1, 0 if self._is_fused else len(parameters)))
 
     def export_state(self) -> np.ndarray:
-        state: Any = self.state if self._units is None else self.state / self._units
+        state: Any = self.state / self._units if self._is_fused else self.state
         return state.cpu().numpy()
 
     def step(self, gradient: Any, rate: float, count: int) -> None:
@@ -47,7 +47,7 @@ class TorchUpdater(Updater):
             for part in parts:
                 part *= factor
         for stretch, part in zip(gradient.stretches, parts, strict=True):
-            move = self._move if self._units is None else self._move_fused
+            move = self._move_fused if self._is_fused else self._move
             move(self.parameters[stretch], part, self.state[:, stretch], rate, count)
         self._flush(self.state, count)
 

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sparktrain import checks
 from sparktrain.data import vectors
 from sparktrain.data.encoder import Encoder
 from sparktrain.data.labels import ClassLabels
@@ -18,21 +17,20 @@ from sparktrain.data.limits import MAX_WIDTH
 from sparktrain.data.tables import is_spark_frame, local_batches
 from sparktrain.errors import DataError
 from sparktrain.models.base import Model
-from sparktrain.models.stored import StoredTorchModel
 from sparktrain.training import saving
 from sparktrain.training.evaluation import Evaluation
 from sparktrain.training.predictor import Predictor, signature_of
 from sparktrain.training.records import StatsStorageRouter
 from sparktrain.training.sparse_state import SparseState
 from sparktrain.training.state import State
-from sparktrain.training.stats import Event, SparkTrainingStats
+from sparktrain.training.stats import SparkTrainingStats
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
     from pyspark.sql import DataFrame
 
-_NOTES = ("history", "rounds", "config", "class_balance", "best_epoch", "evaluation")
+NOTES = ("history", "rounds", "config", "class_balance", "best_epoch", "evaluation")
 
 
 class _Rows(list[dict[str, Any]]):
@@ -217,7 +215,7 @@ class FittedModel:
 
     def stored_contents(self, stored_model: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         """The saved format's parts, which may hold arrays, and its notes, which are JSON."""
-        notes = {name: getattr(self, name) for name in _NOTES}
+        notes = {name: getattr(self, name) for name in NOTES}
         return {"model": stored_model, "encoder": self.encoder, "state": self.state}, {
             **notes,
             "stats": self.stats.events,
@@ -233,28 +231,3 @@ class FittedModel:
         return (
             f"FittedModel({self.model!r}, parameters={self.state.parameters.size}, epochs={len(self.history)}{shown})"
         )
-
-
-def load(path: str | os.PathLike[str], *, module: Any = None, trust: bool = False) -> FittedModel:
-    """Open a model that ``FittedModel.save`` wrote, or a checkpoint. A local path needs no Spark.
-
-    Args:
-        module: For a ``TorchModel``: a module built like the trained one, a function that builds it, or a
-            ``TorchModel`` that also brings the loss. All its weights come from the file.
-        trust: Unpickle the saved module in place of ``module``. This runs the file's code; nothing else ever does.
-    """
-    return from_stored(*saving.read(path), module, trust=trust)
-
-
-def from_stored(parts: dict[str, Any], notes: dict[str, Any], module: Any, *, trust: bool) -> FittedModel:
-    if isinstance(parts["model"], StoredTorchModel):
-        from sparktrain.torch.saving import restore
-
-        parts["model"] = restore(
-            parts["model"], signature_of(parts["encoder"]), module, trust=checks.flag("trust", trust)
-        )
-    elif module is not None:
-        raise ValueError(f"module= is for a saved TorchModel, but this is {parts['model']!r}. Leave it out.")
-    stats = SparkTrainingStats(Event(*event) for event in notes["stats"])
-    parts.pop("resume", None)
-    return FittedModel(**parts, **{name: notes[name] for name in _NOTES if name in notes}, stats=stats)

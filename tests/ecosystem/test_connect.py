@@ -59,7 +59,7 @@ def undisturbed(frame):
     return master(**OPTIONS).fit(MLP, frame, validation=0.1, epochs=2)
 
 
-def test_fit_transform_and_evaluate_match_and_leave_nothing(frame, undisturbed, scratch):
+def test_scenario_17_fit_transform_and_evaluate_match_and_leave_nothing(frame, undisturbed, scratch):
     expected = wrapper(**OPTIONS).fit(MLP, partitions(frame), validation=0.1, epochs=2)
     np.testing.assert_allclose(undisturbed.flat_parameters, expected.flat_parameters, atol=1e-6)
     assert undisturbed.history == [pytest.approx(each) for each in expected.history]
@@ -116,7 +116,7 @@ def test_checkpoints_on_the_servers_file_system(frame, undisturbed, tmp_path):
     np.testing.assert_array_equal(st.load(f"file:{tmp_path}/plain").flat_parameters, resumed.flat_parameters)
 
 
-def test_the_estimators_tune_save_and_load(frame, tmp_path):
+def test_scenario_17_the_estimators_tune_save_and_load(frame, tmp_path):
     table = frame.select(*(F.col("features")[each].alias(f"x{each}") for each in range(4)), "label")
     stage = SparkTrainClassifier(hiddenLayers=[], epochs=1, batchSize=8, progress=False)
     pipeline = Pipeline(stages=[VectorAssembler(inputCols=table.columns[:4], outputCol="features"), stage])

@@ -12,6 +12,8 @@ import sparktrain as st
 from sparktrain.paramserver import FTRL
 
 DATA = ROOT.parent / "shared/data"
+BENCHMARKS = runpy.run_path(ROOT / "benchmarks/common.py")
+FASHION_MNIST = BENCHMARKS["FASHION_MNIST"]
 pytestmark = [
     pytest.mark.realdata,
     pytest.mark.skipif(not DATA.is_dir() and not os.environ.get("CI"), reason=f"{DATA} is absent"),
@@ -71,6 +73,21 @@ def test_sms_through_the_parameter_server(spark):
 def test_wine_matches_least_squares(spark):
     train, test = every_fifth(spark, pd.read_csv(DATA / "wine/winequality-red.csv", sep=";"))
     assert master().fit(st.LinearRegression(), train, label="quality").evaluate(test)["rmse"] < 0.645
+
+
+@pytest.mark.skipif(not FASHION_MNIST.is_dir() and not os.environ.get("CI"), reason=f"{FASHION_MNIST} is absent")
+def test_scenario_7_accuracy_holds_with_8_and_32_workers():
+    """Threads give Spark's model for the same shards and seed, and spare 3,000 tasks."""
+    train, test = map(BENCHMARKS["fashion_mnist"], ("train", "t10k"))
+
+    def accuracy(workers, **options):
+        trainer = st.ParallelWrapper(num_workers=workers, progress=False, **options)
+        return trainer.fit(st.MLPClassifier(hidden_layer_sizes=[256, 128]), train, epochs=10).evaluate(test)["accuracy"]
+
+    one, eight, many = map(accuracy, (1, 8, 32))
+    assert one >= 0.89
+    assert min(eight, many) >= one - 0.015
+    assert many >= accuracy(32, optimizer=st.Adam(learning_rate=st.CosineDecay(0.001))) + 0.02
 
 
 def test_the_transformer_example():
