@@ -1,5 +1,10 @@
+import signal
+
 import pytest
 from support import leftovers, listening, own_threads, wait_until
+
+# A shell starts background jobs with Ctrl-C ignored, and some tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -66,7 +66,7 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
     add("--quote", type=_character, default='"', metavar="CHAR", help="the quote mark, or none")
     add("--escape", type=_character, metavar="CHAR", help="what stands before a quote in quotes (default: a quote)")
     add("--encoding", default="UTF-8", metavar="NAME", help="of a CSV file, such as windows-1252 (default: UTF-8)")
-    add("--keep-case", action="store_true", help="keep apart categories that differ only in letter case")
+    add("--keep-case", action="store_true", help="keep apart categories that are spelled nearly alike")
     add = parser.add_argument_group("running").add_argument
     add("--master", metavar="URL", help="the Spark master (default: spark-submit's, or else local Spark)")
     add("--conf", type=_setting, action="append", default=[], metavar="KEY=VALUE", help="a Spark setting")

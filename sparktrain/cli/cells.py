@@ -21,10 +21,10 @@ _PATTERNS = {
     "comma": _decimal(",", "."),
     "boolean": "(?i:true|false)",
     "amount": r"[+-]?(\p{Sc} ?[+-]?\d[\d.,]*|\d[\d.,]*( ?[%\p{Sc}]| \pL{1,4}))",
-    "spaced amount": r"[+-]?\d{1,3}([ '\u00a0\u202f]\d{3})+([.,]\d+)?",
 }
 NUMBERS = ("whole", "code", "plain", "point or thousands", "comma or thousands", "point", "comma")
 DATES = ("date", "day first", "month first", "either first", "unclear date")
+_SPACES = " '\u00a0\u202f\u2019"
 _YEAR_LAST = r"^(\d{1,2})[-/.](\d{1,2})[-/.](\d{4})"
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)\pL*"
 _LIKE_A_DATE = (
@@ -34,6 +34,12 @@ _LIKE_A_DATE = (
 
 def is_number(text: Column) -> Column:
     return text.rlike(rf"^({_PATTERNS['point']}|{_PATTERNS['comma']})\z")
+
+
+def unspaced(text: Column) -> Column:
+    """A number without the spaces or apostrophes between its thousands. Other text stays as it is."""
+    is_spaced = text.rlike(rf"^[+-]?\d{{1,3}}([{_SPACES}]\d{{3}})+([.,]\d+)?\z")
+    return F.when(is_spaced, F.translate(text, _SPACES, "")).otherwise(text)
 
 
 def kind_of(text: Column, date_format: str | None) -> Column:

@@ -28,7 +28,7 @@ class TextColumns:
         if not names:
             return
         raw = frame.select(F.posexplode(F.array(*map(column, names))).alias("at", "raw"))
-        texts, text = raw.select("at", self._cleaned(F.col("raw")).alias("text")), F.col("text")
+        texts, text = raw.select("at", cells.unspaced(self._cleaned(F.col("raw"))).alias("text")), F.col("text")
         counted = texts.groupBy("at", cells.kind_of(text, args.date_format).alias("kind")).agg(
             F.count("*").alias("cells"),
             F.min(F.substring(text, 1, 60)).alias("first"),
@@ -52,12 +52,8 @@ class TextColumns:
             if wanted == "time" or (wanted != "number" and _is_mostly(kinds, DATES)):
                 return self._times(name, text)
             is_code = "code" in kinds and set(kinds) <= {"code", "whole"}
-            if (
-                wanted == "number"
-                or not kinds
-                or (_is_mostly(kinds, (*NUMBERS, "amount", "spaced amount")) and not is_code)
-            ):
-                return self._numbers(name, text, is_fixed=wanted == "number")
+            if wanted == "number" or not kinds or (_is_mostly(kinds, (*NUMBERS, "amount")) and not is_code):
+                return self._numbers(name, cells.unspaced(text), is_fixed=wanted == "number")
         except DataError:
             if wanted != "any":
                 raise

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -26,20 +27,23 @@ def commonest(frame: DataFrame, names: Sequence[str]) -> dict[str, list[str]]:
 
 
 def unified(frame: DataFrame, known: Mapping[str, Sequence[str] | None], shown: str) -> DataFrame:
-    """Values that differ only in letter case become the commonest of them, or the model's own, and the user is told.
+    """Values that are spelled nearly alike become the commonest of them, or the model's own, and the user is told.
 
-    ``known`` has the model's values for each column, if there is a model. They also match with a full stop after them.
+    ``known`` has the model's values for each column, if there is a model.
     """
     for name, own in commonest(frame, list(known)).items():
         models = known[name]
-        usual = {value.casefold(): value for value in reversed(own if models is None else models)}
-        if models is not None:
-            usual = {f"{key}.": value for key, value in usual.items()} | usual
+        usual = {_plain(value): value for value in reversed(own if models is None else models)}
         exact = set(usual.values() if models is None else models)
-        changes = {each: usual[each.casefold()] for each in own if each not in exact and each.casefold() in usual}
+        changes = {each: usual[_plain(each)] for each in own if each not in exact and _plain(each) in usual}
         if changes:
             old, new = (checks.listing(list(each), 3) for each in (changes, changes.values()))
             say(f"{shown}: reading {old} as {new} in column {name!r} (--keep-case keeps them apart)")
             lookup = F.create_map(*(F.lit(each) for pair in changes.items() for each in pair))
             frame = frame.withColumn(name, F.coalesce(F.try_element_at(lookup, column(name)), column(name)))
     return frame
+
+
+def _plain(value: str) -> str:
+    """Without letter case, a final full stop, or Unicode's other ways to write the same letter."""
+    return unicodedata.normalize("NFKC", value).casefold().removesuffix(".")

@@ -55,6 +55,7 @@ def read(spark, path, content, *flags, names=None):
         ("clean [1].csv", CLEAN, []),
         ("wide.csv", ("Sales,,,,,\n" + CLEAN).replace("\n", ",,,,,,,\n").replace("\n,0", "\nNaN,0"), []),
         ("european.CSV", EUROPEAN, []),
+        ("french.csv", EUROPEAN.replace("1.234", "1\u202f234").replace("oslo", "\uff2fslo."), []),
         ("american.txt.gz", gzip.compress(AMERICAN.encode()), ["--null-value", "?"]),
         ("old.csv", CLEAN.encode("cp1252"), ["--encoding", "windows-1252"]),
         ("bare", "|a title\n" + CLEAN.partition("\n")[2].replace(",0", ", 0"), ["--columns", ",".join(NAMES)]),
