@@ -61,10 +61,16 @@ def located(context: SparkContext, executors: Sequence[str | None]) -> RDD[bytes
 
 
 def cached_on(rdd: RDD[Any]) -> list[str | None]:
-    """The location of the executor that has each partition in its cache, if one has."""
-    locations = rdd.context._jsc.sc().dagScheduler().getCacheLocs(rdd._jrdd.rdd())
-    found = map(locations.apply, range(rdd.getNumPartitions()))
-    return [None if each.isEmpty() else each.head().toString() for each in found]
+    """The location of the executor that has each partition in its cache, if one has.
+
+    The scheduler's ``getCacheLocs`` would tell only where they were when the last job began.
+    """
+    context, rdd_id, storage = rdd.context, rdd._jrdd.id(), _jvm(rdd.context).org.apache.spark.storage
+    blocks = [storage.RDDBlockId(rdd_id, partition) for partition in range(rdd.getNumPartitions())]
+    array = context._gateway.new_array(storage.BlockId, len(blocks))  # type: ignore[union-attr]
+    array[:] = blocks
+    locations = storage.BlockManager.blockIdsToLocations(array, context._jsc.sc().env(), None)
+    return [None if each.isEmpty() else each.head() for each in map(locations.apply, blocks)]
 
 
 def executor_ids(context: SparkContext) -> str:

@@ -68,6 +68,14 @@ def test_scenario_11_fit_and_scoring_work_on_executors_without_sparktrain(cluste
     np.testing.assert_allclose(scored, undisturbed.predict_proba(X), atol=1e-6)
 
 
+@pytest.mark.parametrize("exchange", ["tree", "allreduce"])
+def test_an_undisturbed_fit_fills_each_shard_once(cluster, undisturbed, exchange, caplog):
+    with caplog.at_level(logging.INFO, "sparktrain"):
+        fit(cluster, exchange=exchange)
+    assert "Rows by class" in caplog.text
+    assert "shards" not in caplog.text
+
+
 def test_a_task_placed_away_from_its_shard_gives_the_same_model(cluster, undisturbed, caplog):
     """After the first round, another job holds one executor's only slot, so its worker must run on the other."""
     from pyspark import InheritableThread
