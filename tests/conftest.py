@@ -1,3 +1,4 @@
+import os
 import signal
 
 import pytest
@@ -5,6 +6,11 @@ from support import leftovers, listening, own_threads, wait_until
 
 # A shell starts background jobs with Ctrl-C ignored, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# The tests start dozens of short-lived JVMs, and this halves the CPU time of each.
+QUICK = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
+os.environ["SPARK_DAEMON_JAVA_OPTS"] = QUICK
+os.environ["SPARK_SUBMIT_OPTS"] = f'{QUICK} "-Dspark.executor.extraJavaOptions={QUICK}"'
 
 
 @pytest.fixture(scope="session")
