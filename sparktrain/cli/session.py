@@ -16,6 +16,8 @@ from sparktrain.spark.cluster import is_connect
 _FOR_READING = {
     "spark.sql.legacy.timeParserPolicy": "CORRECTED",  # Spark 3 raises where a date does not fit a pattern.
     "spark.sql.legacy.javaCharsets": "true",  # Spark 4 otherwise knows only a few encodings.
+    # Under a filter on whole rows, the optimizer's work would double with each column that is renamed.
+    "spark.sql.constraintPropagation.enabled": "false",
     "spark.sql.files.minPartitionNum": "16",  # A resumed job must split its files alike, whatever cores it has.
 }
 _EMBEDDED = {

@@ -67,6 +67,12 @@ def test_a_messy_file_gives_the_clean_table(spark, tmp_path, name, content, flag
     assert read(spark, tmp_path / name, content, *flags, names=NAMES) == ROWS
 
 
+def test_a_file_with_many_columns_is_read(spark, tmp_path):
+    rows = [tuple(row * column if column % 4 else f"kind {row}" for column in range(60)) for row in range(3)]
+    lines = [[f"x{column}" for column in range(59)] + ["label"], *rows]
+    assert read(spark, tmp_path / "wide.csv", "\n".join(",".join(map(str, line)) for line in lines)) == rows
+
+
 def test_quoted_line_breaks_stay_in_their_cell_and_a_folder_repeats_its_header(spark, tmp_path):
     (tmp_path / "one.csv").write_text('\ufeffnote,label\r\n"say ""hi""\nand go",1\r\n')
     (tmp_path / "two.csv").write_text("NOTE,LABEL\nplain,0\n")

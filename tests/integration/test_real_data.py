@@ -81,7 +81,7 @@ def test_scenario_7_accuracy_holds_with_8_and_32_workers():
     train, test = map(BENCHMARKS["fashion_mnist"], ("train", "t10k"))
 
     def accuracy(workers, **options):
-        trainer = st.ParallelWrapper(num_workers=workers, progress=False, **options)
+        trainer = st.ParallelWrapper(num_workers=workers, batch_size=64, progress=False, **options)
         return trainer.fit(st.MLPClassifier(hidden_layer_sizes=[256, 128]), train, epochs=10).evaluate(test)["accuracy"]
 
     one, eight, many = map(accuracy, (1, 8, 32))
