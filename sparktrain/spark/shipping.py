@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copyreg
+import dataclasses
 import hashlib
 import inspect
 import io
@@ -22,6 +24,9 @@ from pyspark import cloudpickle
 
 from sparktrain.errors import TrainingError
 from sparktrain.spark.cluster import Cluster
+
+# Spark 3.5's cloudpickle copies the mark on a dataclass's fields, so one from a notebook would arrive with no fields.
+copyreg.pickle(type(dataclasses._FIELD), lambda mark: mark.name)  # type: ignore[attr-defined]
 
 _LIBRARIES = ("numpy", "scipy", "pyarrow", "pandas")
 _lock = threading.Lock()  # Two fits may share a session, and cloudpickle's list of by-value modules is global.
