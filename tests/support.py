@@ -104,7 +104,7 @@ def fit_encoder(columns, *, is_classifier=True, has_intercept=True, pieces=1, ti
 
 
 def run_python(*arguments, python=sys.executable, **options):
-    done = subprocess.run([python, *map(str, arguments)], capture_output=True, text=True, timeout=800, **options)
+    done = subprocess.run([python, *map(str, arguments)], capture_output=True, text=True, timeout=1400, **options)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     return done
 

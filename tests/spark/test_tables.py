@@ -79,7 +79,8 @@ def test_scenario_4_hashed_rows_are_never_made_dense(spark, model):
     assert len(fitted.named_parameters["weights_0"]) == 2**20
     assert fitted.evaluate(table)["accuracy"] > 0.99
     assert fitted.transform(table).where("prediction = label").count() > 49_500
-    workers = [each for each in psutil.Process().children(recursive=True) if "pyspark.daemon" in each.cmdline()]
+    children = psutil.Process().children(recursive=True)  # Spark 3.5's launcher stays as a zombie, with no command.
+    workers = [each for each in children if "pyspark.daemon" in each.as_dict(["cmdline"], [])["cmdline"]]
     if os.path.exists("/proc"):
         peaks = [int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{each.pid}/status").read_text())[1]) for each in workers]
         assert 0 < max(peaks) < 2**20  # In kilobytes.
