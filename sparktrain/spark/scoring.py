@@ -45,7 +45,14 @@ def transform(predictor: Predictor, frame: DataFrame, names: Mapping[str, str | 
     for kind, name in added.items():
         fields = [F.col(scores)[f"c{index}"].alias(head) for index, (each, head) in enumerate(types) if each == kind]
         columns.append((fields[0] if predictor.encoder.label_names is None else F.struct(*fields)).alias(name))
+    frame = _row_by_row(frame, predictor.encoder.feature_columns[0])
     return frame.select("*", function.alias(scores)).select("*", *columns).drop(scores)
+
+
+def _row_by_row(frame: DataFrame, name: str) -> DataFrame:
+    """Spark 4.3 fails on Vector columns where a UDF follows a columnar scan. An idle filter comes between them."""
+    has_vectors = '"type":"udt"' in frame.schema.json()
+    return frame.where(frames.column(name).isNull() | frames.column(name).isNotNull()) if has_vectors else frame
 
 
 def _shipped(predictor: Predictor, frame: DataFrame) -> Any:

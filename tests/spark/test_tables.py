@@ -86,6 +86,18 @@ def test_scenario_4_hashed_rows_are_never_made_dense(spark, model):
         assert 0 < max(peaks) < 2**20  # In kilobytes.
 
 
+@pytest.mark.parametrize("features", ["vector", "array"])
+def test_rows_with_vectors_are_scored_straight_from_parquet(spark, tmp_path, features):
+    x, y = blobs(60)
+    rows = [(Vectors.dense(row), row, label) for row, label in zip(x.tolist(), y.tolist(), strict=True)]
+    spark.createDataFrame(rows, ["vector", "array", "label"]).write.parquet(str(tmp_path / "rows"))
+    frame = spark.read.parquet(str(tmp_path / "rows"))
+    fitted = master().fit(st.LogisticRegression(), frame, features=features, epochs=1)
+    scored = fitted.transform(frame).collect()
+    assert [row.vector for row in scored] == [row.vector for row in frame.collect()]
+    assert [row.prediction for row in scored] == fitted.predict(np.array([row.array for row in scored])).tolist()
+
+
 @pytest.fixture(scope="module")
 def raw_table(spark):
     random, rows = np.random.default_rng(0), []
