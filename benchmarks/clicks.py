@@ -65,7 +65,7 @@ def vowpal_wabbit(path: Path, x: sparse.csr_array, y: np.ndarray) -> Any:
             file.write(
                 f"{2 * label - 1:.0f} | {' '.join(map(str, x.indices[slice(*x.indptr[row : row + 2])].tolist()))}\n"
             )
-    Workspace(f"{VOWPAL_WABBIT} -d {path} -c --noop").finish()
+    Workspace(f"-b 22 --quiet -d {path} -c --noop").finish()
     return lambda: Workspace(f"{VOWPAL_WABBIT} -d {path} -c")
 
 
