@@ -7,7 +7,6 @@ import csv
 import json
 import sys
 from collections.abc import Sequence
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -170,12 +169,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def _master_options() -> list[str]:
     with needing("pyspark", "The command line"):
-        from sparktrain.spark.master import ParameterAveragingTrainingMaster
-        from sparktrain.spark.server_master import ParameterServerTrainingMaster
+        from sparktrain.spark.masters import OPTIONS
 
-    return [
-        each.name for kind in (ParameterAveragingTrainingMaster, ParameterServerTrainingMaster) for each in fields(kind)
-    ]
+    return OPTIONS
 
 
 def _read_config(path: str) -> dict[str, Any]:

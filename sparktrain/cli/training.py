@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from argparse import Namespace
-from dataclasses import fields, replace
 from typing import Any
 
 from pyspark.sql import DataFrame, SparkSession
@@ -17,12 +16,10 @@ from sparktrain.cli.session import spark_session
 from sparktrain.cli.tables import Table
 from sparktrain.models.linear import LinearRegression, LinearSVC, LogisticRegression
 from sparktrain.models.mlp import MLPClassifier, MLPRegressor
-from sparktrain.optim.adaptive import Adam
 from sparktrain.plain import from_plain
 from sparktrain.spark.fit import SparkMaster
 from sparktrain.spark.frames import column
-from sparktrain.spark.master import ParameterAveragingTrainingMaster
-from sparktrain.spark.server_master import ParameterServerTrainingMaster
+from sparktrain.spark.masters import make_master
 from sparktrain.training import saving
 from sparktrain.training.callbacks import EarlyStopping
 from sparktrain.training.fitted import FittedModel
@@ -48,7 +45,8 @@ def train(args: Namespace) -> None:
         results.require_writable("--out", args.out)
         _require_free(args)
     with spark_session(args) as spark:
-        _require_free(args)
+        if saving.is_uri(args.out):
+            _require_free(args)
         read = _for_warm_start if args.init_from else _for_new_model
         model, frame, columns = read(spark, args, models)
         fitted = master.fit(
@@ -78,20 +76,18 @@ def _require_free(args: Namespace) -> None:
 
 def _master(args: Namespace) -> SparkMaster:
     has_servers = args.exchange == "parameter-server"
-    kind = ParameterServerTrainingMaster if has_servers else ParameterAveragingTrainingMaster
-    options = {name: from_plain(each, {}) for name, each in args.master_options.items()}
-    known = [each.name for each in fields(kind)]
-    if unknown := [name for name in options if name not in known]:
-        raise ValueError(f"--config {args.config} has {unknown[0]!r}, which is for another --exchange. Remove it.")
-    if has_servers and (args.averaging_frequency or args.learning_rate):
-        raise ValueError("--averaging-frequency and --learning-rate are not for a parameter server. Leave them out.")
-    options |= {name: getattr(args, name) for name in known if getattr(args, name, None) is not None}
-    if args.learning_rate is not None:
-        optimizer = options.get("optimizer", "auto")
-        options["optimizer"] = replace(Adam() if optimizer == "auto" else optimizer, learning_rate=args.learning_rate)
+    options = {"progress": not args.quiet, **{name: from_plain(each, {}) for name, each in args.master_options.items()}}
+    options |= {name: each for name, each in vars(args).items() if each is not None}
+    if has_servers:
+        del options["exchange"]
     if args.patience:
         options["callbacks"] = [*options.get("callbacks", []), EarlyStopping(patience=args.patience, restore_best=True)]
-    return kind(**{"progress": not args.quiet, **options})
+
+    def misplaced(name: str) -> str:
+        given = f"{name!r} in --config {args.config}" if name in args.master_options else f"--{name.replace('_', '-')}"
+        return f"{given} is not for --exchange {args.exchange or 'tree'}. Leave it out, or choose another exchange."
+
+    return make_master(options, has_servers=has_servers, misplaced=misplaced)
 
 
 def _models(args: Namespace) -> dict[str, Any]:

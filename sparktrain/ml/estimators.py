@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from dataclasses import fields, replace
 from typing import Any, ClassVar
 
 from pyspark.ml.classification import ProbabilisticClassifier
@@ -19,12 +18,9 @@ from sparktrain.ml.params import TrainParams, with_accessors
 from sparktrain.ml.persistence import Writable
 from sparktrain.models.linear import LinearRegression, LogisticRegression
 from sparktrain.models.mlp import MLPClassifier, MLPRegressor
-from sparktrain.optim.adaptive import Adam
-from sparktrain.optim.base import Optimizer
 from sparktrain.spark import frames
 from sparktrain.spark.fit import SparkMaster
-from sparktrain.spark.master import ParameterAveragingTrainingMaster
-from sparktrain.spark.server_master import ParameterServerTrainingMaster
+from sparktrain.spark.masters import make_master
 from sparktrain.training.fitted import FittedModel
 
 _OF_FIT = "epochs normalize normalize_target categorical hash_features class_weight checkpoint_dir resume"
@@ -61,20 +57,15 @@ class _Estimator(TrainParams, Writable, DefaultParamsReadable):
 
     def _master(self, options: dict[str, Any]) -> SparkMaster:
         has_servers = "updater" in options or "num_servers" in options
-        kinds: list[Any] = [ParameterAveragingTrainingMaster, ParameterServerTrainingMaster]
-        if has_servers:
-            kinds.reverse()
-        own, others = ({each.name for each in fields(kind)} for kind in kinds)
-        if misplaced := sorted(options.keys() & ((others - own) | ({"learning_rate"} if has_servers else set()))):
-            name = re.sub("_(.)", lambda match: match[1].upper(), misplaced[0])
-            raise ValueError(
+
+        def misplaced(option: str) -> str:
+            name = re.sub("_(.)", lambda match: match[1].upper(), option)
+            return (
                 f"{name} is for {'averaging' if has_servers else 'a parameter server'}, and it is updater or "
                 f"numServers that chooses a parameter server. Clear {name}, or change those."
             )
-        if "learning_rate" in options:
-            optimizer = options["optimizer"] if isinstance(options.get("optimizer"), Optimizer) else Adam()
-            options["optimizer"] = replace(optimizer, learning_rate=options["learning_rate"])
-        return kinds[0](**{name: value for name, value in options.items() if name in own})
+
+        return make_master(options, has_servers=has_servers, misplaced=misplaced)
 
     def _model(self, given: dict[str, Any]) -> Any:
         (linear, network, _), layers = self._KINDS, given.get("hiddenLayers")
