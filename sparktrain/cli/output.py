@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import uuid
 from argparse import Namespace
-from typing import Any
 
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
@@ -14,7 +13,6 @@ from pyspark.sql.types import AtomicType, StringType, StructField
 from sparktrain.cli import cells
 from sparktrain.cli.paths import SparkPath
 from sparktrain.cli.sources import ENDINGS
-from sparktrain.errors import DataError, TrainingError
 from sparktrain.spark import tasks
 from sparktrain.spark.frames import column
 from sparktrain.spreadsheet import FORMULA_STARTS, as_text
@@ -52,7 +50,8 @@ class Output:
         if self.format == "json":
             options["ignoreNullFields"] = "false"
         try:
-            _save((frame.coalesce(1) if is_file else frame).write.format(self.format).options(**options), str(new))
+            with tasks.plain_errors():
+                (frame.coalesce(1) if is_file else frame).write.format(self.format).options(**options).save(str(new))
             parts = [name for name in new.names() if name.startswith("part-")]
             if not parts:
                 raise OSError(f"The executors do not share {self._shown} with the driver. Use a shared file system.")
@@ -66,17 +65,6 @@ class Output:
                 raise
         finally:
             staging.delete()
-
-
-def _save(writer: Any, path: str) -> None:
-    """Bad rows are found only now, by the executors."""
-    try:
-        with tasks.plain_errors():
-            writer.save(path)
-    except TrainingError as error:
-        if found := re.match(r".*?\.DataError: (.*)", str(error)):
-            raise DataError(found[1]) from None
-        raise
 
 
 def _for_spreadsheet(field: StructField) -> Column:

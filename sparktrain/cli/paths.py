@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from pyspark.sql import SparkSession
@@ -36,17 +37,14 @@ class SparkPath:
     def holds(self, other: SparkPath) -> bool:
         return f"{other}/".startswith(f"{self}/")
 
-    def matches_any(self) -> bool:
-        return self.exists() or bool(self._system.globStatus(self._path))
-
     def pattern(self) -> str:
         """Spark's readers take a glob, so a name with brackets in it needs escapes."""
         return re.sub(r"[][{}*?]", r"\\\g<0>", str(self)) if self.exists() else str(self)
 
-    def matches(self) -> list[SparkPath]:
+    def matches(self) -> Iterator[SparkPath]:
         if self.exists():
-            return [self]
-        return [SparkPath(self.spark, each.getPath().toString()) for each in self._system.globStatus(self._path) or ()]
+            return iter([self])
+        return (SparkPath(self.spark, each.getPath().toString()) for each in self._system.globStatus(self._path) or ())
 
     def move_to(self, other: SparkPath) -> None:
         if not self._system.rename(self._path, other._path):

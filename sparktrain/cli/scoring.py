@@ -12,6 +12,7 @@ from sparktrain.cli.output import Output
 from sparktrain.cli.session import spark_session
 from sparktrain.cli.tables import Table
 from sparktrain.errors import DataError
+from sparktrain.spark import scoring
 from sparktrain.spark.frames import column
 from sparktrain.training import saving
 from sparktrain.training.fitted import FittedModel
@@ -29,10 +30,12 @@ def evaluate(args: Namespace) -> None:
     with spark_session(args) as spark:
         fitted = fitted or load(args.saved, trust=args.trust)
         frame = Table(spark, args.data, fitted.encoder.columns, args).for_model(fitted.encoder, labelled=True)
-        metrics = fitted.evaluate(frame)
-        if args.report:
-            fitted.report(args.report, frame)
-    results.show(metrics, as_json=args.json)
+        evaluation = scoring.evaluate(fitted.predictor.weighted_by(None), frame)
+    if args.report:
+        from sparktrain.report.page import write_page  # It needs matplotlib.
+
+        write_page(args.report, fitted, evaluation)
+    results.show(evaluation.metrics(), as_json=args.json)
 
 
 def predict(args: Namespace) -> None:

@@ -18,12 +18,13 @@ ENDINGS = {"csv": "csv", "tsv": "csv", "json": "json", "jsonl": "json", "ndjson"
 
 def read_source(spark: SparkSession, data: str, expected: Sequence[str], args: Namespace) -> Source:
     """``expected`` has names that a header should hold."""
-    if args.format == "table" or not SparkPath(spark, data).matches_any():
+    place = None if args.format == "table" else SparkPath(spark, data)
+    if place is None or next(place.matches(), None) is None:
         if not (re.fullmatch(r"(\w+|`[^`]+`)(\.(\w+|`[^`]+`)){0,2}", data) and spark.catalog.tableExists(data)):
             raise FileNotFoundError(f"{data} is not a file, a folder or a catalog table. Check its spelling.")
         return Source(spark.table(data), "table")
 
-    path = SparkPath(spark, data).pattern()
+    path = place.pattern()
     if not (files := sorted(spark.read.format("binaryFile").load(path).inputFiles())):
         raise DataError(f"{data} has no files to read. Spark skips those whose names start with _ or a dot.")
     kind = args.format or ENDINGS.get(files[0].lower().removesuffix(".gz").rpartition(".")[2])

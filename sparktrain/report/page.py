@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from sparktrain.report import plots, summary
 from sparktrain.report.advice import advice
 from sparktrain.report.markup import Markup, tag
 from sparktrain.report.timing import Timing
+from sparktrain.training.evaluation import Evaluation
 from sparktrain.training.fitted import FittedModel
 
 _MOST_CLASSES = 20
@@ -29,7 +32,16 @@ td, th { padding: 3px 10px } details, .wide { overflow-x: auto; margin: 8px 0 } 
 </style>"""
 
 
-def page(fitted: FittedModel, evaluation: Mapping[str, Any] | None, source: str) -> str:
+def write_page(path: str | os.PathLike[str], fitted: FittedModel, given: Evaluation | None) -> Path:
+    """Without a ``given`` evaluation, the page shows the fit's validation."""
+    shown = (fitted.evaluation, "the validation rows") if given is None else (given.details(), "the given rows")
+    text, file = _page(fitted, *shown), Path(path).expanduser()
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(text, "utf-8")
+    return file
+
+
+def _page(fitted: FittedModel, evaluation: Mapping[str, Any] | None, source: str) -> str:
     timing = Timing.of(fitted.stats)
     tips = advice(fitted, timing)
     body = [

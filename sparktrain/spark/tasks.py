@@ -15,7 +15,7 @@ from pathlib import Path
 from pyspark import TaskContext
 from threadpoolctl import ThreadpoolController
 
-from sparktrain.errors import TrainingError
+from sparktrain.errors import DataError, TrainingError
 from sparktrain.models.base import Model
 
 
@@ -85,4 +85,7 @@ def plain_errors() -> Iterator[None]:
             raise
         trace = found.group().rstrip()
         message = re.findall(r"^[\w.]+(?::.*)?$", trace, re.M) or [trace.splitlines()[-1]]
+        kind, _, cause = message[-1].partition(": ")
+        if kind == f"{DataError.__module__}.{DataError.__name__}":
+            raise DataError(cause) from None
         raise TrainingError(f"Python code failed on an executor with {message[-1]}\n\n{trace}") from None

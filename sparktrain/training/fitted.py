@@ -187,17 +187,13 @@ class FittedModel:
 
     def report(self, path: str | os.PathLike[str], data: Any = None, *, sample_weight: str | None = None) -> Path:
         """Write one self-contained HTML page, with the evaluation on ``data`` or else the validation."""
-        from sparktrain.report.page import page
+        from sparktrain.report.page import write_page
 
-        if "://" in os.fspath(path):
+        if saving.is_uri(os.fspath(path)):
             raise ValueError(
                 f"A report is written to a local file, but the path is the URI {path}. Copy it there after."
             )
-        evaluation = self.evaluation if data is None else self._evaluation(data, sample_weight).details()
-        file = Path(path).expanduser()
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(page(self, evaluation, "the validation rows" if data is None else "the given rows"), "utf-8")
-        return file
+        return write_page(path, self, None if data is None else self._evaluation(data, sample_weight))
 
     def _repr_html_(self) -> str:
         from sparktrain.report.summary import notebook_summary

@@ -1,3 +1,4 @@
+import ast
 import csv
 import json
 import re
@@ -10,6 +11,7 @@ from support import ROOT, blobs
 import sparktrain as st
 from sparktrain.cli.arguments import parse, parsers
 from sparktrain.cli.main import main
+from sparktrain.cli.messages import _AS_FLAGS
 from sparktrain.cli.training import _master
 
 X, Y = blobs(200, width=2)
@@ -40,9 +42,11 @@ def model(spark, tmp_path_factory):
     return folder / "model"
 
 
-def test_evaluate_agrees_with_the_library_whatever_the_spelling(run, model):
+def test_evaluate_agrees_with_the_library_whatever_the_spelling(run, model, tmp_path):
     TABLE.assign(kind=TABLE.kind.str.upper() + ".").rename(columns=str.upper).to_csv("rows.csv", sep=";", index=False)
-    printed, expected = json.loads(run(f"evaluate {model} ./rows.csv --json")), st.load(model).evaluate(TABLE)
+    printed = json.loads(run(f"evaluate {model} ./rows.csv --json --report r.html"))
+    expected = st.load(model).evaluate(TABLE)
+    assert "Evaluation on the given rows" in (tmp_path / "r.html").read_text()
     assert printed["loss"] == pytest.approx(expected["loss"], rel=1e-5)
     assert printed["accuracy"] == expected["accuracy"] > 0.9
 
@@ -95,11 +99,15 @@ def test_a_config_file_sets_flags_and_options_and_flags_win(run, tmp_path):
         ("./rows.csv --out .", "--overwrite"),
         ("./rows.csv --out new --resume", "--checkpoint-dir"),
         ("./rows.csv --out new --config typo.json", "Did you mean 'epochs'"),
+        ("./rows.csv --out new --report hdfs:/r.html", "local file"),
+        ("./rows.csv --out new --exchange parameter-server --learning-rate 0", "--learning-rate is not for --exchange"),
+        ("./rows.csv --out new --config servers.json", "'num_servers' in --config .* not for --exchange tree"),
     ],
 )
 def test_a_mistake_gets_a_message_and_no_output(run, tmp_path, flags, message):
     TABLE.to_csv("rows.csv", index=False)
     (tmp_path / "typo.json").write_text('{"epocs": 3}')
+    (tmp_path / "servers.json").write_text('{"num_servers": 3}')
     assert re.search(message, run(f"train {flags}", 2))
     assert not (tmp_path / "new").exists()
 
@@ -113,3 +121,14 @@ def test_the_example_configs_make_a_master(config):
 
 def test_every_flag_has_help():
     assert all(action.help for command in parsers()[1].values() for action in command._actions)
+
+
+def test_the_library_still_says_each_phrase_that_is_turned_into_flags():
+    def text(node):
+        if isinstance(node, ast.JoinedStr):
+            return "".join(each.value if isinstance(each, ast.Constant) else "'value'" for each in node.values)
+        return str(node.value) if isinstance(node, ast.Constant) else ""
+
+    files = (path for path in (ROOT / "sparktrain").rglob("*.py") if path.parent.name != "cli")
+    said = "\n".join(text(node) for path in files for node in ast.walk(ast.parse(path.read_text())))
+    assert [pattern for pattern in _AS_FLAGS if not re.search(pattern, said)] == []
