@@ -21,6 +21,14 @@ reference: $(VENV)/.dev
 test-cluster test-ecosystem test-install test-realdata: test-%: java $(VENV)/.dev
 	$(BIN)/pytest -q -m $*
 
+test-cluster: $(VENV)/classes.jsa
+
+# The classes that a fit loads, parsed once. Each of the suite's dozens of JVMs then starts in half the time.
+$(VENV)/classes.jsa: $(VENV)/.dev | java
+	PATH="$(abspath $(BIN)):$$PATH" SPARK_SUBMIT_OPTS="-XX:TieredStopAtLevel=1 -XX:ArchiveClassesAtExit=$@.new -Xlog:disable" \
+		spark-submit examples/digits.py >$@.log 2>&1
+	mv -f $@.new $@
+
 # The oldest Spark that we support, with the pandas and NumPy of its day.
 test-spark35: java .venv-spark35/.ready
 	.venv-spark35/bin/pytest -q tests/spark/test_allreduce.py tests/spark/test_parameter_server.py tests/ml/test_estimators.py tests/spark/test_fitted.py tests/spark/test_hooks.py tests/spark/test_master.py tests/spark/test_tables.py tests/cli/test_reading.py

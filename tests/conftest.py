@@ -1,5 +1,7 @@
 import os
 import signal
+import sys
+from pathlib import Path
 
 import pytest
 from support import leftovers, listening, own_threads, wait_until
@@ -9,6 +11,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # The tests start dozens of short-lived JVMs, and this halves the CPU time of each.
 QUICK = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
+if (classes := Path(sys.prefix, "classes.jsa")).exists():  # From make test-cluster.
+    QUICK += f" -XX:SharedArchiveFile={classes} -Xlog:disable"
 os.environ["SPARK_DAEMON_JAVA_OPTS"] = QUICK
 os.environ["SPARK_SUBMIT_OPTS"] = f'{QUICK} "-Dspark.executor.extraJavaOptions={QUICK}"'
 

@@ -40,7 +40,7 @@ def free_port():
 
 def test_the_job_survives_a_killed_worker_and_resumes_after_a_killed_driver(services, tmp_path):
     own = {"SPARK_HOME": _find_spark_home(), "PYSPARK_PYTHON": sys.executable, "SPARK_LOCAL_IP": "127.0.0.1"}
-    environment = {**os.environ, **own, "SPARK_LOCAL_DIRS": str(tmp_path), "_JAVA_OPTIONS": "-XX:TieredStopAtLevel=1"}
+    environment = {**os.environ, **own, "SPARK_LOCAL_DIRS": str(tmp_path)}
     package = shutil.make_archive(tmp_path / "sparktrain", "zip", ROOT, "sparktrain")
     master_port = free_port()
 
