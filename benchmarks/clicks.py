@@ -90,7 +90,7 @@ def main(folder: Path, repeats: int, search: bool) -> None:
         """With the penalty that MLlib is given."""
         frame = spark.read.schema(SCHEMA).parquet(str(folder / "train"))
         master = ParameterServerTrainingMaster(updater=FTRL(alpha=0.2, beta=1.0), progress=False)
-        return master.fit(st.LogisticRegression(l2=L2), frame, epochs=4)
+        return master.fit(st.LogisticRegression(l2=L2), frame, epochs=3)
 
     def mllib(**settings: Any) -> np.ndarray:
         frame = spark.read.schema(SCHEMA).parquet(str(folder / "train"))
