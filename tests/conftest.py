@@ -10,7 +10,7 @@ from support import leftovers, listening, own_threads, wait_until
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # The tests start dozens of short-lived JVMs, and this halves the CPU time of each.
-QUICK = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
+QUICK = "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=240m -XX:+UseSerialGC"
 if (classes := Path(sys.prefix, "classes.jsa")).exists():  # From make test-cluster.
     QUICK += f" -XX:SharedArchiveFile={classes} -Xlog:disable"
 os.environ["SPARK_DAEMON_JAVA_OPTS"] = QUICK

@@ -18,7 +18,8 @@ _FAST = {
     "spark.sql.shuffle.partitions": "2",
     "spark.python.unix.domain.socket.enabled": str(os.name == "posix").lower(),  # Spark 4.1 and later.
     "spark.python.unix.domain.socket.dir": "/tmp",  # A socket's path must be short.
-    "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1",  # Tests end before the slower compiler pays.
+    # Tests end before the slower compiler pays. Leaving it out would shrink the code cache to less than Spark fills.
+    "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=240m",
 }
 
 
