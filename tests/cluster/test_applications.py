@@ -143,7 +143,7 @@ import sparktrain as st
 from support import blobs, frame_of, master, start_spark
 
 folder, is_killed = sys.argv[1], sys.argv[2] == "kill"
-frame = frame_of(start_spark("local-cluster[2,1,1024]"), *blobs(400))
+frame = frame_of(start_spark("local[2]" if is_killed else "local-cluster[2,1,1024]"), *blobs(400))
 
 class Kill(st.Callback):
     def on_fit_start(self, context):

@@ -19,7 +19,7 @@ print(st.ParameterAveragingTrainingMaster().fit(st.LogisticRegression(), frame, 
 """
 
 
-def test_a_wheel_and_a_git_url_each_install_and_train(tmp_path):
+def test_a_wheel_trains_and_a_git_url_installs_the_same_files(tmp_path):
     source = tmp_path / "source"  # A copy, so that the test covers uncommitted work and leaves no build folder here.
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist"))
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
@@ -29,7 +29,10 @@ def test_a_wheel_and_a_git_url_each_install_and_train(tmp_path):
     run_python("-m", "venv", tmp_path / "venv")
 
     outside = {"python": tmp_path / "venv/bin/python", "cwd": tmp_path}
-    for requirement in (f"{next(tmp_path.glob('*.whl'))}[spark]", f"sparktrain[spark] @ git+file://localhost{source}"):
-        run_python("-m", "pip", "install", "-q", requirement, **outside)
-        assert run_python("-c", TRAIN, **outside).stdout.strip() == "[False  True]"
+    installed = []
+    for requirement in (f"sparktrain[spark] @ git+file://localhost{source}", f"{next(tmp_path.glob('*.whl'))}[spark]"):
         run_python("-m", "pip", "uninstall", "-qy", "sparktrain", **outside)
+        run_python("-m", "pip", "install", "-q", requirement, **outside)
+        installed.append(sorted(tmp_path.glob("venv/lib/*/site-packages/sparktrain/**/*")))
+    assert installed[0] == installed[1]
+    assert run_python("-c", TRAIN, **outside).stdout.strip() == "[False  True]"

@@ -61,6 +61,7 @@ def test_a_models_params_change_what_it_reads_and_adds(frame, model):
         model.transform(model.transform(frame))
 
 
+@pytest.mark.any_spark
 def test_scenario_9_both_ways_keep_one_record_for_each_epoch(frame, tmp_path):
     marked = frame.withColumn("held", F.when(F.expr("int(a * 1000) % 4 = 0"), True))  # A null is a training row.
     stop = [st.EarlyStopping(patience=1, min_delta=9)]
@@ -124,6 +125,7 @@ def test_scenario_19_pipelines_load_in_a_new_process(spark, tmp_path):
     assert run_python("-c", LOAD, tmp_path).stdout == "".join(f"{line}\n" for line in lines)
 
 
+@pytest.mark.any_spark
 def test_one_against_the_rest(spark, tmp_path):
     frame = VectorAssembler(inputCols=COLUMNS, outputCol="features").transform(table(spark, classes=3))
     OneVsRest(classifier=SparkTrainClassifier(model=st.LinearSVC(), **QUICK)).fit(frame).save(str(tmp_path / "all"))
@@ -156,6 +158,7 @@ def test_raw_columns_and_text_labels_with_ansi_mode_on_and_off(spark, ansi):
         spark.conf.set("spark.sql.ansi.enabled", before)
 
 
+@pytest.mark.any_spark
 def test_saved_code_runs_only_with_trust(spark, frame, tmp_path):
     torch = pytest.importorskip("torch")
     from sparktrain.torch import TorchModel

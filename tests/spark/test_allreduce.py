@@ -55,6 +55,7 @@ def test_it_gives_the_trees_model_records_and_stats(frame, tree, leaves_nothing)
     assert fitted.stats.seconds("all_gather", round=5, worker=1) > 0
 
 
+@pytest.mark.any_spark
 def test_scenario_2_unequal_and_empty_shards_are_weighted_by_rows(spark):
     class Own(st.TrainingListener):
         def __init__(self):
@@ -80,11 +81,13 @@ def test_scenario_2_unequal_and_empty_shards_are_weighted_by_rows(spark):
     np.testing.assert_allclose(fitted.flat_parameters, own.results[-1].parameters, atol=1e-6)
 
 
+@pytest.mark.any_spark
 def test_the_outer_clip_norm_is_for_the_whole_change(frame):
     options = {"optimizer": st.Rprop(), "outer_optimizer": st.SGD(learning_rate=1.0, clip_norm=0.01)}
     assert_same(fit(frame, **options), fit(frame, "tree", **options))
 
 
+@pytest.mark.any_spark
 def test_16_bit_transfer_feeds_its_errors_back(spark):
     """Every step moves each weight alike, so cutting bits alone would leave it short by a fixed share."""
 
@@ -139,6 +142,7 @@ def test_scenario_14_an_error_that_stays_is_raised_with_its_own_message(frame, t
     assert len(list(tmp_path.iterdir())) == 2
 
 
+@pytest.mark.any_spark
 def test_restarts_are_limited(frame, tree, leaves_nothing):
     class Exit(st.TrainingListener):
         def on_step(self, context):
@@ -149,6 +153,7 @@ def test_restarts_are_limited(frame, tree, leaves_nothing):
         fit(frame, listeners=[Exit()], max_restarts=1)
 
 
+@pytest.mark.any_spark
 def test_a_round_that_diverges_is_not_committed(frame, tree):
     class Spoil(st.TrainingListener):
         def on_round_end(self, context):
@@ -161,6 +166,7 @@ def test_a_round_that_diverges_is_not_committed(frame, tree):
     assert np.isfinite(caught.value.last_good.flat_parameters).all()
 
 
+@pytest.mark.any_spark
 def test_a_checkpoint_resumes_and_early_stopping_restores(frame, tree, tmp_path):
     arguments = {"checkpoint_dir": tmp_path, "resume": True}
     with pytest.raises(SystemError):
@@ -181,6 +187,7 @@ def test_a_callback_can_run_spark_jobs_while_the_workers_hold_every_slot(frame, 
     assert counts == [240]
 
 
+@pytest.mark.any_spark
 def test_calls_without_the_token_do_not_disturb_the_fit(frame, tree):
     class Knock(st.Callback):
         def on_round_end(self, context):

@@ -87,6 +87,7 @@ def test_it_reproduces_flinks_published_weights(spark, workers, servers, shardin
 
 
 @pytest.mark.parametrize("model", [st.LogisticRegression(), st.LinearSVC(), st.LinearRegression()])
+@pytest.mark.any_spark
 def test_full_batch_sgd_is_that_of_averaging_with_weights_and_unequal_shards(spark, model):
     frame = frame_of(spark, X, Y, np.linspace(0, 3, 120), sizes=[117, 0, 3])
     arguments, options = {"sample_weight": "w", "validation": frame, "epochs": 4}, {"repartition": False}
@@ -96,6 +97,7 @@ def test_full_batch_sgd_is_that_of_averaging_with_weights_and_unequal_shards(spa
     assert fitted.evaluate(frame, sample_weight="w")["loss"] == pytest.approx(theirs.history[-1]["val_loss"], rel=1e-4)
 
 
+@pytest.mark.any_spark
 def test_a_users_updater_with_several_values_a_key_trains_and_warm_starts(frame):
     ours, theirs = fit(frame, updater=SGDUpdater()), fit(frame, updater=DenseSGD(), num_servers=3, sharding="range")
     np.testing.assert_allclose(theirs.flat_parameters, ours.flat_parameters, atol=1e-6)
@@ -107,6 +109,7 @@ def test_a_users_updater_with_several_values_a_key_trains_and_warm_starts(frame)
         fit(frame, theirs)
 
 
+@pytest.mark.any_spark
 def test_the_models_penalties_lead_to_scikit_learns_optimum(spark):
     random = np.random.default_rng(0)
     x = random.normal(size=(200, 6)).astype(np.float32)
@@ -143,6 +146,7 @@ def test_the_widest_model_stays_sparse_and_equals_a_narrower_one(spark, tmp_path
         loaded.predict(sparse.csr_array(([1.0], [-1], [0, 1]), shape=(1, WIDEST)))
 
 
+@pytest.mark.any_spark
 def test_a_warm_start_goes_on_exactly_on_other_servers_and_learns_new_words(spark):
     today, tomorrow = (spark.createDataFrame([(word, 1), ("other", 0)] * 20, "text string, label int") for word in "ab")
     arguments = {"hash_features": 2**30, "epochs": 1}
@@ -153,6 +157,7 @@ def test_a_warm_start_goes_on_exactly_on_other_servers_and_learns_new_words(spar
     assert new > unseen + 0.02
 
 
+@pytest.mark.any_spark
 def test_a_warm_start_keeps_the_weights_under_other_settings_and_larger_steps(frame):
     first = fit(frame, st.LogisticRegression(l1=0.05, l2=0.1), {"epochs": 10}, batch_size=2, steps_per_round=50)
     for options in ({"batch_size": 60}, {"updater": FTRL(alpha=0.5, beta=1000)}):
@@ -160,11 +165,13 @@ def test_a_warm_start_keeps_the_weights_under_other_settings_and_larger_steps(fr
         np.testing.assert_allclose(later.flat_parameters, first.flat_parameters, atol=0.1)
 
 
+@pytest.mark.any_spark
 def test_a_wide_column_of_small_values_is_scaled_up(spark):
     rows = [(SparseVector(2**17, {row % 2: 0.001}), row % 2) for row in range(100)]
     assert fit(spark.createDataFrame(rows, ["features", "label"])).history[-1]["loss"] < 0.5
 
 
+@pytest.mark.any_spark
 def test_segments_in_the_wrong_place_are_refused(frame):
     class Misplaced(DenseSGD):
         def model_segments(self):
@@ -174,6 +181,7 @@ def test_segments_in_the_wrong_place_are_refused(frame):
         fit(frame, updater=Misplaced(), sharding="range", max_restarts=0)
 
 
+@pytest.mark.any_spark
 def test_the_two_masters_start_from_each_others_models(frame, undisturbed):
     averaged = master(optimizer=st.SGD(learning_rate=0)).fit(undisturbed, frame, epochs=1)
     np.testing.assert_array_equal(averaged.flat_parameters, undisturbed.flat_parameters)
@@ -183,6 +191,7 @@ def test_the_two_masters_start_from_each_others_models(frame, undisturbed):
         )
 
 
+@pytest.mark.any_spark
 def test_a_checkpoint_resumes_inside_an_epoch(frame, undisturbed, tmp_path):
     arguments = {"checkpoint_dir": tmp_path, "resume": True}
     with pytest.raises(SystemError):
@@ -210,6 +219,7 @@ def test_scenario_14_a_hook_that_raises_once_or_always(frame, undisturbed, tmp_p
         fit(frame, hooks=[Broken(False)])
 
 
+@pytest.mark.any_spark
 def test_a_round_that_diverges_is_not_committed(frame, undisturbed):
     class Spoil(st.TrainingHook):
         def pre_update(self, minibatch, model):

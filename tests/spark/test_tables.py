@@ -64,6 +64,7 @@ def test_scenario_6_labels_come_back_as_they_were_given(spark, tmp_path, kind, c
 
 
 @pytest.mark.parametrize("model", [st.LogisticRegression(), st.MLPClassifier(hidden_layer_sizes=[2])])
+@pytest.mark.any_spark
 def test_scenario_4_hashed_rows_are_never_made_dense(spark, model):
     from pyspark.ml.feature import HashingTF
 
@@ -163,6 +164,7 @@ def test_scenario_20_a_raw_table_trains_in_one_call_and_serves_without_spark(raw
     assert "length 3" in message and "length 2" in message
 
 
+@pytest.mark.any_spark
 def test_a_row_id_brings_a_warning(spark):
     with pytest.warns(UserWarning, match="'id' looks like a row id") as caught:
         master().fit(st.LinearSVC(), spark.range(100).selectExpr("id", "id % 2 label"), epochs=1)
@@ -189,6 +191,7 @@ def test_targets_are_reported_in_their_own_units(spark, label):
     assert fitted.history[0]["loss"] > 1e7
 
 
+@pytest.mark.any_spark
 def test_class_weights_give_scikit_learns_optimum(spark):
     x, y = blobs(600, width=2)
     keep = (y == 0) | (np.arange(600) < 100)
@@ -200,6 +203,7 @@ def test_class_weights_give_scikit_learns_optimum(spark):
     np.testing.assert_allclose(fitted.flat_parameters, [*reference.coef_[0], *reference.intercept_], atol=0.1)
 
 
+@pytest.mark.any_spark
 def test_a_validation_fraction_is_stratified_and_hidden_from_the_encoder(spark):
     table = spark.range(0, 1000, 1, 2).selectExpr("CONCAT('v', id) AS word", "IF(id % 10 = 0, 'rare', 'usual') label")
     with pytest.warns(UserWarning, match="row id"):
@@ -208,6 +212,7 @@ def test_a_validation_fraction_is_stratified_and_hidden_from_the_encoder(spark):
     assert fitted.history[0]["examples"] == len(fitted.feature_names) == 900
 
 
+@pytest.mark.any_spark
 def test_rows_sorted_by_label_in_skewed_partitions_train_as_well_as_shuffled_ones(spark):
     x, y = datasets.load_digits(return_X_y=True)
     x, test_x, y, test_y = model_selection.train_test_split(x, y, random_state=0)
@@ -220,6 +225,7 @@ def test_rows_sorted_by_label_in_skewed_partitions_train_as_well_as_shuffled_one
     assert ordered > max(shuffled - 0.02, 0.92)
 
 
+@pytest.mark.any_spark
 def test_a_table_of_150_rows_trains_well_with_no_options(spark):
     iris = datasets.load_iris(as_frame=True).frame
     fitted = st.ParameterAveragingTrainingMaster().fit(st.MLPClassifier(), spark.createDataFrame(iris), label="target")
