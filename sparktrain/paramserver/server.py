@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sparktrain.data.keys import distinct
+from sparktrain.data.keys import united
 from sparktrain.paramserver.sharding import Sharding
 from sparktrain.paramserver.updater import ModelUpdater
 from sparktrain.plain import to_plain
@@ -28,7 +28,7 @@ class Server:
         self._keys = np.zeros(0, np.int64)
 
     def pull(self, requests: Sequence[np.ndarray]) -> list[np.ndarray]:
-        keys, places = distinct(np.concatenate(requests))
+        keys, places = united(requests)
         self._keys, self._places = keys.astype(np.int64), places
         weights = self._weights().astype(np.float32).take(places, axis=0)
         return np.split(weights, np.cumsum([len(each) for each in requests[:-1]], dtype=int))

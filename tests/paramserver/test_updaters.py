@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from sparktrain.data.keys import distinct
+from sparktrain.data.keys import distinct, united
 from sparktrain.mesh import wire
 from sparktrain.paramserver import FTRL, AdaGradUpdater, SGDUpdater
 from sparktrain.paramserver.sharding import Sharding
@@ -124,7 +124,9 @@ def test_hash_sharding_spreads_neighbouring_keys(stride):
 
 
 @pytest.mark.parametrize("size", [0, 1, 1000])
-def test_distinct_is_numpys_unique(size):
-    keys = np.random.default_rng(0).integers(2**31 - 300, 2**31, size=size)
-    for mine, theirs in zip(distinct(keys), np.unique(keys, return_inverse=True), strict=True):
+@pytest.mark.parametrize("stride", [1, 2**16, 7_000_003])
+@pytest.mark.parametrize("function", [distinct, lambda keys: united(np.array_split(keys, 3))])
+def test_distinct_and_united_are_numpys_unique(function, stride, size):
+    keys = 2**31 - 1 - stride * np.random.default_rng(0).integers(300, size=size)
+    for mine, theirs in zip(function(keys), np.unique(keys, return_inverse=True), strict=True):
         np.testing.assert_array_equal(mine, theirs)
