@@ -23,10 +23,10 @@ from sparktrain.paramserver import FTRL, ParameterServerTrainingMaster
 
 FEATURES, WIDEST, ROWS, DRAWS = 2**22, 2**31 - 1, 2_000_000, 34
 SCHEMA = StructType([StructField("features", VectorUDT()), StructField("label", DoubleType())])
-SAME_AUC = 0.001
+SAME_AUC = 0.0001
 SPREAD = 0.3  # Of the true weights. The best penalty is the one that stands for it as a prior.
 L2 = 1 / (SPREAD**2 * ROWS)
-MLLIB = {"regParam": L2, "standardization": False, "maxIter": 17}  # Within SAME_AUC of its best: see --search.
+MLLIB = {"regParam": L2, "standardization": False, "maxIter": 17}  # Within 0.001 of its best AUC: see --search.
 VOWPAL_WABBIT = "--ftrl --ftrl_alpha 0.1 --ftrl_beta 1 --l2 1 --loss_function logistic -b 22 --quiet"
 
 
@@ -90,7 +90,7 @@ def main(folder: Path, repeats: int, search: bool) -> None:
         """With the penalty that MLlib is given."""
         frame = spark.read.schema(SCHEMA).parquet(str(folder / "train"))
         master = ParameterServerTrainingMaster(updater=FTRL(alpha=0.2, beta=1.0), progress=False)
-        return master.fit(st.LogisticRegression(l2=L2), frame, epochs=3)
+        return master.fit(st.LogisticRegression(l2=L2), frame, epochs=4)
 
     def mllib(**settings: Any) -> np.ndarray:
         frame = spark.read.schema(SCHEMA).parquet(str(folder / "train"))
@@ -137,7 +137,7 @@ def main(folder: Path, repeats: int, search: bool) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--search", action="store_true", help="print MLlib's AUC for many settings, and nothing else")
     with tempfile.TemporaryDirectory() as scratch:
         main(Path(scratch), **vars(parser.parse_args()))
