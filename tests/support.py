@@ -75,6 +75,13 @@ def blobs(rows, width=4, classes=2, seed=0):
     return (centres[y] + random.normal(size=(rows, width))).astype(np.float32), y
 
 
+def rare_positives():
+    """200,000 rows, of which about one in a thousand is positive."""
+    random = np.random.default_rng(0)
+    x = random.normal(size=(200_000, 5)).astype(np.float32)
+    return x, (random.logistic(size=len(x)) < x[:, 0] - 7.4).astype(int)
+
+
 def partitioned(spark, rows, schema, sizes=None):
     """A frame with partitions of exactly those sizes, or else with two equal ones."""
     edges = np.cumsum([0, *(sizes or [len(rows) // 2, len(rows) - len(rows) // 2])])

@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-import pyarrow as pa
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import NumericType, StringType
@@ -19,8 +18,8 @@ from sparktrain.cli.layout import name_key
 from sparktrain.cli.messages import say
 from sparktrain.cli.sources import read_source
 from sparktrain.cli.spellings import commonest, unified
-from sparktrain.data.categories import is_text
 from sparktrain.data.encoder import Encoder
+from sparktrain.data.vectors import is_text
 from sparktrain.errors import DataError
 from sparktrain.spark.frames import column
 
@@ -81,7 +80,8 @@ class Table:
         wanted: dict[str, Wanted] = {}
         values: dict[str, Any] = {}
         for feature in encoder.features:
-            takes_text, values[feature.column] = feature.accepts(pa.string()), getattr(feature, "categories", None)
+            takes_text = getattr(feature, "holds_text", False)
+            values[feature.column] = getattr(feature, "categories", None)
             kinds: dict[str, Wanted] = {"time": "time", "category": "any"}
             wanted[feature.column] = "text" if takes_text else kinds.get(feature.kind, "number")
         for labels in encoder.heads.values() if labelled else ():

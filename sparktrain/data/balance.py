@@ -35,6 +35,10 @@ def class_balance(classes: Sequence[Any], counts: Mapping[str, np.ndarray]) -> d
             message = f"The {split} rows have none of the classes {checks.listing(absent)}, so their metrics omit them."
             warnings.warn(message, stacklevel=2)
         elif p_value < 0.001 and gap > 0.02:  # On millions of rows, a gap of no consequence is significant too.
-            message = f"The {split} rows mix the classes unlike the training rows (p = {p_value:.1g}). Split by class."
+            message = (
+                f"The {split} rows mix the classes unlike the training rows (p = {p_value:.1g}). If they are from "
+                "another time or place, their metrics show what that shift costs. If they should be alike, draw them "
+                "at random, as a validation fraction does."
+            )
             warnings.warn(message, stacklevel=2)
     return report

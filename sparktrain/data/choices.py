@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -11,13 +11,18 @@ import pyarrow as pa
 
 from sparktrain import checks
 from sparktrain.data import vectors
-from sparktrain.data.categories import DEFAULT_HASH_BUCKETS, CategoryFeature, HashedFeature, is_text, is_word_list
+from sparktrain.data.categories import CategoryFeature
+from sparktrain.data.clock import is_time
 from sparktrain.data.encoder import ClassWeight, Encoder
-from sparktrain.data.features import Feature, NumberFeature, VectorFeature
+from sparktrain.data.features import Feature
+from sparktrain.data.hashing import DEFAULT_HASH_BUCKETS, HashedFeature
 from sparktrain.data.inputs import Input
 from sparktrain.data.labels import ClassLabels, Labels, Targets, TensorLabels, not_numeric
+from sparktrain.data.layouts import layouts_of
 from sparktrain.data.limits import MAX_HASH_BUCKETS, MAX_KEYS, USE_A_SERVER
 from sparktrain.data.normalize import AutoNormalizer, for_targets, normalizer_for
+from sparktrain.data.numbers import NumberFeature, VectorFeature
+from sparktrain.data.outliers import Outliers
 from sparktrain.data.schema import (
     ColumnOptions,
     HashFeatures,
@@ -29,7 +34,8 @@ from sparktrain.data.schema import (
     require_weights,
 )
 from sparktrain.data.tensors import TensorFeature
-from sparktrain.data.times import TimeFeature, is_time
+from sparktrain.data.times import TimeFeature
+from sparktrain.data.vectors import is_binary, is_text, is_word_list
 from sparktrain.data.wide import WideHashedFeature, WideVectorFeature
 from sparktrain.errors import DataError
 
@@ -61,6 +67,7 @@ def plan_encoder(schema: pa.Schema, options: ColumnOptions, needs: Needs, time_z
     # Under a name, a column alone is a tensor as it is, and a list of columns is an encoded matrix.
     is_tensor = [key is not None and isinstance(each, str) for key, each in inputs.items()]
     encoded = [name for group, as_it_is in zip(groups, is_tensor, strict=True) if not as_it_is for name in group]
+    _require_encoded(options, inputs, encoded)
     features = _features(schema, encoded, options, time_zone, needs.is_keyed)
     is_prepared = not encoded or (len(encoded) == 1 and isinstance(features[encoded[0]], VectorFeature))
     if needs.takes_named_tensors and is_prepared and checks.is_auto(options.normalize):
@@ -70,19 +77,49 @@ def plan_encoder(schema: pa.Schema, options: ColumnOptions, needs: Needs, time_z
         raise ValueError("normalize does not apply to named tensors. Name a list of columns to have them encoded.")
     if isinstance(normalizer, AutoNormalizer) and not needs.has_intercept:
         normalizer = replace(normalizer, centre=False)  # Centring would add an intercept in all but name.
+    if isinstance(normalizer, AutoNormalizer):
+        features = {name: _robust(feature, needs) for name, feature in features.items()}
     return Encoder(
         inputs=[
             Input(
-                features=[_tensor(schema, name) if as_it_is else features[name] for name in group],
+                features=[_tensor(schema, name, key) if as_it_is else features[name] for name in group],
                 normalizer=normalizer,
             )
-            for group, as_it_is in zip(groups, is_tensor, strict=True)
+            for key, group, as_it_is in zip(inputs, groups, is_tensor, strict=True)
         ],
         labels=_labels(schema, heads, options, needs),
         input_names=None if None in inputs else list(map(str, inputs)),
         label_names=None if None in heads else list(map(str, heads)),
         weight_column=options.sample_weight,
+        layouts=layouts_of(schema, [*names, *labels]),
     )
+
+
+def _require_encoded(options: ColumnOptions, inputs: Mapping[Any, Any], encoded: list[str]) -> None:
+    tensors = {each: key for key, each in inputs.items() if isinstance(each, str) and each not in encoded}
+    for option in ("categorical", "hash_features"):
+        given = getattr(options, option)
+        for name in [given] if isinstance(given, str) else given if isinstance(given, Iterable) else []:
+            if name in tensors:
+                raise ValueError(
+                    f"{option} names {name!r}, but a column alone under an input's name reaches the module as it is. "
+                    f"Put it in a list to have it encoded: features={{{tensors[name]!r}: [{name!r}]}}."
+                )
+            if name in inputs and name not in encoded:
+                columns = column_names("features", inputs[name])
+                raise ValueError(
+                    f"{option} takes columns, but {name!r} is the name of an input. Name its columns in both: "
+                    f"features={{{name!r}: {columns}}}, {option}={columns}."
+                )
+
+
+def _robust(feature: Feature, needs: Needs) -> Feature:
+    """The user's module may have a fixed width, which a flag would change, and may be a linear regression."""
+    if not isinstance(feature, NumberFeature | VectorFeature):
+        return feature
+    is_users = needs.takes_named_tensors
+    extrapolates = needs.extrapolates or (is_users and "regression" in by_name(needs.task).values())
+    return replace(feature, outliers=Outliers(sets_flags=not is_users, extrapolates=extrapolates))
 
 
 def _features(
@@ -116,25 +153,39 @@ def _feature(
 ) -> Feature:
     if buckets is not None:
         if not (is_text(kind) or is_word_list(kind) or pa.types.is_integer(kind)):
+            wanted = "an array of strings" if vectors.is_list(kind) else "a string"
             raise DataError(
                 f"Column {name!r} is {kind}, but hash_features takes strings, arrays of strings and whole numbers. "
-                "Cast it to a string."
+                + (f"Write it as text with F.hex({name!r})." if is_binary(kind) else f"Cast it to {wanted}.")
             )
         return (WideHashedFeature if is_keyed else HashedFeature)(
-            column=name, buckets=buckets, holds_text=not pa.types.is_integer(kind), holds_lists=is_word_list(kind)
+            column=name,
+            buckets=buckets,
+            holds_text=not pa.types.is_integer(kind),
+            holds_lists=is_word_list(kind),
+            folds="unknown",
         )
     if is_coded and (pa.types.is_nested(kind) or pa.types.is_null(kind)):
         raise DataError(f"Column {name!r} is {kind}, but a category is a single value. Leave it out of categorical.")
     if is_coded or is_text(kind):
-        return CategoryFeature(column=name, holds_text=is_text(kind))
+        return CategoryFeature(column=name, holds_text=is_text(kind), time_zone=time_zone if is_time(kind) else None)
     if vectors.is_number(kind):
         return NumberFeature(column=name)
     if vectors.is_vector(kind):
         return (WideVectorFeature if is_keyed else VectorFeature)(column=name)
     if is_time(kind):
         return TimeFeature(column=name, has_clock=pa.types.is_timestamp(kind), time_zone=time_zone)
-    remedy = f"Pass hash_features=[{name!r}]" if is_word_list(kind) else "Turn it into numbers, strings or an array"
-    raise DataError(
+    raise _no_feature(name, kind)
+
+
+def _no_feature(name: str, kind: pa.DataType) -> DataError:
+    remedy = "Turn it into numbers, strings or an array"
+    if is_word_list(kind):
+        remedy = f"Pass hash_features=[{name!r}]"
+    elif is_binary(kind):
+        remedy = f"If it holds codes, pass categorical=[{name!r}]. If it holds files, such as images, decode each "
+        remedy += "into an array of numbers"
+    return DataError(
         f"Column {name!r} is {kind}, which is not a feature as it is. {remedy}, or leave it out of features."
     )
 
@@ -161,13 +212,14 @@ def _buckets(option: HashFeatures, types: Mapping[str, pa.DataType], most: int) 
         raise ValueError(f"{error} {USE_A_SERVER}" if is_large else str(error)) from None
 
 
-def _tensor(schema: pa.Schema, name: str) -> TensorFeature:
+def _tensor(schema: pa.Schema, name: str, key: str) -> TensorFeature:
     kind = schema.field(name).type
     if not (vectors.is_number(kind) or vectors.is_vector(kind)):
-        raise DataError(
-            f"Column {name!r} is {kind}, but a named tensor holds numbers. Tokenize or convert it, "
-            f"or put it in a list to have it encoded: features={{'input': [{name!r}]}}."
-        )
+        remedy = "Decode or convert it into numbers or an array of them"
+        if is_text(kind) or is_time(kind) or is_word_list(kind):
+            remedy = f"Tokenize or convert it, or put it in a list to have it encoded: features={{{key!r}: [{name!r}]}}"
+            remedy += f", hash_features=[{name!r}]" if is_word_list(kind) else ""
+        raise DataError(f"Column {name!r} is {kind}, but a named tensor holds numbers. {remedy}.")
     return TensorFeature.for_type(name, kind)
 
 
@@ -179,7 +231,7 @@ def _labels(schema: pa.Schema, heads: Mapping[Any, Names], options: ColumnOption
     for head, given in heads.items():
         names = column_names("label", given)
         if head is not None and isinstance(given, str) and vectors.is_vector(schema.field(given).type):
-            labels.append(TensorLabels(tensor=_tensor(schema, given), task=tasks[head]))
+            labels.append(TensorLabels(tensor=_tensor(schema, given, head), task=tasks[head]))
         elif tasks[head] == "classification":
             if needs.is_task_a_guess and pa.types.is_floating(schema.field(names[0]).type):
                 raise ValueError(

@@ -7,7 +7,7 @@ training rows' statistics, ``fit`` gives the finished part, and ``encode`` gives
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from sparktrain.data import vectors
 from sparktrain.data.dataset import DataSet, Matrix, MultiDataSet, Rows
 from sparktrain.data.features import Feature
 from sparktrain.data.inputs import Input
-from sparktrain.data.labels import ClassLabels, Labels
+from sparktrain.data.labels import ClassLabels, Labels, Targets
 from sparktrain.data.tensors import Padded
 from sparktrain.errors import DataError
 from sparktrain.plain import storable
@@ -73,6 +73,7 @@ class Encoder:
     weight_column: str | None = None
     class_weights: np.ndarray | None = None
     mean_weight: float = 1.0
+    layouts: Mapping[str, pa.Array] = field(default_factory=dict)  # By column, where its metadata gave one.
 
     @property
     def features(self) -> list[Feature]:
@@ -129,9 +130,20 @@ class Encoder:
         return Summary(one.rows + other.rows, one.weight + other.weight, parts, one.sample)
 
     def fit(self, summary: Summary, class_weight: ClassWeight = None) -> Encoder:
-        parts = [part.fit(each) for part, each in zip(self._parts, summary.parts, strict=True)]
-        fitted = replace(self, inputs=parts[: len(self.inputs)], labels=parts[len(self.inputs) :])
-        return fitted.reweighted(summary, class_weight)
+        """A feature's far value may be what explains a far target, so features may reach twice as far as those do."""
+        far = 2 * max((part.reach(each) for part, each in self.targets_with(summary)), default=0.0)
+        inputs = [part.fit(each, far) for part, each in zip(self.inputs, summary.parts, strict=False)]
+        labels = [part.fit(each) for part, each in zip(self.labels, summary.parts[len(inputs) :], strict=True)]
+        return replace(self, inputs=inputs, labels=labels).reweighted(summary, class_weight)
+
+    def refit(self, summary: Summary, class_weight: ClassWeight = None) -> Encoder:
+        """For a warm start on those rows. Every feature keeps its meaning."""
+        inputs = [part.widened(each) for part, each in zip(self.inputs, summary.parts, strict=False)]
+        return replace(self, inputs=inputs).reweighted(summary, class_weight)
+
+    def targets_with(self, summary: Summary) -> list[tuple[Targets, Any]]:
+        pairs = zip(self._parts, summary.parts, strict=True)
+        return [(part, each) for part, each in pairs if isinstance(part, Targets)]
 
     def reweighted(self, summary: Summary, class_weight: ClassWeight = None) -> Encoder:
         """The fitted encoder with the weights of those training rows, which need not be the ones it was fitted on."""
@@ -145,6 +157,13 @@ class Encoder:
             source = "class_weight" if summary.weight > 0 else f"Column {self.weight_column!r}"
             raise DataError(f"{source} gives every training row a weight of zero. Give some rows a positive weight.")
         return replace(self, class_weights=class_weights, mean_weight=weight / summary.rows)
+
+    def class_shares(self, summary: Summary) -> np.ndarray | None:
+        """Each class's share of those rows' weight in the loss."""
+        if self.class_labels is None:
+            return None
+        totals = self.class_labels.totals(summary.parts[-1]) * (1 if self.class_weights is None else self.class_weights)
+        return totals / totals.sum()
 
     def encode_inputs(self, table: pa.RecordBatch) -> Matrix | MultiDataSet:
         """What a network's ``forward`` takes."""

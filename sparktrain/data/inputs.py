@@ -54,17 +54,20 @@ class Input:
         return columns
 
     def summarize(self, columns: list[Any], weights: np.ndarray | None = None) -> _Summary:
-        rows = columns[0].shape[0] if sparse.issparse(columns[0]) else len(columns[0])
+        first = columns[0][0] if isinstance(columns[0], list) else columns[0]
+        rows = first.shape[0] if sparse.issparse(first) else len(first)
         return rows, [feature.summarize(values) for feature, values in zip(self.features, columns, strict=True)]
 
     def merge(self, one: _Summary, other: _Summary) -> _Summary:
         triples = zip(self.features, one[1], other[1], strict=True)
         return one[0] + other[0], [feature.merge(mine, theirs) for feature, mine, theirs in triples]
 
-    def fit(self, summary: _Summary) -> Input:
+    def fit(self, summary: _Summary, far: float = 0.0) -> Input:
+        """No value within ``far`` standard deviations is taken for an outlier."""
         rows, summaries = summary
         pairs = [
-            feature.fit(each, rows, self.normalizer) for feature, each in zip(self.features, summaries, strict=True)
+            feature.allowing(far).fit(each, rows, self.normalizer)
+            for feature, each in zip(self.features, summaries, strict=True)
         ]
         moments = [each for _, each in pairs if each is not None]
         normalizer = replace(self.normalizer, state=Moments.side_by_side(moments) if moments else None)
@@ -80,6 +83,10 @@ class Input:
                 f"Leave columns out, or hash them into fewer buckets with hash_features=.{server_hint(most)}"
             )
         return fitted
+
+    def widened(self, summary: _Summary) -> Input:
+        pairs = zip(self.features, summary[1], strict=True)
+        return replace(self, features=[feature.widened(each) for feature, each in pairs])
 
     def encode(self, columns: list[Any]) -> Matrix:
         if isinstance(self.features[0], TensorFeature):

@@ -12,9 +12,11 @@ import pyarrow.compute as pc
 
 from sparktrain import checks
 from sparktrain.data import vectors
-from sparktrain.data.categories import comparable
+from sparktrain.data.categories import comparable, require_short
+from sparktrain.data.histograms import Histogram, moments_of, summary_of
 from sparktrain.data.limits import MAX_CLASSES
 from sparktrain.data.normalize import FeaturewiseNormalizer
+from sparktrain.data.outliers import apart_from_bulk
 from sparktrain.data.summaries import Counts, Moments
 from sparktrain.data.tensors import TensorFeature
 from sparktrain.errors import DataError
@@ -44,9 +46,10 @@ class ClassLabels:
     def read(self, table: pa.RecordBatch) -> pa.Array:
         array = table.column(self.columns[0])
         _require_present(self.columns[0], array)
-        return comparable(array)
+        return comparable(self.columns[0], array)
 
     def summarize(self, values: pa.Array, weights: np.ndarray | None = None) -> Counts:
+        require_short(self.columns[0], values, "Check the label column's name, or filter out such rows")
         return self._within_limit(Counts.of(values, weights))
 
     def merge(self, one: Counts, other: Counts) -> Counts:
@@ -71,7 +74,7 @@ class ClassLabels:
     def encode(self, values: pa.Array) -> np.ndarray:
         assert self.classes is not None
         try:
-            codes = pc.index_in(comparable(values, self.classes.type), self.classes)
+            codes = pc.index_in(comparable(self.columns[0], values, self.classes.type), self.classes)
         except pa.ArrowException:
             codes = pa.nulls(len(values), pa.int32())
         if codes.null_count:
@@ -139,16 +142,22 @@ class Targets:
                 raise not_numeric(name, array.type)
         return np.hstack(parts)
 
-    def summarize(self, values: np.ndarray, weights: np.ndarray | None = None) -> Moments:
-        return Moments.of(values)
+    def summarize(self, values: np.ndarray, weights: np.ndarray | None = None) -> Histogram | Moments:
+        return summary_of(values)
 
-    def merge(self, one: Moments, other: Moments) -> Moments:
+    def merge(self, one: Any, other: Any) -> Histogram | Moments:
         if len(one) != len(other):
             raise vectors.unequal_widths(", ".join(self.columns), len(one), len(other))
         return one.merge(other)
 
-    def fit(self, summary: Moments) -> Targets:
-        return replace(self, normalizer=replace(self.normalizer, state=summary))
+    def fit(self, summary: Histogram | Moments) -> Targets:
+        return replace(self, normalizer=replace(self.normalizer, state=moments_of(summary)))
+
+    def reach(self, summary: Histogram | Moments) -> float:
+        """How many standard deviations from the others the furthest target lies."""
+        if not isinstance(summary, Histogram):
+            return 0.0
+        return max(apart_from_bulk(summary, target)[0] for target in range(len(summary)))
 
     def encode(self, values: np.ndarray) -> np.ndarray:
         if values.shape[1] != len(self.normalizer.units):

@@ -11,6 +11,7 @@ import pyarrow as pa
 from sparktrain import checks
 from sparktrain.data import vectors
 from sparktrain.data.encoder import ClassWeight, Encoder
+from sparktrain.data.layouts import require_same_layouts
 from sparktrain.data.normalize import Normalizer
 from sparktrain.errors import DataError
 
@@ -55,6 +56,7 @@ class Needs(NamedTuple):
     takes_named_tensors: bool = False  # It is the user's own module.
     is_task_a_guess: bool = False
     may_scale_targets: bool = True
+    extrapolates: bool = False  # Values beyond the training range must reach it unchanged.
     is_keyed: bool = False  # Its weights are on a parameter server, and so may be very many.
 
 
@@ -74,6 +76,8 @@ def require_like_training(encoder: Encoder, schema: pa.Schema, frame: str, *, la
     require_columns(schema.names, encoder.feature_columns, "The feature column", frame)
     for feature in encoder.features:
         feature.require_type(schema.field(feature.column).type)
+    used = encoder.columns if labelled else encoder.feature_columns
+    require_same_layouts({name: each for name, each in encoder.layouts.items() if name in used}, schema, frame)
     if labelled:
         require_columns(schema.names, encoder.label_columns, "The label column", frame)
         if encoder.weight_column is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, fields
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -56,11 +57,43 @@ class Moments:
         return cls(np.full(width, float(rows)), mean, spread, low, high, stored)
 
     @classmethod
+    def of_groups(cls, groups: np.ndarray, values: np.ndarray, size: int) -> Moments:
+        """For each of ``size`` groups. Each value's group is given by its number."""
+        count, (low, high) = (
+            np.bincount(groups, minlength=size).astype(np.float64),
+            _extremes(groups, values, values, size),
+        )
+        mean = np.where(low == high, low, np.bincount(groups, values, size) / np.maximum(count, 1))
+        spread = np.bincount(groups, np.square(values - mean.take(groups)), size)
+        return cls(count, mean, spread, low, high, np.bincount(groups, values != 0, size))
+
+    @classmethod
+    def of_copies(cls, value: Any, count: int) -> Moments:
+        return cls(*np.array([[count], [value], [0], [value], [value], [count * (value != 0)]], np.float64))
+
+    @classmethod
     def side_by_side(cls, parts: list[Moments]) -> Moments:
         return cls(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(cls)))
 
     def __len__(self) -> int:
         return len(self.mean)
+
+    def __getitem__(self, features: slice | np.ndarray) -> Moments:
+        return Moments(*(each[features] for each in vars(self).values()))
+
+    def __setitem__(self, feature: int, one: Moments) -> None:
+        for name, each in vars(self).items():
+            each[feature] = getattr(one, name)[0]
+
+    def pooled(self, groups: np.ndarray | None = None, size: int = 1) -> Moments:
+        """As if the features of each group, or else all features, were one."""
+        groups = np.zeros(len(self), np.intp) if groups is None else groups
+        count, nonzero = (np.bincount(groups, each, size).astype(np.float64) for each in (self.count, self.nonzero))
+        low, high = _extremes(groups, self.low, self.high, size)
+        mean = np.bincount(groups, self.count * self.mean, size) / np.where(count > 0, count, 1)
+        mean = np.where(low == high, low, mean)
+        spread = np.bincount(groups, self.spread + self.count * np.square(self.mean - mean.take(groups)), size)
+        return Moments(count, mean, spread.astype(np.float64), low, high, nonzero)
 
     def merge(self, other: Moments) -> Moments:
         count, gap = self.count + other.count, other.mean - self.mean
@@ -82,6 +115,13 @@ class Moments:
     def variance(self) -> np.ndarray:
         """Exactly 0 for a constant feature, whatever the rounding."""
         return np.where(self.range > 0, self.spread / np.maximum(self.count, 1), 0)
+
+
+def _extremes(groups: np.ndarray, lows: np.ndarray, highs: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    low, high = np.full(size, np.inf), np.full(size, -np.inf)
+    np.minimum.at(low, groups, lows)
+    np.maximum.at(high, groups, highs)
+    return low, high
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ from scipy import sparse
 
 from sparktrain.data import vectors
 from sparktrain.data.encoder import Encoder
-from sparktrain.data.features import VectorFeature
+from sparktrain.data.numbers import VectorFeature
 from sparktrain.data.schema import require_columns
 from sparktrain.errors import DataError
 
@@ -100,7 +100,15 @@ def _by_name(data: Any, encoder: Encoder) -> Any:
 
 
 def _is_one_row(data: Mapping[str, Any], encoder: Encoder) -> bool:
-    return any(_depth(data[each.column]) <= each.rank for each in encoder.features if each.column in data)
+    given = [(each, data[each.column]) for each in encoder.features if each.column in data]
+    if given and all(each.may_be_empty for each, _ in given) and any(_is_empty_list(value) for _, value in given):
+        return True
+    return any(_depth(value) <= each.rank for each, value in given)
+
+
+def _is_empty_list(value: Any) -> bool:
+    """An empty pandas or Arrow column is not one: it has no rows."""
+    return isinstance(value, list | tuple | np.ndarray) and not len(value) and getattr(value, "ndim", 1) == 1
 
 
 def _depth(value: Any) -> float:
@@ -120,16 +128,19 @@ def _split_matrix(data: Any, encoder: Encoder) -> dict[str, Any]:
     if not (hasattr(data, "__len__") or sparse.issparse(data)) or isinstance(data, str):
         raise TypeError(f"The input must be a pandas or Arrow table, an array, or rows, but it is {data!r:.80}.")
     is_column = not sparse.issparse(data) and _depth(data) in (1, math.inf)
+    data = [data] if hasattr(data, "toArray") and len(features) > 1 else data
     if len(features) == 1 and (features[0].rank or is_column):
         return {features[0].column: [data] if _depth(data) <= features[0].rank else data}
     if sparse.issparse(data):
         matrix = sparse.csr_array(data)
+    elif getattr(data, "ndim", 1) == 1 and _has_vectors(data):
+        matrix = vectors.read_vectors("input", _to_arrow("input", data), dtype=np.float64)
     elif not len(data):
         return {feature.column: [] for feature in features}
     else:
         matrix = np.atleast_2d(data if isinstance(data, np.ndarray) else np.array(data, dtype=object))
 
-    widths = [feature.width if isinstance(feature, VectorFeature) else 1 for feature in features]
+    widths = [feature.length if isinstance(feature, VectorFeature) else 1 for feature in features]
     if matrix.shape[1:] != (sum(widths),):
         raise DataError(
             f"The input's rows have {matrix.shape[1]} values, but the model's training rows have {sum(widths)}, from "
@@ -164,12 +175,14 @@ def _to_arrow(name: str, values: Any) -> pa.Array:
             return vectors.to_lists(np.asarray(values))
         if not isinstance(values, pa.Array):
             first = next((value for value in values if value is not None), None)
-            if hasattr(first, "toArray"):
+            if _has_vectors(values):
                 return pa.array([_vector_struct(value) for value in values], vectors.VECTOR)
             if isinstance(first, np.ndarray) and first.ndim > 1:  # Arrow takes only flat arrays as cells.
                 lengths = [0, *map(len, values)]
                 return pa.ListArray.from_arrays(np.cumsum(lengths), vectors.to_lists(np.concatenate(list(values))))
             values = pa.array(values, from_pandas=True)
+            if vectors.is_list(values.type) and not isinstance(values, pa.ChunkedArray) and not len(values.values):
+                values = pa.array(values.to_pylist())  # Lists that are all empty have no type of their own.
     except (pa.ArrowException, OverflowError, TypeError, ValueError) as error:
         raise DataError(
             f"Column {name!r} mixes values of different types or shapes ({error}). Give it one of each."
@@ -182,9 +195,15 @@ def _to_arrow(name: str, values: Any) -> pa.Array:
     return array.cast({pa.string_view(): pa.large_string(), pa.float16(): pa.float32()}.get(array.type, array.type))
 
 
+def _has_vectors(values: Any) -> bool:
+    """Whether any of a column's values is a Spark Vector. The others may be plain arrays."""
+    first = next((value for value in values if value is not None), None)
+    return _depth(first) == 1 and any(hasattr(value, "toArray") for value in values)
+
+
 def _vector_struct(vector: Any) -> dict[str, Any] | None:
-    if vector is None:
+    if not hasattr(vector, "__len__"):  # pandas marks a gap with None or NaN.
         return None
     if hasattr(vector, "indices"):
         return {"type": 0, "size": vector.size, "indices": vector.indices, "values": vector.values}
-    return {"type": 1, "values": vector.toArray()}
+    return {"type": 1, "values": vector.toArray() if hasattr(vector, "toArray") else vector}

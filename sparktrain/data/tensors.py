@@ -85,6 +85,10 @@ class TensorFeature(Feature):
     def rank(self) -> int:
         return self.depth
 
+    @property
+    def may_be_empty(self) -> bool:
+        return self.is_ragged
+
     def accepts(self, kind: pa.DataType) -> bool:
         inner, depth = element_type(kind)
         return vectors.is_number(inner) and depth == self.depth

@@ -8,21 +8,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from scipy import sparse
 
 from sparktrain.data import vectors
-from sparktrain.data.features import Feature, NumberFeature, one_hot
+from sparktrain.data.clock import is_time, on_the_clock
+from sparktrain.data.features import Feature
 from sparktrain.data.normalize import Normalizer
+from sparktrain.data.numbers import NumberFeature
 from sparktrain.data.summaries import Moments
-from sparktrain.errors import DataError
 from sparktrain.plain import storable
 
 _WAVE = Moments.of(np.sin((np.arange(360)[:, None] + 0.5) * np.pi / 180))
 _WEEKDAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
-
-
-def is_time(kind: pa.DataType) -> bool:
-    return pa.types.is_date(kind) or pa.types.is_timestamp(kind)
 
 
 @storable
@@ -36,19 +32,11 @@ class TimeFeature(NumberFeature):
     kind = "time"
 
     def accepts(self, kind: pa.DataType) -> bool:
-        return is_time(kind)
+        return is_time(kind) or vectors.is_text(kind)
 
     def read(self, array: pa.Array) -> pa.Array:
         """Days since 1970 began, as float64."""
-        if pa.types.is_timestamp(array.type) and array.type.tz is not None:
-            try:
-                array = pc.local_timestamp(array.cast(pa.timestamp(array.type.unit, self.time_zone)))
-            except pa.ArrowInvalid as error:
-                raise DataError(
-                    f"Column {self.column!r} cannot be read in the time zone {self.time_zone!r} ({error}). "
-                    "Set spark.sql.session.timeZone to a name such as 'Europe/Paris' or an offset such as '+02:00'."
-                ) from None
-        microseconds = array.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
+        microseconds = on_the_clock(self.column, array, self.time_zone).cast(pa.int64())
         return pc.divide(microseconds.cast(pa.float64(), safe=False), 86_400e6)
 
     def _measures(self, values: pa.Array) -> np.ndarray:
@@ -60,19 +48,23 @@ class TimeFeature(NumberFeature):
     def fit(self, summary: Any, rows: int, normalizer: Normalizer) -> tuple[Feature, Moments]:
         """The waves are scaled as if training had seen whole turns. A few days of one would be blown up."""
         fitted, seen = super().fit(summary, rows, normalizer)
-        days = Moments(*(values[:1] for values in vars(seen).values()))
-        return fitted, Moments.side_by_side([days, *[_WAVE] * (len(seen) - 1)])
+        return fitted, Moments.side_by_side([seen[:1], *[_WAVE] * (len(seen) - 1)])
 
-    def entries(self, values: pa.Array) -> sparse.coo_array:
-        days = vectors.to_float64(values)
-        weekdays = np.where(np.isnan(days), 7 if self.missing else -1, (np.floor(days) + 3) % 7)  # 1970: a Thursday.
-        return one_hot(weekdays.astype(np.int32), 8 if self.missing else 7)
+    def _all_flags(self, values: np.ndarray) -> list[np.ndarray]:
+        weekdays = (np.floor(values) + 3) % 7  # 1970 began on a Thursday.
+        return [*(weekdays == np.arange(7)[:, None]), *super()._all_flags(values)]
 
-    def names(self) -> list[str]:
+    def _number_names(self) -> list[str]:
         parts = ["days", "year sine", "year cosine", *(["day sine", "day cosine"] if self.has_clock else [])]
-        parts += [f"is {weekday}" for weekday in (*_WEEKDAYS, *(["null"] if self.missing else []))]
         return [f"{self.column} {part}" for part in parts]
+
+    def _flag_names(self) -> list[str]:
+        return [*_WEEKDAYS, *super()._flag_names()]
+
+    def _shown(self, value: float) -> str:
+        return str(np.datetime64(int(np.floor(value)), "D"))
 
     def treatment(self) -> str:
         clock = f", the time of day in {self.time_zone}" if self.has_clock else ""
-        return f"a trend, the season{clock} and the weekday; a null becomes the mean"
+        parts = [f"a trend, the season{clock} and the weekday", "a null becomes the mean"]
+        return "; ".join([*parts, *(self.outliers.words(self._shown) if self.outliers else ())])

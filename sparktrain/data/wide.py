@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from sparktrain.data.categories import HashedFeature
 from sparktrain.data.dataset import Matrix
-from sparktrain.data.features import Feature, VectorFeature
+from sparktrain.data.features import Feature
+from sparktrain.data.hashing import HashedFeature
 from sparktrain.data.limits import MAX_KEYS
 from sparktrain.data.normalize import Normalizer
+from sparktrain.data.numbers import VectorFeature
 from sparktrain.data.summaries import Moments
 from sparktrain.errors import DataError
 from sparktrain.plain import storable
@@ -66,14 +67,17 @@ class WideVectorFeature(VectorFeature):
         return _Peaks.of(rows.shape[1], rows.nnz, float(squares), rows.indices[large], sizes[large])
 
     def fit(self, summary: Any, rows: int, normalizer: Normalizer) -> tuple[Feature, Moments | None]:
-        if isinstance(summary, Moments):
-            return VectorFeature(column=self.column).fit(summary, rows, normalizer)
+        if not isinstance(summary, _Peaks):
+            return VectorFeature(**{each.name: getattr(self, each.name) for each in fields(VectorFeature)}).fit(
+                summary, rows, normalizer
+            )
         if normalizer.name not in ("auto", "none"):
             raise DataError(
                 f"Column {self.column!r} is {summary.width:,} wide, but normalize={normalizer.name!r} keeps statistics "
                 f'for each feature, up to {WIDEST_WITH_STATISTICS:,}. Use normalize="auto" or "none".'
             )
-        fitted = replace(self, size=summary.width, density=summary.entries / rows / summary.width, is_sparse=True)
+        density = summary.entries / rows / summary.width
+        fitted = replace(self, size=summary.width, density=density, is_sparse=True, outliers=None)
         if normalizer.name == "auto" and summary.squares:
             fitted = replace(fitted, unit=float(f"{math.sqrt(summary.squares / summary.entries):.2g}"))
         if normalizer.name == "none" or not len(summary.keys):
@@ -81,7 +85,7 @@ class WideVectorFeature(VectorFeature):
         return replace(fitted, scaled_keys=summary.keys, divisors=summary.peaks / np.float32(_LARGEST_VALUE)), None
 
     def entries(self, values: Matrix) -> Matrix:
-        rows = sparse.csr_array(self._widened(values))
+        rows = sparse.csr_array(self._padded(values))
         if self.scaled_keys is not None and self.divisors is not None:
             places = np.minimum(np.searchsorted(self.scaled_keys, rows.indices), len(self.scaled_keys) - 1)
             rows.data = rows.data / np.where(self.scaled_keys[places] == rows.indices, self.divisors[places], self.unit)
@@ -104,8 +108,8 @@ class WideHashedFeature(HashedFeature):
     def _used(self, values: sparse.csr_array) -> np.ndarray:
         return np.zeros(0, np.int32)
 
-    def entries(self, values: sparse.csr_array) -> sparse.csr_array:
-        return values
+    def entries(self, values: list[sparse.csr_array]) -> sparse.csr_array:
+        return self._chosen(values)
 
     @property
     def width(self) -> int:
@@ -115,4 +119,4 @@ class WideHashedFeature(HashedFeature):
         return [*(f"{self.column}#{bucket}" for bucket in range(self.buckets)), f"{self.column} is null"]
 
     def treatment(self) -> str:
-        return f"token counts hashed into {self.buckets:,} buckets"
+        return f"{self._counted} hashed into {self.buckets:,} buckets"

@@ -24,9 +24,12 @@ class ClassificationTotals:
     histograms: list[ScoreHistogram]  # For the second of two classes, or else for each class against the rest.
 
     @classmethod
-    def of(cls, probabilities: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> ClassificationTotals:
-        classes = probabilities.shape[1]
-        confusion = sparse.csr_array((weights, (labels, probabilities.argmax(axis=1))), shape=(classes, classes))
+    def of(
+        cls, probabilities: np.ndarray, labels: np.ndarray, weights: np.ndarray, predicted: np.ndarray | None = None
+    ) -> ClassificationTotals:
+        """By default, the most probable class is the predicted one."""
+        classes, predicted = probabilities.shape[1], probabilities.argmax(axis=1) if predicted is None else predicted
+        confusion = sparse.csr_array((weights, (labels, predicted)), shape=(classes, classes))
         ranked = [1] if classes == 2 else range(classes if classes <= MOST_RANKED_CLASSES else 0)
         histograms = [ScoreHistogram.of(_log_odds(probabilities, k), labels == k, weights) for k in ranked]
         return cls(confusion, histograms)

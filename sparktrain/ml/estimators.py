@@ -13,7 +13,7 @@ from pyspark.sql import functions as F
 
 from sparktrain.data.schema import require_columns
 from sparktrain.errors import DataError
-from sparktrain.ml.models import SparkTrainClassifierModel, SparkTrainRegressorModel
+from sparktrain.ml.models import SparkTrainClassifierModel, SparkTrainRegressorModel, warn_unless_indexed
 from sparktrain.ml.params import TrainParams, with_accessors
 from sparktrain.ml.persistence import Writable
 from sparktrain.models.linear import LinearRegression, LogisticRegression
@@ -94,6 +94,10 @@ class SparkTrainClassifier(_Estimator, ProbabilisticClassifier):
     """Trains a classifier. Its Params are keyword arguments: the masters' options and ``fit``'s, in camel case."""
 
     _TASK, _KINDS = "classification", (LogisticRegression, MLPClassifier, SparkTrainClassifierModel)
+
+    def _fit(self, dataset: DataFrame) -> Any:
+        warn_unless_indexed(model := super()._fit(dataset))
+        return model
 
 
 @with_accessors

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import uuid
+import warnings
 from dataclasses import dataclass, replace
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -12,10 +14,11 @@ from pyspark.ml.classification import ProbabilisticClassificationModel
 from pyspark.ml.functions import array_to_vector
 from pyspark.ml.linalg import DenseVector
 from pyspark.ml.regression import RegressionModel
-from pyspark.sql import Column, DataFrame
+from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql.types import BooleanType, NumericType
 
+from sparktrain import checks
 from sparktrain.data.tables import local_batches
 from sparktrain.errors import DataError
 from sparktrain.ml.params import TrainParams, with_accessors
@@ -69,11 +72,12 @@ class _Model(TrainParams, Writable, ReadableModel):
 
     def evaluate(self, dataset: DataFrame) -> dict[str, Any]:
         weight = self.getWeightCol() if self.isDefined("weightCol") else None
-        return self._fitted.evaluate(dataset, sample_weight=weight if weight in dataset.columns else None)
+        fitted = replace(self.to_local(), encoder=self._predictor().encoder)
+        return fitted.evaluate(dataset, sample_weight=weight if weight in dataset.columns else None)
 
     def _predictor(self) -> Predictor:
         """For the feature columns that the Params name now, which may not be those of training."""
-        predictor, encoder = self._fitted.predictor, self._fitted.encoder
+        predictor, encoder = self.to_local().predictor, self._fitted.encoder
         names = self.getOrDefault("featuresCols") if self.isSet("featuresCols") else None
         names = names or ([self.getFeaturesCol()] if self.isSet("featuresCol") else encoder.feature_columns)
         if names == encoder.feature_columns:
@@ -81,7 +85,10 @@ class _Model(TrainParams, Writable, ReadableModel):
         if len(names) != len(encoder.features):
             raise ValueError(f"The model reads {encoder.feature_columns}, but its Params name {names}. Name as many.")
         features = [replace(each, column=name) for each, name in zip(encoder.features, names, strict=True)]
-        return replace(predictor, encoder=replace(encoder, inputs=[replace(encoder.inputs[0], features=features)]))
+        renamed = dict(zip(encoder.feature_columns, names, strict=True))
+        layouts = {renamed.get(name, name): each for name, each in encoder.layouts.items()}
+        inputs = [replace(encoder.inputs[0], features=features)]
+        return replace(predictor, encoder=replace(encoder, inputs=inputs, layouts=layouts))
 
     def _scored(self, dataset: DataFrame, params: dict[str, str]) -> DataFrame:
         """``params`` has, for each kind of score, the Param that names its column. An empty name leaves it out."""
@@ -93,7 +100,6 @@ class _Model(TrainParams, Writable, ReadableModel):
         own = {kind: f"{kind}_{uuid.uuid4().hex}" for kind in params}
         scored = scoring.transform(self._predictor(), dataset, own)
         columns = {kind: F.col(name) for kind, name in own.items()}
-        columns["prediction"] = self._prediction(columns)
         if isinstance(scored.schema[own["prediction"]].dataType, NumericType | BooleanType):
             columns["prediction"] = columns["prediction"].cast("double")
         added = [
@@ -101,9 +107,6 @@ class _Model(TrainParams, Writable, ReadableModel):
             for kind, name in names.items()
         ]
         return scored.select("*", *added).drop(*own.values())
-
-    def _prediction(self, columns: dict[str, Column]) -> Column:
-        return columns["prediction"]
 
     def _one_row(self, kind: str, value: Any) -> Any:
         predictor = self._predictor()
@@ -144,26 +147,31 @@ class SparkTrainClassifierModel(_Model, ProbabilisticClassificationModel):
     def predictProbability(self, value: Any) -> DenseVector:
         return DenseVector(self._one_row("probability", value))
 
-    def predict(self, value: Any) -> Any:
-        if not self.isSet("thresholds"):
-            return super().predict(value)
-        return self.classes[int(np.argmax(self.predictProbability(value).toArray() * self._boosts()))]
-
-    def _transform(self, dataset: DataFrame) -> DataFrame:
-        params = {"raw": "rawPredictionCol", "probability": "probabilityCol", "prediction": "predictionCol"}
-        return self._scored(dataset, params)
-
-    def _prediction(self, columns: dict[str, Column]) -> Column:
-        if not self.isSet("thresholds"):
-            return columns["prediction"]
-        scaled = F.zip_with(columns["probability"], F.array(*map(F.lit, self._boosts())), lambda a, b: a * b)
-        best = F.call_function("array_position", scaled, F.array_max(scaled)).cast("int")
-        return F.element_at(F.array(*map(F.lit, self.classes)), best)
-
-    def _boosts(self) -> list[float]:
-        """As in MLlib, the class with the largest probability over its threshold wins."""
-        if len(thresholds := self.getThresholds()) != self.numClasses or min(thresholds) < 0:
+    def to_local(self) -> FittedModel:
+        """The same model with its ``thresholds``. It needs no Spark, and has ``report``, ``plot`` and ``save``."""
+        thresholds = list(self.getThresholds()) if self.isSet("thresholds") else None
+        if thresholds is not None and (len(thresholds) != self.numClasses or min(thresholds) < 0):
             raise ValueError(
                 f"thresholds needs a number of at least 0 for each of {self.classes}, but is {thresholds}."
             )
-        return [1 / max(each, 1e-300) for each in thresholds]
+        if thresholds != self._fitted.thresholds:
+            self._fitted = replace(self._fitted, thresholds=thresholds)
+        return self._fitted
+
+    def _transform(self, dataset: DataFrame) -> DataFrame:
+        if self.getLabelCol() in dataset.columns:
+            warn_unless_indexed(self)
+        params = {"raw": "rawPredictionCol", "probability": "probabilityCol", "prediction": "predictionCol"}
+        return self._scored(dataset, params)
+
+
+def warn_unless_indexed(model: SparkTrainClassifierModel) -> None:
+    """Spark's evaluators refuse labels that are not numbers, and take those that are for indices."""
+    classes = model.classes
+    if isinstance(classes[0], Number) and classes != list(range(len(classes))):
+        warnings.warn(
+            f"The labels in {model.getLabelCol()!r} are {checks.listing(classes, 5)}, but Spark's evaluators take a "
+            "label for an index into probability and rawPrediction, so their AUC and log loss would be wrong or fail. "
+            "Number the classes from 0, as StringIndexer does, or use this model's own evaluate.",
+            stacklevel=4,
+        )

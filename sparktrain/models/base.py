@@ -130,7 +130,7 @@ class Model(ABC):
 
     @property
     def needs(self) -> Needs:
-        return Needs(self.task)
+        return Needs(self.task, extrapolates=self.is_linear and self.task == "regression")
 
     @property
     def local_gpus(self) -> int:
@@ -144,6 +144,10 @@ class Model(ABC):
     def bind(self, signature: Signature, sample: Rows, seed: int) -> Model:
         """The model that the workers get, once the data is known and before the first round."""
         return self
+
+    def first_bias(self, shares: np.ndarray) -> np.ndarray | None:
+        """The output's bias that predicts those shares of the classes, if the model starts from one."""
+        return None
 
     @abstractmethod
     def build(self, signature: Signature, *, gpu: int | None = None) -> Network:

@@ -1,4 +1,4 @@
-"""Linear models. They start at zero, and a binary one has a single weight vector."""
+"""Linear models. Their weights start at zero, and a binary one has a single weight vector."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class LinearModel(Model):
 
     @property
     def needs(self) -> Needs:
-        return Needs(self.task, has_intercept=self.fit_intercept)
+        return super().needs._replace(has_intercept=self.fit_intercept)
 
     def loss(self, signature: Signature) -> losses.Loss:
         return signature.usual_loss
@@ -47,6 +47,9 @@ class LogisticRegression(LinearModel):
     """Binary or multinomial logistic regression, with the options ``l1``, ``l2`` and ``fit_intercept``."""
 
     task = "classification"
+
+    def first_bias(self, shares: np.ndarray) -> np.ndarray | None:
+        return losses.logits_of(shares) if self.fit_intercept else None
 
 
 @storable

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -27,6 +27,17 @@ def margins(outputs: np.ndarray) -> np.ndarray:
 
 def probabilities(outputs: np.ndarray) -> np.ndarray:
     return sigmoid(margins(outputs)) if outputs.shape[1] == 1 else np.exp(log_softmax(margins(outputs)))
+
+
+def over_thresholds(outputs: np.ndarray, thresholds: Sequence[float]) -> np.ndarray:
+    """As in MLlib, the class with the largest probability over its threshold wins."""
+    return probabilities(outputs) / np.maximum(thresholds, 1e-300)
+
+
+def logits_of(shares: np.ndarray) -> np.ndarray:
+    """The outputs whose ``probabilities`` are those shares."""
+    logs = np.log(np.maximum(shares, 1e-9))
+    return logs[1:] - logs[0] if len(logs) == 2 else logs - logs.mean()
 
 
 def cross_entropy(outputs: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -138,14 +138,17 @@ class ServerFitting(Fitting):
     def _first_state(self) -> SparseState:
         scheme, outputs = self.scheme(), self._job.signature.outputs
         updater, sharding = scheme.updater, scheme.sharding
-        if self._earlier is None:
+        if self._earlier is not None:
+            earlier = self._earlier.state
+        elif (bias := self._first_bias("updater")) is not None:
+            earlier = SparseState.of(np.array([updater.intercept_key], np.int32), bias[None].astype(np.float32), [None])
+        else:
             return SparseState.of(np.zeros(0, np.int32), np.zeros((0, outputs), np.float32), [None] * sharding.servers)
-        earlier = self._earlier.state
         if not isinstance(earlier, SparseState):
             earlier = SparseState.of_dense(earlier.parameters.reshape(-1, outputs))
         if not isinstance(updater, KeyedUpdater):
             return earlier
-        whole = updater.pooled(earlier.servers) if self._has_same(updater) else None
+        whole = updater.pooled(earlier.servers) if self._earlier and self._has_same(updater) else None
         if whole is None or not self._has_same(updater, "alpha", "beta", "l2"):  # FTRL's weights follow from these.
             whole = updater.with_weights(whole, earlier.keys.astype(np.int64), earlier.parameters)
         owners = sharding.owners(whole["keys"])

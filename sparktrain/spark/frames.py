@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,8 +12,9 @@ import pyarrow as pa
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import to_arrow_type
-from pyspark.sql.types import DataType, TimestampType
+from pyspark.sql.types import DataType, StructField, TimestampType
 
+from sparktrain.data.layouts import ML_ATTRIBUTES
 from sparktrain.data.tables import is_spark_frame
 from sparktrain.spark.cluster import is_connect
 
@@ -34,7 +36,14 @@ def column(name: str) -> Column:
 
 
 def arrow_schema(frame: DataFrame) -> pa.Schema:
-    return pa.schema([(field.name, _arrow_type(field.dataType)) for field in frame.schema])
+    return pa.schema([_arrow_field(field) for field in frame.schema])
+
+
+def _arrow_field(field: StructField) -> pa.Field:
+    layout = field.metadata.get(ML_ATTRIBUTES.decode())
+    return pa.field(
+        field.name, _arrow_type(field.dataType), metadata={ML_ATTRIBUTES: json.dumps(layout)} if layout else None
+    )
 
 
 def _arrow_type(kind: DataType) -> pa.DataType:

@@ -22,8 +22,12 @@ def batch_size(model: Model, rows_per_worker: float) -> int:
     return _clamp(2 ** round(math.log2(rows_per_worker / 200)), 8, 1024 if model.is_linear else 256)
 
 
-def epochs(model: Model, steps_per_epoch: int) -> int:
-    return _clamp(math.ceil((1000 if model.is_linear else 3000) / steps_per_epoch), 2, 30)
+def epochs(model: Model, steps_per_epoch: int, rows: int, flags: int) -> int:
+    """A network memorizes an id or a word once its rows come again. So the fewer rows a flag has, the fewer passes."""
+    usual = _clamp(math.ceil((1000 if model.is_linear else 3000) / steps_per_epoch), 2, 30)
+    if model.is_linear or flags < 256:
+        return usual
+    return _clamp(rows / flags / 10, 2 if rows < 50_000 else 1, usual)
 
 
 def averaging_frequency(workers: int, steps_per_epoch: int, epochs: int) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +15,7 @@ from sparktrain.errors import DataError
 from sparktrain.metrics.classification import ClassificationTotals
 from sparktrain.metrics.regression import RegressionTotals
 from sparktrain.models.base import Network
-from sparktrain.models.losses import probabilities
+from sparktrain.models.losses import over_thresholds, probabilities
 from sparktrain.plain import storable
 
 
@@ -30,7 +30,13 @@ class Evaluation:
     totals: dict[str, Any] = field(default_factory=dict)  # For each output, under the prefix of its metrics' names.
 
     @classmethod
-    def of(cls, network: Network, heads: Mapping[str, Labels], batches: Iterable[Rows]) -> Evaluation:
+    def of(
+        cls,
+        network: Network,
+        heads: Mapping[str, Labels],
+        batches: Iterable[Rows],
+        thresholds: Sequence[float] | None = None,
+    ) -> Evaluation:
         whole = cls()
         for batch in batches:
             outputs, loss = network.score(batch)
@@ -43,7 +49,7 @@ class Evaluation:
                 if mask is None or mask.any():
                     own = (outputs[name] if is_named else outputs).astype(np.float64)
                     totals[f"{name}_" if is_named else ""] = _totals(
-                        part, own, labels, mask, weights, network.ignored_label(name)
+                        part, own, labels, mask, weights, network.ignored_label(name), thresholds
                     )
             whole = whole.merge(cls(len(batch), float(weights.sum()), loss, totals))
         return whole
@@ -75,7 +81,13 @@ class Evaluation:
 
 
 def _totals(
-    part: Labels, outputs: np.ndarray, labels: Any, mask: np.ndarray | None, weights: np.ndarray, ignored: int
+    part: Labels,
+    outputs: np.ndarray,
+    labels: Any,
+    mask: np.ndarray | None,
+    weights: np.ndarray,
+    ignored: int,
+    thresholds: Sequence[float] | None,
 ) -> Any:
     if isinstance(part, Targets):
         return RegressionTotals.of(part.normalizer.denormalize(outputs), part.normalizer.denormalize(labels), weights)
@@ -88,4 +100,5 @@ def _totals(
             return RegressionTotals.of(outputs, labels[:, None].astype(np.float64), weights)
         kept = labels != ignored
         outputs, labels, weights = outputs[kept], np.rint(labels[kept]).astype(np.int64), weights[kept]
-    return ClassificationTotals.of(probabilities(outputs), labels, weights)
+    predicted = None if thresholds is None else over_thresholds(outputs, thresholds).argmax(axis=1)
+    return ClassificationTotals.of(probabilities(outputs), labels, weights, predicted)

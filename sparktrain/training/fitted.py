@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pyspark.sql import DataFrame
 
-NOTES = ("history", "rounds", "config", "class_balance", "best_epoch", "evaluation")
+NOTES = ("history", "rounds", "config", "class_balance", "best_epoch", "evaluation", "thresholds")
 
 
 class _Rows(list[dict[str, Any]]):
@@ -54,6 +54,7 @@ class FittedModel:
         class_balance: For a classifier, each split's rows by class.
         best_epoch: The epoch that ``EarlyStopping`` or another callback marked as the best, or ``None``.
         evaluation: The validation of this model's epoch in full, with its confusion matrix or residuals; or ``None``.
+        thresholds: Those of a pipeline stage, or ``None``. The class with the largest probability over its own wins.
         records: The router that got the listeners' records. It is not saved or pickled.
     """
 
@@ -68,13 +69,14 @@ class FittedModel:
     best_epoch: int | None = None
     evaluation: dict[str, Any] | None = None
     records: StatsStorageRouter | None = field(default=None)
+    thresholds: list[float] | None = None
 
     def __post_init__(self) -> None:
         self.history, self.rounds = _Rows(self.history), _Rows(self.rounds)
 
     @cached_property
     def predictor(self) -> Predictor:
-        return Predictor(self.model, self.encoder, self.state.for_scoring())
+        return Predictor(self.model, self.encoder, self.state.for_scoring(), self.thresholds)
 
     @property
     def dense_state(self) -> State:
@@ -140,7 +142,11 @@ class FittedModel:
 
     def _scores(self, data: Any, kind: str) -> Any:
         scores = self.predictor.scores(local_batches(data, self.encoder, self.encoder.feature_columns), [kind])
-        return self._by_head({name: vectors.from_lists(column) for (_, name), column in scores.items()})
+        arrays = {name: vectors.from_lists(column) for (_, name), column in scores.items()}
+        for name, labels in self.encoder.heads.items():
+            if kind == "probability" and isinstance(labels, ClassLabels):  # Also with no rows.
+                arrays[name] = arrays[name].reshape(-1, len(labels.classes or ()))
+        return self._by_head(arrays)
 
     def encode(self, data: Any) -> Any:
         """What the network gets for these raw rows: a matrix, or a ``MultiDataSet`` without labels."""

@@ -16,6 +16,7 @@ import pyarrow as pa
 
 from sparktrain import checks
 from sparktrain.checks import Auto
+from sparktrain.data import doubts
 from sparktrain.data.balance import class_balance
 from sparktrain.data.choices import plan_encoder
 from sparktrain.data.encoder import Summary
@@ -119,19 +120,22 @@ class Fitting:
         return self._resumption.shards(wanted) if options.repartition else None
 
     def fit_encoder(self, summary: Summary) -> None:
-        fit = self.encoder.reweighted if self._earlier else self.encoder.fit
+        fit = self.encoder.refit if self._earlier else self.encoder.fit
         self.encoder = fit(summary, self.columns.class_weight)
+        self._class_shares = self.encoder.class_shares(summary)
         sample = self.encoder.encode(summary.sample, for_training=True)
         self.model = self.model.bind(signature_of(self.encoder), sample, self._options.seed)
         if self._checkpoints.path is not None:
             self.encoder = self._resumption.check_model(self._stored_model, self.encoder, summary.rows)
-        for feature in () if self._earlier else self.encoder.features:
-            if feature.looks_like_id:
-                warnings.warn(
-                    f"Column {feature.column!r} looks like a row id: its values do not repeat. "
-                    "A model can only memorize such a column, so leave it out of features if it is one.",
-                    stacklevel=_CALLERS_OF_FIT,
-                )
+        for doubt in () if self._earlier else self._doubts(summary):
+            warnings.warn(doubt, stacklevel=_CALLERS_OF_FIT)
+
+    def _doubts(self, summary: Summary) -> list[str]:
+        is_auto = checks.is_auto(self.columns.normalize_target) and self.columns.normalize != "none"
+        of_targets = doubts.of_targets(
+            self.encoder, summary, is_left_unscaled=is_auto and not self._needs.may_scale_targets
+        )
+        return [*doubts.of_features(self.encoder, summary), *of_targets]
 
     def workers(self, shards: int, rows: int) -> int:
         """How many workers train the rows that were dealt to ``shards`` shards."""
@@ -171,8 +175,10 @@ class Fitting:
 
     def _make_plan(self, options: Any, shard_rows: Sequence[int], epochs: int | Auto) -> Plan:
         earlier_steps = warm_start.steps_taken(self._earlier) if self._earlier else 0
-        is_sparse = self.encoder.inputs[0].is_sparse
-        return make_plan(options, self.model, shard_rows, epochs, is_sparse=is_sparse, earlier_steps=earlier_steps)
+        is_sparse, flags = self.encoder.inputs[0].is_sparse, sum(each.flags_seen for each in self.encoder.features)
+        return make_plan(
+            options, self.model, shard_rows, epochs, is_sparse=is_sparse, flags=flags, earlier_steps=earlier_steps
+        )
 
     def train(self, exchange: Exchange) -> None:
         self._exchange = exchange
@@ -202,7 +208,16 @@ class Fitting:
         job = self._job
         if self._earlier:
             return warm_start.state(self._earlier, job.plan)
-        return State.initial(job.model.on_cpu().build(job.signature), job.plan.seed)
+        state = State.initial(job.model.on_cpu().build(job.signature), job.plan.seed)
+        if (bias := self._first_bias("optimizer")) is not None:
+            state.parameters[-len(bias) :] = bias
+        return state
+
+    def _first_bias(self, rule: str) -> np.ndarray | None:
+        """An automatic rule has too few steps to walk out to a rare class's odds. The user's own starts from zero."""
+        if self._class_shares is None or not checks.is_auto(getattr(self._options, rule)):
+            return None
+        return self.model.first_bias(self._class_shares)
 
     def _fitted(self, state: State) -> FittedModel:
         journal = self.journal

@@ -88,14 +88,15 @@ def make_plan(
     epochs: int | Auto,
     *,
     is_sparse: bool = False,
+    flags: int = 0,
     earlier_steps: int = 0,
 ) -> Plan:
-    """Settle each ``"auto"`` from sizes alone. Empty shards play no part."""
+    """Settle each ``"auto"`` from sizes alone. Empty shards play no part. ``flags`` counts categories and tokens."""
     workers = sum(rows > 0 for rows in shard_rows)
     rows = sum(rows_in_a_pass(each, options.train_ratio) for each in shard_rows)
     batch_size = auto.batch_size(model, rows / workers) if options.batch_size == "auto" else options.batch_size
     steps = math.ceil(rows / (workers * batch_size))
-    epochs = auto.epochs(model, steps) if epochs == "auto" else epochs
+    epochs = auto.epochs(model, steps, rows, flags) if epochs == "auto" else epochs
     frequency, optimizer, outer = options.averaging_frequency, options.optimizer, options.outer_optimizer
     if frequency == "auto":
         frequency = options.auto_frequency(workers, steps, epochs, batch_size, is_sparse)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from sparktrain.data.encoder import Encoder
 from sparktrain.data.labels import ClassLabels, Labels, Targets, TensorLabels
 from sparktrain.data.tensors import Sequences
 from sparktrain.models.base import Model, Network, Signature
-from sparktrain.models.losses import margins, probabilities
+from sparktrain.models.losses import margins, over_thresholds, probabilities
 from sparktrain.training.evaluation import Evaluation
 from sparktrain.training.state import State
 
@@ -40,6 +40,7 @@ class Predictor:
     model: Model
     encoder: Encoder
     state: State
+    thresholds: Sequence[float] | None = None
     _networks: dict[int | None, Network] = field(default_factory=dict)
 
     def network(self, gpu: int | None = None) -> Network:
@@ -48,7 +49,8 @@ class Predictor:
         return self._networks[gpu]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Predictor, (self.model, self.encoder, self.state)  # Without the networks, whose views pickle as copies.
+        """Without the networks, whose views pickle as copies."""
+        return Predictor, (self.model, self.encoder, self.state, self.thresholds)
 
     def weighted_by(self, column: str | None) -> Predictor:
         return replace(self, encoder=replace(self.encoder, weight_column=column))
@@ -72,13 +74,18 @@ class Predictor:
             outputs = self.network(gpu).forward(inputs)
             for (kind, name), found in parts.items():
                 own = outputs[name] if isinstance(outputs, dict) else outputs
-                column = heads[name].decode(own) if kind == "prediction" else vectors.to_lists(_BY_CLASS[kind](own))
+                if kind != "prediction":
+                    column = vectors.to_lists(_BY_CLASS[kind](own))
+                else:
+                    column = heads[name].decode(
+                        own if self.thresholds is None else over_thresholds(own, self.thresholds)
+                    )
                 found.append(_unpadded(column, heads[name], own, inputs))
         return {score: pa.chunked_array(parts[score], kind).combine_chunks() for score, kind in types.items()}
 
     def evaluate(self, batches: Iterable[pa.RecordBatch], gpu: int | None = None) -> Evaluation:
         encoded = (self.encoder.encode(self.encoder.read(batch), for_training=False) for batch in self._cut(batches))
-        return Evaluation.of(self.network(gpu), self.encoder.heads, encoded)
+        return Evaluation.of(self.network(gpu), self.encoder.heads, encoded, self.thresholds)
 
     def _cut(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         size = self.model.scoring_rows

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from sparktrain.plain import from_plain, to_plain
 from sparktrain.version import VERSION
 
-FORMAT, FORMAT_VERSION = "sparktrain-model", 1
+FORMAT, FORMAT_VERSION = "sparktrain-model", 2
 MANIFEST = "model.json"
 _SEAL = b', "checksum": "'  # The manifest's last entry, which covers all the bytes before it.
 _TENSORS = re.compile(r"tensors-[0-9a-f]{16}\.safetensors")
@@ -143,10 +143,10 @@ def read(path: str | os.PathLike[str], folder: Folder | None = None) -> tuple[di
         raise DamagedError(f"{shown}/{MANIFEST} is not a sparktrain model. Give the folder that fitted.save wrote.")
     if "checksum" in manifest and manifest["checksum"] != _digest(text.rpartition(_SEAL)[0]):
         raise damaged(f"{MANIFEST} does not match its checksum")
-    if manifest.get("format_version") != FORMAT_VERSION:
+    if manifest.get("format_version") not in range(1, FORMAT_VERSION + 1):  # A new field's default is the old way.
         raise ValueError(
             f"The model in {shown} has format version {manifest.get('format_version')}, but sparktrain {VERSION} reads "
-            f"version {FORMAT_VERSION}. Upgrade to sparktrain {manifest.get('written_by')} or later."
+            f"up to version {FORMAT_VERSION}. Upgrade to sparktrain {manifest.get('written_by')} or later."
         )
     if manifest.get("tensors") not in present:
         raise damaged(f"{manifest.get('tensors')} is missing")

@@ -119,6 +119,57 @@ def test_hashing_counts_words_and_keeps_only_the_buckets_that_training_used():
     assert counts == [{free: 2, cafe: 1}, {user: 1}, {"text is null": 1}, {}, {cafe: 1}, {free: 1}]
 
 
+def test_only_the_words_of_text_lose_their_case():
+    ids = ["aB3", "Ab3", "abc", "ABC", "Abc", "abc."]
+    encoder, batch = fitted({"user": ids}, hash_features="user", pieces=2)
+    assert len(np.unique(encoded(encoder, batch), axis=0)) == len(ids)
+    encoder, batch = fitted({"note": ["call ABC now", *ids]}, hash_features="note", pieces=3)
+    assert np.unique(encoded(encoder, {"note": ids}), axis=0, return_counts=True)[1].tolist().count(1) == 2
+
+
+def test_a_lone_empty_sequence_is_one_row_and_an_empty_column_is_none():
+    encoder, _ = fitted({"tags": [["a"], []]}, hash_features="tags")
+    for row in ({"tags": []}, {"tags": np.zeros(0)}, pd.DataFrame({"tags": [[]]}).iloc[0], [np.zeros(0)]):
+        assert encoded(encoder, row).tolist() == [[0]]
+    assert local_batches(pd.DataFrame({"tags": []}), encoder, ["tags"]) == []
+
+
+@pytest.mark.parametrize(
+    "columns", [{"v": [[0, 0], [1, 1]]}, {"a": [0, 1], "b": [0, 1]}, {"a": [0, 1], "v": [[0], [1]]}]
+)
+def test_a_list_of_vectors_is_a_list_of_rows(columns):
+    rows = [Vectors.dense([1, 2]), Vectors.sparse(2, {1: 3}), [4.0, 5.0]]
+    for data in (rows, pd.Series(rows)):
+        assert encoded(fitted(columns)[0], data).tolist() == [[1, 2], [0, 3], [4, 5]]
+    assert encoded(fitted(columns)[0], rows[::-1]).tolist() == [[4, 5], [0, 3], [1, 2]]
+
+
+def test_times_may_be_given_as_iso_text_and_no_other():
+    encoder, batch = fitted({"t": [datetime(2024, 3, 9), datetime(2024, 3, 9, 14, 30)]}, time_zone="Asia/Tokyo")
+    for texts in (["2024-03-09", "2024-03-09 14:30"], ["2024-03-08T15:00:00.000000000Z", "2024-03-09T06:30:00+01:00"]):
+        np.testing.assert_array_equal(encoded(encoder, {"t": texts}), encoded(encoder, batch))
+    with pytest.raises(st.DataError, match=r"'t'.*not ISO 8601.*03/09/2024"):
+        encoded(encoder, {"t": "03/09/2024"})
+
+
+def test_a_float32_code_finds_its_category():
+    encoder, _ = fitted({"size": [0.1, 0.2]}, categorical="size")
+    assert encoded(encoder, {"size": np.float32([0.2, 0.3])}).tolist() == [[0, 1], [0, 0]]
+
+
+def test_the_advice_for_a_binary_column_works():
+    with pytest.raises(st.DataError, match=r"pass categorical=\['x'\].*decode each"):
+        fitted({"x": [b"\xff", b"\xfe"]})
+    assert encoded(*fitted({"x": [b"\xff", b"\xfe"]}, categorical=["x"])).tolist() == [[0, 1], [1, 0]]
+
+
+def test_a_huge_cell_is_refused_as_a_category_but_can_be_hashed():
+    columns = {"c": ["word " * 3000, "a"]}
+    with pytest.raises(st.DataError, match=r"'c' has a value of 15,000 bytes.*10,000.*hash_features=\['c'\]"):
+        fitted(columns)
+    assert encoded(*fitted(columns, hash_features=["c"])).max() == 3000
+
+
 def test_whole_numbers_and_word_lists_hash_the_same_from_pandas():
     encoder, batch = fitted({"id": [5, None, 77], "tags": [["a", "b"], [], None]}, hash_features={"id": 64, "tags": 64})
     assert encoded(encoder, batch).sum(axis=1).tolist() == [3, 1, 2]
@@ -236,6 +287,8 @@ def test_class_weights_multiply_sample_weights_and_average_to_one():
         ({"v": [[1], [1, 2]]}, {"pieces": 2}, "different lengths: 1 and 2"),
         ({"v": [[1e300], [1.0]]}, {}, "too large for float32"),
         ({"v": [[None], [1.0]]}, {}, "a null inside a vector"),
+        ({"x": [1, 2], "label": ["a" * 10_001, "a"]}, {}, "'label' has a value of 10,001 bytes"),
+        ({"x": [2.0**62, 1.0]}, {"categorical": "x"}, "lost their last digits"),
         ({"x": [1, 2], "label": ["a", "a"]}, {}, "only one class, 'a'"),
         ({"x": [1, 2], "label": [[0, 1], [1, 0]]}, {}, "not a one-hot vector"),
         ({"x": [1, 2], "label": ["a", "b"]}, {"is_classifier": False}, "regression needs numbers"),

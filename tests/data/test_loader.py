@@ -89,7 +89,7 @@ def test_labels_are_mapped_in_sorted_order_and_checked_across_splits():
 def test_class_balance_is_tested_on_counts():
     from scipy.stats import chi2_contingency
 
-    with pytest.warns(UserWarning, match="validation rows mix the classes unlike"):
+    with pytest.warns(UserWarning, match="validation rows mix the classes unlike.*another time.*at random"):
         served = st.FullBatchLoader(train=numbered(0, 1000), validation=numbered(0, 300, "aab"))
     expected = chi2_contingency([[500, 500], [200, 100]], correction=False).pvalue
     assert served.class_balance["validation"]["p_value"] == pytest.approx(expected)

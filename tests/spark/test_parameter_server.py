@@ -4,6 +4,8 @@ import signal
 import time
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from pyspark.ml.linalg import SparseVector, VectorUDT
 from pyspark.sql.types import LongType, StructField, StructType
@@ -19,6 +21,7 @@ from support import (
     frame_of,
     master,
     partitioned,
+    rare_positives,
     server_master,
 )
 
@@ -119,6 +122,14 @@ def test_the_models_penalties_lead_to_scikit_learns_optimum(spark):
     fitted = fit(frame_of(spark, x, y), model, arguments, updater=FTRL(alpha=2.0), steps_per_round=10)
     np.testing.assert_allclose(fitted.flat_parameters, [*peer.coef_, peer.intercept_], atol=0.03)
     assert not fitted.flat_parameters[3:6].any()
+
+
+@pytest.mark.any_spark
+def test_a_rare_class_gets_its_true_rate(spark, tmp_path):
+    x, y = rare_positives()
+    pq.write_table(pa.table({"features": list(x), "label": y}), tmp_path / "rows.parquet")
+    fitted = server_master().fit(st.LogisticRegression(), spark.read.parquet(str(tmp_path)))
+    assert fitted.predict_proba(x)[:, 1].mean() == pytest.approx(y.mean(), rel=0.1)
 
 
 def test_the_widest_model_stays_sparse_and_equals_a_narrower_one(spark, tmp_path):

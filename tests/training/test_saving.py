@@ -30,6 +30,22 @@ def test_format_1_opens_whole(name):
     assert model.rounds and model.stats.events and model.config["num_workers"] == 2
 
 
+def test_format_1_keeps_its_own_encoding():
+    model = st.load(FIXTURES / "classifier")
+    assert not any(getattr(each, "outliers", None) for each in model.encoder.features)
+    assert {each.folds for each in model.encoder.features if each.kind == "hashed"} == {"all"}
+
+
+def test_format_2_opens_whole():
+    """It has placeholders, a long tail, ids and words, times as categories, a Vector's layout and thresholds."""
+    folder = FIXTURES.with_name("format-2")
+    model, expected = st.load(folder / "classifier"), json.loads((folder / "expected.json").read_text())
+    np.testing.assert_allclose(model.predict_proba(expected["rows"]), expected["probability"], rtol=1e-5)
+    assert model.predict(expected["rows"]).tolist() == expected["prediction"]
+    assert (model.thresholds, model.encoder.layouts["v"].to_pylist()) == ([0.8, 0.2], ["a", "b"])
+    assert "income is 999,999,999" in model.feature_names
+
+
 def edit(folder, old, new):
     text = (folder / "model.json").read_text()
     assert old in text

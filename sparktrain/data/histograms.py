@@ -1,0 +1,64 @@
+"""Where each feature's values lie. It merges in any order, and so does not depend on batches or partitions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from sparktrain.data.dataset import Matrix
+from sparktrain.data.summaries import Moments
+
+WIDEST_HISTOGRAM = 255  # Wider vectors are pixels or embeddings, not assembled columns, and would cost too much.
+_BINS = 2**11
+
+
+@dataclass(frozen=True, eq=False)
+class Histogram:
+    """The exact moments of the values in each bin that has any. A bin is a quarter of a power of two."""
+
+    width: int
+    keys: np.ndarray  # The feature's number times ``_BINS``, plus the bin's. They rise with the values.
+    bins: Moments
+
+    @classmethod
+    def of(cls, matrix: Matrix) -> Histogram:
+        """NaN is left out."""
+        matrix = matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
+        with np.errstate(over="ignore"):
+            bits = np.add(matrix, 0, dtype=np.float32).view(np.uint32) >> 21  # The sign, exponent and two more bits.
+        used = np.flatnonzero(np.bincount(bits.ravel(), minlength=_BINS))
+        places = np.zeros(_BINS, np.intp)
+        places[used] = np.arange(len(used))
+        starts = np.arange(matrix.shape[1])
+        cells, values = (places.take(bits) + starts * len(used)).ravel(), matrix.astype(np.float64).ravel()
+        if (is_missing := np.isnan(values)).any():
+            cells, values = cells[~is_missing], values[~is_missing]
+        keys = (starts[:, None] * _BINS + np.where(used < _BINS // 2, used + _BINS // 2, _BINS - 1 - used)).ravel()
+        bins = Moments.of_groups(cells, values, len(keys))
+        kept = np.flatnonzero(bins.count)
+        kept = kept[np.argsort(keys[kept])]
+        return cls(matrix.shape[1], keys[kept], bins[kept])
+
+    def __len__(self) -> int:
+        return self.width
+
+    def merge(self, other: Histogram) -> Histogram:
+        keys, groups = np.unique(np.concatenate([self.keys, other.keys]), return_inverse=True)
+        return Histogram(self.width, keys, Moments.side_by_side([self.bins, other.bins]).pooled(groups, len(keys)))
+
+    def bins_of(self, feature: int) -> Moments:
+        """In rising order."""
+        return self.bins[slice(*np.searchsorted(self.keys, [feature * _BINS, (feature + 1) * _BINS]))]
+
+    @property
+    def moments(self) -> Moments:
+        return self.bins.pooled(self.keys // _BINS, self.width)
+
+
+def summary_of(matrix: Matrix) -> Histogram | Moments:
+    return Histogram.of(matrix) if matrix.shape[1] <= WIDEST_HISTOGRAM else Moments.of(matrix)
+
+
+def moments_of(summary: Histogram | Moments) -> Moments:
+    return summary.moments if isinstance(summary, Histogram) else summary
