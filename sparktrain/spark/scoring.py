@@ -14,11 +14,10 @@ from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import from_arrow_type
 from pyspark.sql.types import StructField, StructType
 
-from sparktrain.data import vectors
 from sparktrain.data.schema import require_like_training
 from sparktrain.data.tables import local_batches
 from sparktrain.errors import DataError
-from sparktrain.spark import frames, tasks
+from sparktrain.spark import frames, tasks, through_pandas
 from sparktrain.spark.cluster import cluster_of
 from sparktrain.spark.shipping import Shipment
 from sparktrain.training.evaluation import Evaluation
@@ -28,7 +27,9 @@ from sparktrain.training.predictor import Predictor, Score
 def transform(predictor: Predictor, frame: DataFrame, names: Mapping[str, str | None]) -> DataFrame:
     """Add a column for each kind of score that has a name: for named labels, a struct with a field for each.
 
-    A scalar UDF adds them, so the other columns never pass through Python, and Spark can still prune and filter.
+    A scalar UDF adds them, so the other columns never pass through Python. Its value goes through ``explode``, below
+    which Spark still moves filters on other columns, but never one on the scores: that would score rows twice, or
+    score those that a join drops.
     """
     require_like_training(predictor.encoder, frames.arrow_schema(frame), "the frame", labelled=False)
     types = predictor.types(kind for kind, name in names.items() if name is not None)
@@ -40,13 +41,13 @@ def transform(predictor: Predictor, frame: DataFrame, names: Mapping[str, str | 
             "Drop or rename it, or pass another prediction_column= or probability_column=."
         )
     scores = f"scores_{uuid.uuid4().hex}"
-    function = _scoring_udf(_shipped(predictor, frame), predictor.encoder.feature_columns, types)
+    function = _scoring_udf(_shipped(predictor, frame), frame, predictor.encoder.feature_columns, types)
     columns = []
     for kind, name in added.items():
         fields = [F.col(scores)[f"c{index}"].alias(head) for index, (each, head) in enumerate(types) if each == kind]
         columns.append((fields[0] if predictor.encoder.label_names is None else F.struct(*fields)).alias(name))
     frame = _row_by_row(frame, predictor.encoder.feature_columns[0])
-    return frame.select("*", function.alias(scores)).select("*", *columns).drop(scores)
+    return frame.select("*", F.explode_outer(F.array(function)).alias(scores)).select("*", *columns).drop(scores)
 
 
 def _row_by_row(frame: DataFrame, name: str) -> DataFrame:
@@ -63,7 +64,7 @@ def _shipped(predictor: Predictor, frame: DataFrame) -> Any:
     return shipment.wrap(predictor)
 
 
-def _scoring_udf(predictor: Any, names: list[str], types: Mapping[Score, pa.DataType]) -> Column:
+def _scoring_udf(predictor: Any, frame: DataFrame, names: list[str], types: Mapping[Score, pa.DataType]) -> Column:
     kinds, fields = list(dict.fromkeys(kind for kind, _ in types)), [f"c{index}" for index in range(len(types))]
 
     def on_arrow(*columns: Any) -> Any:
@@ -72,21 +73,16 @@ def _scoring_udf(predictor: Any, names: list[str], types: Mapping[Score, pa.Data
             return pa.StructArray.from_arrays(list(predictor.scores(batches, kinds, tasks.task_gpu()).values()), fields)
 
     def on_pandas(*columns: Any) -> Any:
-        return pa.RecordBatch.from_struct_array(on_arrow(*map(_from_pandas, columns))).to_pandas()
+        arrays = map(through_pandas.unpacked, columns, arrow_types)
+        return pa.RecordBatch.from_struct_array(on_arrow(*arrays)).to_pandas()
 
     on_arrow.__annotations__ = on_pandas.__annotations__ = {}  # Spark would read them as the kind of UDF.
     schema = StructType([StructField(*pair) for pair in zip(fields, map(from_arrow_type, types.values()), strict=True)])
-    # Before Spark 4.1, a scalar UDF gets its columns only by way of pandas.
-    function = F.arrow_udf(on_arrow, schema) if hasattr(F, "arrow_udf") else F.pandas_udf(on_pandas, schema)  # type: ignore[call-overload]
-    return function(*map(frames.column, names))
-
-
-def _from_pandas(column: Any) -> Any:
-    """Older Sparks give a Vector column as a pandas frame of its struct's fields."""
-    if column.ndim == 1:
-        return column
-    fields = [pa.array(column[field.name], field.type, from_pandas=True) for field in vectors.VECTOR]
-    return pa.StructArray.from_arrays(fields, fields=list(vectors.VECTOR), mask=fields[0].is_null())
+    if hasattr(F, "arrow_udf"):
+        return F.arrow_udf(on_arrow, schema)(*map(frames.column, names))  # type: ignore[call-overload]
+    of_frame = frames.arrow_schema(frame)
+    arrow_types = [of_frame.field(name).type for name in names]
+    return F.pandas_udf(on_pandas, schema)(*map(through_pandas.packed, map(frames.column, names), arrow_types))  # type: ignore[call-overload]
 
 
 def evaluate(predictor: Predictor, frame: DataFrame) -> Evaluation:

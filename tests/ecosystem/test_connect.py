@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from awkward import check_every_path
 from connect_server import connect_session
 from pyspark.ml import Pipeline, PipelineModel
 from pyspark.ml.evaluation import MulticlassClassificationEvaluator
@@ -163,3 +164,17 @@ def test_ctrl_c_frees_the_slots(frame):
 def test_each_worker_gets_a_partition_of_its_own(remote):
     rows = pieces.dealt(remote.range(37), F.col("id"), 37).select("id", F.spark_partition_id()).collect()
     assert sorted(map(tuple, rows)) == [(each, each) for each in range(37)]
+
+
+def test_awkward_values_of_every_type_get_one_answer_on_every_path_and_from_mlflow(remote, tmp_path):
+    import mlflow
+
+    import sparktrain.mlflow
+
+    local, forms = check_every_path(remote, tmp_path)
+    sparktrain.mlflow.save_model(local, tmp_path / "pyfunc", probabilities=True)
+    served = mlflow.pyfunc.load_model(tmp_path / "pyfunc")
+    for form in ("pandas", "JSON"):
+        answers = served.predict(forms[form])
+        np.testing.assert_allclose(answers.probability.tolist(), local.predict_proba(forms["Arrow"]), atol=1e-6)
+        assert answers.prediction.tolist() == local.predict(forms["Arrow"]).tolist()
