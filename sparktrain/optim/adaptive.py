@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sparktrain import checks
-from sparktrain.optim.base import Optimizer, library_of
+from sparktrain.optim.base import Optimizer, decayed_count, library_of
 from sparktrain.optim.schedules import Schedule
 from sparktrain.plain import storable
 
@@ -39,6 +39,9 @@ class Adam(_Adaptive):
         super().__post_init__()
         checks.number("beta1", self.beta1, "[0, 1)")
         checks.number("beta2", self.beta2, "[0, 1)")
+
+    def total_weights(self, steps: int) -> list[float]:
+        return [decayed_count(self.beta1, steps), decayed_count(self.beta2, steps)]
 
     def direction(self, gradient: np.ndarray, state: np.ndarray, scratch: np.ndarray, rate: float, count: int) -> None:
         xp = library_of(gradient)
@@ -78,6 +81,9 @@ class RMSProp(_Adaptive):
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.number("alpha", self.alpha, "[0, 1)")
+
+    def total_weights(self, steps: int) -> list[float]:
+        return [1 - self.alpha**steps]
 
     def direction(self, gradient: np.ndarray, state: np.ndarray, scratch: np.ndarray, rate: float, count: int) -> None:
         xp = library_of(gradient)

@@ -24,6 +24,11 @@ def library_of(array: Any) -> Any:
     return sys.modules[type(array).__module__.partition(".")[0]]
 
 
+def decayed_count(factor: float, steps: int) -> float:
+    """``1 + factor + factor ** 2 + ...``, with that many terms."""
+    return (1 - factor**steps) / (1 - factor)
+
+
 class SparseGradient(NamedTuple):
     """A gradient that is zero except at the distinct ``indices``."""
 
@@ -65,6 +70,10 @@ class Optimizer(ABC):
 
     def from_mergeable(self, mean: np.ndarray) -> np.ndarray:
         return mean
+
+    # For each slot, the total weight that it gives the gradients of that many steps. A warm start converts by it.
+    def total_weights(self, steps: int) -> list[float]:
+        return [1.0] * self.slots
 
     def decay(self, parameters: np.ndarray, gradient: np.ndarray, scratch: np.ndarray, rate: float) -> None:
         gradient += library_of(gradient).multiply(parameters, self.weight_decay, out=scratch)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sparktrain import checks
-from sparktrain.optim.base import Optimizer, library_of
+from sparktrain.optim.base import Optimizer, decayed_count, library_of
 from sparktrain.optim.schedules import Schedule
 from sparktrain.plain import storable
 
@@ -29,6 +29,9 @@ class SGD(Optimizer):
     @property
     def slots(self) -> int:
         return 1 if self.momentum else 0
+
+    def total_weights(self, steps: int) -> list[float]:
+        return [decayed_count(self.momentum, steps)] * self.slots
 
     def direction(self, gradient: np.ndarray, state: np.ndarray, scratch: np.ndarray, rate: float, count: int) -> None:
         xp = library_of(gradient)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from sparktrain.data.choices import check_class_weight
@@ -12,11 +14,14 @@ from sparktrain.data.encoder import Encoder
 from sparktrain.data.limits import MAX_WIDTH, USE_A_SERVER
 from sparktrain.data.schema import ColumnOptions, require_like_training
 from sparktrain.errors import DataError
-from sparktrain.plain import to_plain
+from sparktrain.optim.base import Optimizer
+from sparktrain.optim.rprop import Rprop
+from sparktrain.plain import from_plain, to_plain
 from sparktrain.training.fitted import FittedModel
 from sparktrain.training.plan import Plan
 from sparktrain.training.state import State
 
+logger = logging.getLogger("sparktrain")
 _DEFAULTS = ColumnOptions(features=None, label="label")
 _FIXED = ("features", "label", "normalize", "normalize_target", "categorical", "hash_features")
 
@@ -65,17 +70,32 @@ def require_narrow(fitted: FittedModel) -> None:
 
 
 def state(fitted: FittedModel, plan: Plan) -> State:
-    """The workers' optimizer goes on too, if it is of the same kind. The outer one starts anew."""
-    earlier, now = fitted.config.get("optimizer"), to_plain(plan.optimizer, {}, strict=False)
-    is_same = isinstance(earlier, dict) and isinstance(now, dict) and _rule(earlier) == _rule(now)
-    goes_on = is_same and plan.average_optimizer_state and fitted.state.updater_steps > 0
-    return replace(fitted.state, outer_state=None) if goes_on else fitted.dense_state.for_scoring()
+    """The workers' optimizer goes on too, if it is of the same kind. The outer one starts anew.
+
+    Its state holds decayed sums. Under other decay factors they are scaled, so that they stand for the same means.
+    """
+    kept, steps = replace(fitted.state, outer_state=None), fitted.state.updater_steps
+    earlier = _same_kind(fitted.config.get("optimizer"), plan.optimizer)
+    if earlier is None or not plan.average_optimizer_state or not steps:
+        if kept.updater_state is not None:
+            logger.info("The optimizer cannot take up the fitted model's state, and starts anew.")
+        return fitted.dense_state.for_scoring()
+    if kept.updater_state is None:
+        return kept
+    scales = np.divide(plan.optimizer.total_weights(steps), earlier.total_weights(steps), dtype=np.float32)
+    return replace(kept, updater_state=kept.updater_state * scales[:, None])
 
 
-def _rule(optimizer: dict[str, Any]) -> dict[str, Any]:
-    """What gives an optimizer's state its meaning."""
-    ignored = ("clip_norm", "weight_decay") + (() if optimizer["type"] == "Rprop" else ("learning_rate",))
-    return {name: value for name, value in optimizer.items() if name not in ignored}
+def _same_kind(described: Any, now: Optimizer) -> Optimizer | None:
+    """The earlier optimizer without its rate, if its state is of use to this one. The user's own has no description."""
+    if not isinstance(described, dict) or not isinstance(to_plain(now, {}, strict=False), dict):
+        return None
+    if isinstance(now, Rprop):  # Its state holds the step sizes, which another rate is meant to replace.
+        return now if (described["type"], described["learning_rate"]) == ("Rprop", now.learning_rate) else None
+    if described["type"].replace("AdamW", "Adam") != type(now).__name__.replace("AdamW", "Adam"):
+        return None
+    earlier = from_plain({**described, "learning_rate": 0.0}, {})
+    return earlier if earlier.slots == now.slots else None
 
 
 def steps_taken(fitted: FittedModel) -> int:

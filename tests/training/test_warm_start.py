@@ -24,6 +24,50 @@ def test_two_fits_equal_one_of_twice_the_length(tmp_path):
     np.testing.assert_array_equal(first.flat_parameters, st.load(tmp_path).flat_parameters)
 
 
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (st.AdamW(learning_rate=lambda *_: 0.0, beta1=0.5, beta2=0.9), st.Adam(learning_rate=0.0, epsilon=1e-6)),
+        (st.Adam(learning_rate=0.0), st.AdamW(learning_rate=0.0, beta1=0.0, beta2=0.99)),
+        (st.SGD(learning_rate=0.0, momentum=0.5), st.SGD(learning_rate=0.0, momentum=0.9, nesterov=True)),
+        (st.RMSProp(learning_rate=0.0, alpha=0.5), st.RMSProp(learning_rate=0.0)),
+        (st.AdaGrad(learning_rate=0.0), st.AdaGrad(learning_rate=0.0, epsilon=1e-3)),
+    ],
+)
+def test_under_other_decay_factors_the_state_is_as_if_they_had_always_held(before, after):
+    """At a rate of zero, each full batch has the same gradient."""
+
+    def fit(model, optimizer, epochs):
+        return wrapper(optimizer=optimizer, batch_size=300).fit(model, TABLE, epochs=epochs, **COLUMNS)
+
+    warm, whole = fit(fit(st.LogisticRegression(), before, 4), after, 1), fit(st.LogisticRegression(), after, 5)
+    np.testing.assert_allclose(warm.state.updater_state, whole.state.updater_state, rtol=1e-4, atol=1e-7)
+
+
+def test_adams_next_step_starts_from_the_earlier_means():
+    table = {"features": X, "label": X @ np.arange(4.0)}
+    first, second = (
+        wrapper(optimizer=st.Adam(learning_rate=0.1, beta1=beta1, beta2=beta2), batch_size=300, num_workers=1)
+        for beta1, beta2 in ((0.5, 0.8), (0.9, 0.99))
+    )
+    model = first.fit(st.LinearRegression(), table, epochs=3, normalize="none", normalize_target="none")
+    rows, weights, means = np.c_[X, np.ones(300)], np.zeros(5), np.zeros((2, 5))
+    for step, betas in enumerate(np.array([[[0.5], [0.8]]] * 3 + [[[0.9], [0.99]]] * 2), 1):
+        gradient = 2 * rows.T @ (rows @ weights - table["label"]) / 300
+        # Adam in terms of its bias-corrected means, which is the same whatever the earlier betas were.
+        means += (1 - betas) / (1 - betas**step) * (np.stack([gradient, gradient**2]) - means)
+        weights -= 0.1 * means[0] / np.sqrt(means[1])
+    np.testing.assert_allclose(second.fit(model, table, epochs=2).flat_parameters, weights, rtol=1e-4)
+
+
+def test_automatic_optimizers_go_on_and_one_of_another_kind_starts_anew():
+    first = wrapper(averaging_frequency=1).fit(st.MLPClassifier(), TABLE, epochs=1, **COLUMNS)
+    second = wrapper().fit(first, TABLE, epochs=1)
+    assert first.config["optimizer"]["beta1"] != second.config["optimizer"]["beta1"]
+    assert second.state.updater_steps == 30
+    assert wrapper(optimizer=st.Rprop()).fit(first, TABLE, epochs=1).state.updater_steps == 15
+
+
 def test_new_rows_are_encoded_as_the_old_ones_were(earlier):
     new = TABLE[TABLE.y == "q"].assign(a=lambda rows: rows.a + 50, shop=9, extra="unused")
     still = wrapper(optimizer=st.SGD(learning_rate=0.0))
