@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,28 +26,39 @@ def spark_folder(uri: str) -> Folder:
 
 def session_folder(session: Any, uri: str) -> Folder:
     """A path without a scheme is on Spark's default file system."""
-    return TableFolder(session, uri) if is_connect(session) else HadoopFolder(session.sparkContext, uri)
+    return TableFolder(session, uri) if is_connect(session) else HadoopFolder(session, uri)
 
 
 class HadoopFolder:
-    def __init__(self, context: Any, uri: str) -> None:
-        self._path = context._jvm.org.apache.hadoop.fs.Path
-        self._folder = self._path(uri)
-        self._system = self._folder.getFileSystem(context._jsc.hadoopConfiguration())
+    """It has the settings that Spark's own reads and writes have, with those from ``spark.conf.set``."""
+
+    def __init__(self, session: Any, uri: str) -> None:
+        self._hadoop = session.sparkContext._jvm.org.apache.hadoop.fs
+        self._path, self._folder = self._hadoop.Path, self._hadoop.Path(uri)
+        self._settings = session._jsparkSession.sessionState().newHadoopConf()
+
+    def _system(self) -> closing[Any]:
+        """One of our own, as the one in Hadoop's cache keeps the settings of its first use."""
+        return closing(self._hadoop.FileSystem.newInstance(self._folder.toUri(), self._settings))
+
+    def exists(self) -> bool:
+        with self._system() as system:
+            return system.exists(self._folder)
 
     def names(self) -> list[str]:
-        if not self._system.exists(self._folder):
-            return []
-        return [status.getPath().getName() for status in self._system.listStatus(self._folder)]
+        with self._system() as system:
+            if not system.exists(self._folder):
+                return []
+            return [status.getPath().getName() for status in system.listStatus(self._folder)]
 
     # The bytes go by way of a local file, because Py4J would send them as text.
     def read(self, name: str) -> bytes:
         from py4j.protocol import Py4JJavaError
 
-        with tempfile.TemporaryDirectory() as scratch:
+        with tempfile.TemporaryDirectory() as scratch, self._system() as system:
             local = Path(scratch, "file")
             try:
-                self._system.copyToLocalFile(False, self._path(self._folder, name), self._path(f"file:{local}"), True)
+                system.copyToLocalFile(False, self._path(self._folder, name), self._path(f"file:{local}"), True)
             except Py4JJavaError as error:
                 if not error.java_exception.getClass().getName().endswith(("ChecksumException", "MissingException")):
                     raise
@@ -54,10 +66,39 @@ class HadoopFolder:
             return read_local(local)
 
     def write(self, name: str, data: bytes) -> None:
-        with tempfile.TemporaryDirectory() as scratch:
+        target = self._path(self._folder, name)
+        with tempfile.TemporaryDirectory() as scratch, self._system() as system:
             local = Path(scratch, "file")
             local.write_bytes(data)
-            self._system.copyFromLocalFile(False, True, self._path(f"file:{local}"), self._path(self._folder, name))
+            # An object store renames by copying, so a new file is written in its place.
+            is_new = not system.exists(target)
+            written = target if is_new else self._path(self._folder, f".{name}.partial")
+            try:
+                system.copyFromLocalFile(False, True, self._path(f"file:{local}"), written)
+                if not is_new:
+                    _replace(system, written, target, self._path(self._folder, f".{name}.earlier"))
+            except BaseException:
+                with suppress(Exception):
+                    system.delete(written, False)
+                raise
 
     def delete(self, name: str) -> None:
-        self._system.delete(self._path(self._folder, name), True)
+        with self._system() as system:
+            system.delete(self._path(self._folder, name) if name else self._folder, True)
+
+
+def _replace(system: Any, source: Any, target: Any, aside: Any) -> None:
+    """Hadoop does not rename onto a file that exists."""
+
+    def rename(old: Any, new: Any) -> None:
+        if not system.rename(old, new):
+            raise OSError(f"{old} cannot be renamed to {new}. Check the folder's permissions, or choose another path.")
+
+    system.delete(aside, True)
+    rename(target, aside)
+    try:
+        rename(source, target)
+    except BaseException:
+        rename(aside, target)
+        raise
+    system.delete(aside, True)

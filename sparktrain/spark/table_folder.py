@@ -31,6 +31,9 @@ class TableFolder:
                 raise
             return []
 
+    def exists(self) -> bool:
+        return bool(self.names())
+
     def names(self) -> list[str]:
         own = self._path.rpartition(":")[2].lstrip("./").partition("/")[2] or self._path.rpartition("/")[2]
         return sorted({path.rpartition(f"/{own}/")[2].partition("/")[0] for path in self._paths(self._path)})

@@ -7,6 +7,7 @@ import json
 import os
 import re
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -20,7 +21,7 @@ from sparktrain.version import VERSION
 FORMAT, FORMAT_VERSION = "sparktrain-model", 2
 MANIFEST = "model.json"
 _SEAL = b', "checksum": "'  # The manifest's last entry, which covers all the bytes before it.
-_TENSORS = re.compile(r"tensors-[0-9a-f]{16}\.safetensors")
+_TENSORS = re.compile(r"\.?tensors-[0-9a-f]{16}\.safetensors(\.partial)?")  # A killed save leaves a partial one.
 
 
 class DamagedError(ValueError):
@@ -28,20 +29,26 @@ class DamagedError(ValueError):
 
 
 class Folder(Protocol):
+    def exists(self) -> bool: ...
+
     def names(self) -> list[str]:
         """What the folder holds; nothing if it does not exist."""
 
     def read(self, name: str) -> bytes: ...
 
-    def write(self, name: str, data: bytes) -> None: ...
+    def write(self, name: str, data: bytes) -> None:
+        """A write that fails leaves any earlier file of that name as it was, and no other."""
 
     def delete(self, name: str) -> None:
-        """Delete a file, or a folder with all that it holds."""
+        """Delete a file, or a folder with all that it holds. The name ``""`` is this folder itself."""
 
 
 class LocalFolder:
     def __init__(self, path: str) -> None:
         self._path = Path(path).expanduser()
+
+    def exists(self) -> bool:
+        return self._path.exists()
 
     def names(self) -> list[str]:
         if self._path.is_file():
@@ -54,8 +61,12 @@ class LocalFolder:
     def write(self, name: str, data: bytes) -> None:
         self._path.mkdir(parents=True, exist_ok=True)
         partial = self._path / f".{name}.partial"
-        partial.write_bytes(data)
-        partial.replace(self._path / name)
+        try:
+            partial.write_bytes(data)
+            partial.replace(self._path / name)
+        finally:
+            with suppress(OSError):
+                partial.unlink()
 
     def delete(self, name: str) -> None:
         path = self._path / name
@@ -116,11 +127,27 @@ def write(path: str | os.PathLike[str], parts: dict[str, Any], notes: dict[str, 
     if MANIFEST in present and not overwrite:
         raise FileExistsError(f"{os.fspath(path)} already holds a model. Pass overwrite=True, or choose another path.")
     files = files_of(parts, notes)
-    for name, data in files.items():
-        folder.write(name, data)
-    for stale in present:
-        if _TENSORS.fullmatch(stale) and stale not in files:
+    is_new = not folder.exists()
+    try:
+        for name, data in files.items():
+            folder.write(name, data)
+    except BaseException:
+        with suppress(Exception):  # The storage may be gone, and the first error says why.
+            _undo(folder, files, present, is_new)
+        raise
+    for stale in folder.names():
+        if _TENSORS.fullmatch(stale) and stale in present and stale not in files:
             folder.delete(stale)
+
+
+def _undo(folder: Folder, files: dict[str, bytes], before: list[str], is_new: bool) -> None:
+    now = folder.names()
+    if MANIFEST in now and folder.read(MANIFEST) == files[MANIFEST]:  # Only an interrupt comes so late.
+        return
+    for name in (files.keys() & now) - set(before):
+        folder.delete(name)
+    if is_new and not folder.names():
+        folder.delete("")
 
 
 def read(path: str | os.PathLike[str], folder: Folder | None = None) -> tuple[dict[str, Any], dict[str, Any]]:

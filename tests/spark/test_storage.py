@@ -1,0 +1,65 @@
+"""Saving through Hadoop's file systems. A viewfs mount is one that only its settings make reachable."""
+
+import uuid
+
+import numpy as np
+import psutil
+import pytest
+from support import blobs, wrapper
+
+import sparktrain as st
+from sparktrain.training import saving
+
+X, Y = blobs(40)
+
+
+@pytest.fixture
+def mount(spark):
+    """Gives a function that mounts a folder with ``spark.conf.set``, always at the same URI."""
+    table = uuid.uuid4().hex
+    setting = f"fs.viewfs.mounttable.{table}.link./models"
+
+    def at(folder):
+        folder.mkdir(exist_ok=True)
+        spark.conf.set(setting, folder.as_uri())
+        return f"viewfs://{table}/models"
+
+    yield at
+    spark.conf.unset(setting)
+
+
+def test_saving_loading_and_checkpoints_use_the_sessions_present_settings(spark, mount, tmp_path):
+    uri = mount(tmp_path / "first")
+    fitted = wrapper().fit(st.LogisticRegression(), (X, Y), epochs=1, checkpoint_dir=f"{uri}/checkpoints")
+    np.testing.assert_array_equal(st.load(tmp_path / "first/checkpoints/round-00000002").predict(X), fitted.predict(X))
+
+    settings = spark._jsparkSession.sessionState().newHadoopConf()
+    spark._jvm.org.apache.hadoop.fs.Path(uri).getFileSystem(settings)  # Hadoop's cache now has the first mount.
+    mount(tmp_path / "second")
+    fitted.save(f"{uri}/model")
+    for path in (f"{uri}/model", tmp_path / "second/model"):
+        np.testing.assert_array_equal(st.load(path).flat_parameters, fitted.flat_parameters)
+
+
+def test_overwriting_leaves_only_the_new_model(spark, tmp_path):
+    for size in (1, 2, 2):
+        saving.write(tmp_path.as_uri(), {"array": np.ones(size)}, {}, overwrite=True)
+    assert len(saving.read(tmp_path.as_uri())[0]["array"]) == 2
+    assert sorted(path.suffix for path in tmp_path.iterdir() if path.suffix != ".crc") == [".json", ".safetensors"]
+
+
+@pytest.mark.parametrize(("name", "values", "notes"), [("new", 2**19, 1), ("earlier", 1, 2**22), ("earlier", 2, 2**22)])
+def test_a_full_disk_leaves_all_as_it_was(spark, tmp_path, name, values, notes):
+    def contents():
+        return {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+
+    saving.write(f"file:{tmp_path}/earlier", {"array": np.ones(1)}, {}, overwrite=False)
+    before, jvm = contents(), psutil.Process(spark._jvm.java.lang.ProcessHandle.current().pid())
+    limits = jvm.rlimit(psutil.RLIMIT_FSIZE)
+    jvm.rlimit(psutil.RLIMIT_FSIZE, (2**21, limits[1]))
+    try:
+        with pytest.raises(Exception, match="too large"):
+            saving.write(f"file:{tmp_path}/{name}", {"array": np.ones(values)}, {"text": "x" * notes}, overwrite=True)
+    finally:
+        jvm.rlimit(psutil.RLIMIT_FSIZE, limits)
+    assert contents() == before
