@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -84,6 +85,10 @@ class Network(ABC):
     def start_round(self, random: np.random.Generator) -> None:
         self.random = random
 
+    # A deep copy of hooks or listeners. What they hold of the model, the copy holds of this network.
+    def own_copy(self, objects: Any) -> Any:
+        return copy.deepcopy(objects)
+
     def updater(self, optimizer: Optimizer, state: np.ndarray | None) -> Updater:
         """One that trains this network, from a copy of ``state`` or else from the initial one."""
         return Updater(optimizer, self._flat, optimizer.initial_state(self._flat) if state is None else state.copy())
@@ -148,6 +153,10 @@ class Model(ABC):
     def first_bias(self, shares: np.ndarray) -> np.ndarray | None:
         """The output's bias that predicts those shares of the classes, if the model starts from one."""
         return None
+
+    # Hooks or listeners for the workers. What they hold of the user's model, they then hold of this bound one.
+    def adopt(self, objects: Any) -> Any:
+        return objects
 
     @abstractmethod
     def build(self, signature: Signature, *, gpu: int | None = None) -> Network:

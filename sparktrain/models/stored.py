@@ -24,3 +24,4 @@ class StoredTorchModel:
     buffers: Sequence[Any]  # The same for the buffers.
     frozen: Sequence[Any]  # The name and values of each parameter that is not trained.
     pickled: np.ndarray | None  # The module without its tensors, and the loss and output; None if they do not pickle.
+    ignores_masks: bool | None = None  # True if the module takes masks, but was trained without them.

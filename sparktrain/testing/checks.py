@@ -124,7 +124,7 @@ def _replica(model: Model | None, minibatch: Rows, options: TrainingOptions) -> 
     options.batch_size = len(rows)
     plan = make_plan(options, model, [len(rows)], 1)
     replica = Replica(
-        Job(run_id="test", model=model, signature=signature, labels={}, plan=plan, hooks=options.hooks), 0
+        Job(run_id="test", model=model, signature=signature, labels={}, plan=plan, hooks=model.adopt(options.hooks)), 0
     )
     replica.load(State.initial(replica.network, options.seed), plan.rounds(1)[0])
     replica.begin(plan.rounds(1)[0])

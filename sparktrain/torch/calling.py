@@ -15,7 +15,7 @@ from sparktrain.torch.devices import to_tensor, to_tensors
 Tensors = dict[str, torch.Tensor]
 
 
-def caller(module: nn.Module) -> Callable[[Tensors, Tensors], Any]:
+def caller(module: nn.Module, *, ignores_masks: bool = False) -> Callable[[Tensors, Tensors], Any]:
     """A function that passes named inputs, and each mask that ``forward`` has a ``<name>_mask`` parameter for."""
     parameters = _parameters(module)
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
@@ -25,7 +25,7 @@ def caller(module: nn.Module) -> Callable[[Tensors, Tensors], Any]:
 
     def call(inputs: Tensors, masks: Tensors) -> Any:
         masks = {_mask_name(name, parameters): mask for name, mask in masks.items()}
-        wanted = {name: mask for name, mask in masks.items() if name in parameters}
+        wanted = {name: mask for name, mask in masks.items() if name in parameters and not ignores_masks}
         if all(name in parameters for name in inputs) or (takes_any and all(each.name in inputs for each in required)):
             return module(**{**wanted, **inputs})
         if len(inputs) == 1:

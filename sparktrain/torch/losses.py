@@ -12,6 +12,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from sparktrain.torch.wrappers import plain
+
 _REGRESSION = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
 _AS_MODULES: dict[Any, type[nn.Module]] = {
     F.mse_loss: nn.MSELoss,
@@ -33,10 +35,18 @@ def checked(loss: Any) -> Any:
         raise TypeError(f"loss is the class {loss.__name__}. Pass an instance of it: {loss.__name__}().")
     if loss is not None and not callable(loss):
         raise TypeError(f"loss must be a function of the outputs and the labels, but it is {loss!r:.80}.")
-    if isinstance(loss, nn.Module) and any(each.requires_grad for each in loss.parameters()):
-        raise ValueError("The loss has parameters, which would not be trained. Move them into the module.")
+    loss = plain(loss)
     function, keywords = (loss.func, loss.keywords) if isinstance(loss, partial) and not loss.args else (loss, {})
     return next((kind(**keywords) for known, kind in _AS_MODULES.items() if known is function), loss)
+
+
+def require_no_parameters(loss: Any, module: nn.Module) -> None:
+    """A loss may hold the module or parts of it, but nothing else to train."""
+    trained = set(map(id, module.parameters()))
+    if isinstance(loss, nn.Module) and any(
+        each.requires_grad and id(each) not in trained for each in loss.parameters()
+    ):
+        raise ValueError("The loss has parameters, which would not be trained. Move them into the module.")
 
 
 def task_of(loss: Any) -> str:

@@ -21,7 +21,7 @@ from sparktrain.data.schema import Needs, by_name
 from sparktrain.errors import DataError
 from sparktrain.models.base import Model, Network, Signature, Values
 from sparktrain.randomness import generator
-from sparktrain.torch import calling, losses, modules
+from sparktrain.torch import calling, copying, losses, modules, wrappers
 from sparktrain.torch.devices import RandomStream, choose_device
 from sparktrain.torch.network import TorchNetwork, inputs_of
 
@@ -75,6 +75,8 @@ class TorchModel(Model):
             checks.one_of("task", each, _TASKS)
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(device)):
             raise ValueError(f'device must be "auto", "cpu", "cuda" or "cuda:N", but it is {device!r}.')
+        for each in each_loss.values() if isinstance(module, nn.Module) else ():
+            losses.require_no_parameters(each, module)  # type: ignore[arg-type]
         self.module: Any = module
         self.loss, self.task, self.output, self.device = loss, task, output, str(device)
         self.autocast = (
@@ -82,6 +84,13 @@ class TorchModel(Model):
         )
         self.readings: dict[str | None, list[str]] = {}  # How each output is read, once the module has been tried.
         self.has_lost_its_loss = False  # It was loaded without the loss that it was trained with.
+        self.ignores_masks = False  # It was trained without them.
+        self.attachments: list[wrappers.Attachment] = []
+        self._twins: copying.Twins | None = None  # Once the module is a private copy: the user's parts, and its own.
+
+    @property
+    def code(self) -> dict[str, Any]:  # What may refer to the module, and so goes with each copy of it.
+        return {"loss": self.loss, "output": self.output, "attachments": self.attachments}
 
     @property
     def needs(self) -> Needs:
@@ -108,11 +117,38 @@ class TorchModel(Model):
             copies[device] = {name: each.detach().to(device) for name, each in frozen.items()}
         return copies[device]
 
-    def with_module(self, module: nn.Module) -> TorchModel:
-        model = copy.copy(self)
-        model.module = module
-        model.__dict__.pop("buffer_names", None)
+    def _with_clone(self, module: nn.Module, replacement: copying.Replacement) -> TorchModel:
+        code = {**self.code, "attachments": [*self.attachments, *wrappers.attachments(module)]}
+        model, clone = copy.copy(self), copying.clone(module, replacement, code)
+        vars(model).update(clone.code, module=clone.module, _twins=clone.twins)
+        vars(model).pop("buffer_names", None)
+        if self._twins is not None:
+            newer = {id(old): new for old, new in clone.twins}
+            model._twins = [(users, newer[id(old)]) for users, old in self._twins if id(old) in newer]
         return model
+
+    def __copy__(self) -> TorchModel:
+        model = object.__new__(type(self))
+        vars(model).update(vars(self))
+        return model
+
+    def __deepcopy__(self, memo: Any) -> TorchModel:
+        if not isinstance(self.module, nn.Module):
+            return copy.copy(self)
+        return self._with_clone(self.module, lambda _, tensor: tensor.clone())
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The user's own module may not pickle, or its loss only by name, apart from it. A copy has neither fault."""
+        if self._twins is not None:
+            copying.require_no_nonlocal(self._twins)
+            return {**vars(self), "_twins": []}
+        if isinstance(self.module, nn.Module):
+            return {**self._with_clone(self.module, lambda _, tensor: tensor).__getstate__(), "_twins": None}
+        used = nn.ModuleList(copying.modules_in(self.module))
+        return {**vars(self), **copying.clone(used, lambda _, each: each, {**self.code, "module": self.module}).code}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"ignores_masks": False, "attachments": [], "_twins": None, **state})
 
     def on_cpu(self) -> TorchModel:
         model = copy.copy(self)
@@ -121,6 +157,9 @@ class TorchModel(Model):
 
     def private_module(self, signature: Signature) -> nn.Module:
         """A float32 module on the CPU that nothing else refers to."""
+        return self.with_own_module(signature).module
+
+    def with_own_module(self, signature: Signature) -> TorchModel:
         module = self.module
         if not isinstance(module, nn.Module):
             required = [each for each in inspect.signature(module).parameters.values() if each.default is each.empty]
@@ -133,7 +172,11 @@ class TorchModel(Model):
             raise TypeError(
                 "The module is TorchScript, which cannot be pickled. Pass the module that it was made from."
             )
-        return modules.copied(module).to(_CPU).float()
+        for loss in by_name(self.loss).values():
+            losses.require_no_parameters(loss, module)
+        return self._with_clone(
+            module, lambda _, each: each.to(_CPU, torch.float32 if each.is_floating_point() else None, copy=True)
+        )
 
     def bind(self, signature: Signature, sample: Rows, seed: int) -> TorchModel:
         """Build or copy the module, and try it on two rows, so that a mismatch shows before the first round."""
@@ -141,10 +184,12 @@ class TorchModel(Model):
             raise ValueError(f"loss names the outputs {list(self.loss)}. Pass label= a dict with those same keys.")
         features = inputs_of(sample)
         with RandomStream(_CPU, int(generator(seed, "initialize").integers(2**63))).lent():
-            bound = self.with_module(self.private_module(signature))
+            bound = self.with_own_module(signature)
+            bound.ignores_masks = False
             with _explained(features):
                 if any(map(nn.parameter.is_lazy, [*bound.module.parameters(), *bound.module.buffers()])):
                     with torch.no_grad():
+                        bound.module.to(_CPU).float()
                         calling.run(bound.module.eval(), features, _CPU, calling.caller(bound.module))
                 if not modules.trained_parameters(bound.module):
                     raise DataError("The module has no parameter to train. Set requires_grad on at least one.")
@@ -155,6 +200,8 @@ class TorchModel(Model):
                 for name, head in (signature.heads or {"": signature}).items():
                     _require_width(name, head, outputs[name] if name else outputs)
                 network.score(sample)
+                strays = network.stray_parameters(sample)
+        _report_strays(strays, bound.module)
         if isinstance(sample, MultiDataSet) and (unused := calling.unused_masks(bound.module, sample)):
             warnings.warn(
                 f"The input {unused[0]!r} is padded with zeros to each minibatch's longest row. "
@@ -164,6 +211,16 @@ class TorchModel(Model):
             )
         return bound
 
+    def adopt(self, objects: Any) -> Any:
+        adopted = copying.following(objects, self._twins or [])
+        if copying.refers_to_another(adopted, self.module):
+            warnings.warn(
+                f"A hook or listener refers to a {type(self.module).__name__} other than the one that trains. "
+                "To reach that one, use model.module in a hook, and context.model.module in a listener.",
+                stacklevel=5,
+            )
+        return adopted
+
     def build(self, signature: Signature, *, gpu: int | None = None) -> Network:
         return TorchNetwork(self, signature, choose_device(self.device, gpu))
 
@@ -171,7 +228,7 @@ class TorchModel(Model):
         """A module of its own with those values, on the CPU and in eval mode."""
         network = TorchNetwork(self, signature, _CPU)
         network.load(values)
-        return modules.clone(network.module, lambda name, tensor: tensor.clone()).eval()
+        return copying.clone(network.module, lambda name, tensor: tensor.clone()).module.eval()
 
     @contextmanager
     def limit_threads(self, threads: int) -> Iterator[None]:
@@ -196,6 +253,21 @@ class TorchModel(Model):
 
     def __repr__(self) -> str:
         return f"TorchModel({getattr(self.module, '__name__', type(self.module).__name__)}, task={self.task!r})"
+
+
+def _report_strays(strays: list[torch.Tensor], module: nn.Module) -> None:
+    """Those with the shapes of the module's own are taken for another instance of it, and others for a teacher's."""
+    if not strays:
+        return
+    message = (
+        f"The loss depends on a parameter of the shape {tuple(strays[0].shape)} that is not in the module that "
+        "trains, so that part of it has no effect. Pass TorchModel the very module that the loss refers to, and not a "
+        "function that builds another, and compute from its parameters inside the loss. "
+        "If the parameter is meant to stay as it is, call requires_grad_(False) on it."
+    )
+    if {each.shape for each in strays} <= set(modules.trained_shapes(module)):
+        raise DataError(message)
+    warnings.warn(message, stacklevel=6)
 
 
 def _require_width(name: str, head: Signature, outputs: Any) -> None:

@@ -1,9 +1,6 @@
-"""Copying modules, and sorting their tensors into what is trained, what is averaged and what stays."""
+"""Sorting a module's tensors into what is trained, what is averaged and what stays."""
 
 from __future__ import annotations
-
-import copy
-from collections.abc import Callable
 
 import torch
 from torch import nn
@@ -12,6 +9,10 @@ from torch import nn
 def trained_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
     """A tied parameter appears once."""
     return {name: each for name, each in module.named_parameters() if each.requires_grad}
+
+
+def trained_shapes(module: nn.Module) -> list[torch.Size]:
+    return [each.shape for each in trained_parameters(module).values() if not nn.parameter.is_lazy(each)]
 
 
 def frozen_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
@@ -33,18 +34,12 @@ def frozen_in_eval(module: nn.Module) -> list[nn.Module]:
     return [layer for layer in module.modules() if module.training and not layer.training and is_frozen(layer)]
 
 
-def copied(module: nn.Module, memo: dict[int, object] | None = None) -> nn.Module:
-    """deepcopy refuses tensors that were computed from parameters, such as those that weight norm keeps."""
-    attributes = (value for layer in module.modules() for value in vars(layer).values())
-    computed = {id(each): each.detach() for each in attributes if isinstance(each, torch.Tensor) and not each.is_leaf}
-    return copy.deepcopy(module, {**computed, **(memo or {})})
-
-
-def clone(module: nn.Module, replacement: Callable[[str, torch.Tensor], torch.Tensor]) -> nn.Module:
-    """A copy whose parameters and buffers hold what ``replacement`` gives for each. Tied ones stay tied."""
-    memo: dict[int, object] = {}
-    for name, parameter in module.named_parameters():
-        memo[id(parameter)] = nn.Parameter(replacement(name, parameter.detach()), parameter.requires_grad)
-    for name, buffer in module.named_buffers():
-        memo[id(buffer)] = replacement(name, buffer.detach())
-    return copied(module, memo)
+def stray_parameters(loss: torch.Tensor, module: nn.Module) -> list[torch.Tensor]:
+    """The parameters that the gradient of ``loss`` would reach, and that are not the module's."""
+    own, seen, pending = set(map(id, module.parameters())), set(), [loss.grad_fn]
+    while pending:
+        if (step := pending.pop()) is not None and step not in seen:
+            seen.add(step)
+            pending += [each for each, _ in step.next_functions]
+    leaves = (getattr(step, "variable", None) for step in seen)
+    return [each for each in leaves if isinstance(each, nn.Parameter) and id(each) not in own]

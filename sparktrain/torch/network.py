@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -18,7 +17,7 @@ from sparktrain.data.dataset import MultiDataSet, Rows
 from sparktrain.data.shard import Shard
 from sparktrain.models.base import Network, Outputs, Signature, Values, named_views
 from sparktrain.optim.base import Optimizer, Updater
-from sparktrain.torch import calling, losses, modules
+from sparktrain.torch import calling, copying, losses, modules
 from sparktrain.torch.devices import RandomStream, StagedRows, to_tensor, to_tensors
 from sparktrain.torch.updater import TorchGradient, TorchUpdater
 
@@ -42,16 +41,19 @@ class TorchNetwork(Network):
         self._gradient = torch.empty_like(self._tensor)
         self._views = named_views(self._tensor, shapes)
         placed = {**model.frozen_on(device), **self._views}
-        self.module = modules.clone(
-            model.module, lambda name, tensor: placed[name] if name in placed else tensor.to(device, copy=True)
+        self.module, code, self._twins = copying.clone(
+            model.module,
+            lambda name, tensor: placed[name] if name in placed else tensor.to(device, copy=True),
+            model.code,
         )
         self._parameters = list(modules.trained_parameters(self.module).values())
         edges = np.cumsum([0, *(view.numel() for view in self._views.values())]).tolist()
         self._places = list(zip(self._parameters, edges, edges[1:], strict=False))
         self._flat = self._tensor.numpy() if device.type == "cpu" else self._tensor  # type: ignore[assignment]
         self.named_parameters = MappingProxyType(named_views(self._flat, shapes))
-        self._loss = _moved(model.loss, device)
-        self._call = calling.caller(self.module)
+        self._loss = _moved(code["loss"], device)
+        self._output, self._unattached = code["output"], list(code["attachments"])
+        self._call = calling.caller(self.module, ignores_masks=model.ignores_masks)
         self._is_training: bool | None = None
         self._kept_in_eval = modules.frozen_in_eval(self.module)
         self._stream = RandomStream(device, 0)
@@ -97,6 +99,11 @@ class TorchNetwork(Network):
     def start_round(self, random: np.random.Generator) -> None:
         super().start_round(random)
         self._stream = RandomStream(self.device, int(random.integers(2**63)))
+        while self._unattached:
+            self._unattached.pop(0).attach()
+
+    def own_copy(self, objects: Any) -> Any:
+        return copying.following(objects, self._twins)
 
     def updater(self, optimizer: Optimizer, state: np.ndarray | None) -> Updater:
         if state is None:
@@ -133,6 +140,11 @@ class TorchNetwork(Network):
             for (head, each), own in zip(outputs.items(), labels.values(), strict=True)
         }
 
+    def stray_parameters(self, rows: Rows) -> list[torch.Tensor]:
+        with torch.enable_grad():
+            loss = self._mean_loss(self._outputs(inputs_of(rows), is_training=False), rows)
+        return modules.stray_parameters(loss, self.module)
+
     def loss_and_gradient(self, minibatch: Rows) -> tuple[float, TorchGradient]:
         for parameter in self._parameters:
             parameter.grad = None
@@ -167,7 +179,7 @@ class TorchNetwork(Network):
                     "so raise batch_size, use fewer workers, or leave repartition on."
                 ) from error
             raise
-        selected = calling.select(returned, self._model.output, self._heads)
+        selected = calling.select(returned, self._output, self._heads)
         outputs: dict[Any, torch.Tensor] = {None: selected} if self._heads is None else selected
         # A squeeze() in the module also removes the axis of the rows, when there is only one.
         return {name: each[None] if rows == 1 and each.shape[:1] != (1,) else each for name, each in outputs.items()}
@@ -182,6 +194,7 @@ class TorchNetwork(Network):
         if self._heads is not None and callable(self._loss) and not losses.has_reduction(self._loss):
             if masks and "masks" not in inspect.signature(getattr(self._loss, "forward", self._loss)).parameters:
                 raise TypeError(f"The labels {list(masks)} are masked. Give the loss function a parameter named masks.")
+            outputs = {name: each.float() if each.is_floating_point() else each for name, each in outputs.items()}
             return losses.mean_loss(self._loss(outputs, labels, **({"masks": masks} if masks else {})), weights)
         parts = []
         for (head, each), name in zip(outputs.items(), self._heads or labels, strict=True):
@@ -210,4 +223,4 @@ def _of(setting: Any, head: str | None) -> Any:
 def _moved(loss: Any, device: torch.device) -> Any:
     if isinstance(loss, Mapping):
         return {name: _moved(each, device) for name, each in loss.items()}
-    return copy.deepcopy(loss).to(device) if isinstance(loss, nn.Module) else loss
+    return loss.to(device) if isinstance(loss, nn.Module) else loss

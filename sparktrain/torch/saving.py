@@ -5,6 +5,7 @@ from __future__ import annotations
 import pickle
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from torch import nn
 from sparktrain import checks
 from sparktrain.models.base import Signature
 from sparktrain.models.stored import StoredTorchModel
-from sparktrain.torch import modules
+from sparktrain.torch import copying, modules, wrappers
 from sparktrain.torch.model import TorchModel
 
 
@@ -32,13 +33,14 @@ def store(model: TorchModel) -> StoredTorchModel:
         buffers=_shapes(modules.saved_buffers(module)),
         frozen=[(name, each.detach().numpy().ravel()) for name, each in modules.frozen_parameters(module).items()],
         pickled=_pickled(model),
+        ignores_masks=model.ignores_masks or None,
     )
 
 
 def restore(stored: StoredTorchModel, signature: Signature, module: Any, *, trust: bool) -> TorchModel:
     """``module`` is a module, a function that builds one, or a ``TorchModel`` that also brings the loss and output."""
     given = module if isinstance(module, TorchModel) else None
-    code = {"loss": None, "output": None} if given is None else {"loss": given.loss, "output": given.output}
+    code: dict[str, Any] = {"loss": None, "output": None} if given is None else given.code
     if module is None:
         if not trust or stored.pickled is None:
             remedy = "" if stored.pickled is None else " Or, if you trust the file to run code, pass trust=True."
@@ -46,7 +48,9 @@ def restore(stored: StoredTorchModel, signature: Signature, module: Any, *, trus
                 f"This model's module is code. Pass a new one, as module={stored.class_name}(...).{remedy}"
             )
         skeleton, code = pickle.loads(stored.pickled.tobytes())
-        module = modules.clone(skeleton, lambda _, each: torch.zeros_like(each, device="cpu") if each.is_meta else each)
+        module, code, _ = copying.clone(
+            skeleton, lambda _, each: torch.zeros_like(each, device="cpu") if each.is_meta else each, code
+        )
     if "output" in stored.own_code and code["output"] is None:
         raise ValueError(
             "This model's output= was a function. Pass module=TorchModel(module, output=...) or trust=True."
@@ -61,11 +65,31 @@ def restore(stored: StoredTorchModel, signature: Signature, module: Any, *, trus
     )
     model.readings = dict(stored.readings)
     model.has_lost_its_loss = "loss" in stored.own_code and model.loss is None
-    return model.with_module(_matched(stored, model.private_module(signature)))
+    model.attachments = code.get("attachments", [])
+    # In format 1, a module that was compiled as a whole has its wrapper's name, and was trained without masks.
+    model.ignores_masks = bool(stored.ignores_masks) or stored.class_name == "OptimizedModule"
+    model = model.with_own_module(signature)
+    _fill(_with_plain_names(stored), model.module)
+    if copying.refers_to_another(model.code, model.module):
+        warnings.warn(
+            f"The loss or output refers to a {type(model.module).__name__} other than the one that gets the saved "
+            "weights. Load with module=TorchModel(module, ...), and the very module that they refer to.",
+            stacklevel=4,
+        )
+    return model
 
 
-def _matched(stored: StoredTorchModel, module: nn.Module) -> nn.Module:
-    """The module with the saved frozen values, once its tensors prove to be the saved ones."""
+def _with_plain_names(stored: StoredTorchModel) -> StoredTorchModel:
+    """Format 1 names tensors by way of any ``torch.compile`` wrappers."""
+    trained, buffers, frozen = (
+        [[wrappers.plain_name(name), each] for name, each in pairs]
+        for pairs in (stored.trained, stored.buffers, stored.frozen)
+    )
+    return replace(stored, trained=trained, buffers=buffers, frozen=frozen)
+
+
+def _fill(stored: StoredTorchModel, module: nn.Module) -> None:
+    """Give the module the saved frozen values, once its tensors prove to be the saved ones."""
     frozen = dict(stored.frozen)
     if any(map(nn.parameter.is_lazy, module.parameters())):
         raise ValueError("The module has lazy layers, whose shapes are not known yet. Run it on one minibatch first.")
@@ -82,7 +106,6 @@ def _matched(stored: StoredTorchModel, module: nn.Module) -> nn.Module:
         )
     for name, parameter in modules.frozen_parameters(module).items():
         parameter.copy_(torch.tensor(frozen[name]).view(parameter.shape))
-    return module
 
 
 def _shapes(tensors: Mapping[str, torch.Tensor]) -> list[list[Any]]:
@@ -93,9 +116,12 @@ def _pickled(model: TorchModel) -> np.ndarray | None:
     import cloudpickle  # Executors need not have it.
 
     saved = model.module.state_dict().keys()
-    skeleton = modules.clone(model.module, lambda name, tensor: tensor.to("meta") if name in saved else tensor)
+    # A compiler's pickle suits only one version of torch.
+    code = {**model.code, "attachments": [each for each in model.attachments if each.kind != wrappers.COMPILE]}
+    skeleton = copying.clone(model.module, lambda name, tensor: tensor.to("meta") if name in saved else tensor, code)
     try:
-        return np.frombuffer(cloudpickle.dumps((skeleton, {"loss": model.loss, "output": model.output})), np.uint8)
+        copying.require_no_nonlocal(skeleton.twins)
+        return np.frombuffer(cloudpickle.dumps((skeleton.module, skeleton.code)), np.uint8)
     except Exception as error:
         warnings.warn(f"The module does not pickle ({error}), so loading it will need module=.", stacklevel=2)
         return None

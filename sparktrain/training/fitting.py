@@ -162,14 +162,15 @@ class Fitting:
         options, epochs = self._resumption.settled(self._options, self._epochs)
         plan = self._make_plan(options, rows["train"].sum(axis=1).tolist(), epochs)
         self._resumption.check_rows(contents, plan)
+        hooks, listeners = self.model.adopt((self._options.hooks, self._listeners))
         self._job = Job(
             run_id=self.run_id,
             model=self.model,
             signature=signature_of(self.encoder),
             labels=self.encoder.heads,
             plan=plan,
-            hooks=self._options.hooks,
-            listeners=self._listeners,
+            hooks=hooks,
+            listeners=listeners,
         )
         return self._job
 

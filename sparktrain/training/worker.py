@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import threading
 import time
@@ -75,7 +74,7 @@ class Replica:
 
     def begin(self, round: Round) -> None:
         job, self._round, self._records = self.job, round, StatsStorage()
-        self.hooks, self._listeners = copy.deepcopy((job.hooks, job.listeners))
+        self.hooks, self._listeners = self.network.own_copy((job.hooks, job.listeners))
         self.network.start_round(
             generator(job.plan.seed, "worker", epoch=round.epoch, round=round.number, worker=self.worker)
         )

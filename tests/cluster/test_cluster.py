@@ -138,3 +138,10 @@ def test_the_parameter_server_gives_the_same_model_when_a_servers_executor_is_ki
     assert not psutil.pid_exists(int((tmp_path / "fired").read_text()))
     np.testing.assert_array_equal(fitted.flat_parameters, clean.flat_parameters)
     assert fitted.history == clean.history
+
+
+def test_code_follows_a_compiled_and_parametrized_module_to_the_executors(cluster):
+    from following import require_that_code_follows
+
+    wait_for_executors(cluster)
+    require_that_code_follows(cluster)

@@ -1,0 +1,93 @@
+"""Lets ``copy.deepcopy`` copy code too: functions, methods and classes, which it would otherwise share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from copy import deepcopy
+from functools import partial
+from types import (
+    BuiltinMethodType,
+    CellType,
+    FunctionType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any
+
+import torch
+
+from sparktrain.torch.references import Global, References
+
+Memo = dict[int, Any]
+
+
+@contextmanager
+def rebuilding(graph: References, copied: set[int], memo: Memo) -> Iterator[None]:
+    """Inside, ``deepcopy`` with ``memo`` copies those objects of the graph, and shares the others.
+
+    Code may refer to itself. So its copies start out empty, and are filled on leaving.
+    """
+    new = copied - memo.keys()
+    memo.update({key: each for key, each in graph.objects.items() if key not in copied and key not in memo})
+    # deepcopy refuses tensors that were computed from parameters, such as those that weight norm keeps.
+    memo.update({id(each): each.detach() for each in graph.of_type(torch.Tensor, new) if not each.is_leaf})
+    cells, variables, functions, classes, files = (
+        graph.of_type(kind, new) for kind in (CellType, Global, FunctionType, type, ModuleType)
+    )
+    methods = [each for each in graph.of_type(MethodType, new) if id(each.__func__) in new]
+    methods += graph.of_type(BuiltinMethodType, new)
+    namespaces = {id(each.namespace): dict(each.namespace) for each in variables}
+    memo.update({id(each): CellType() for each in cells})
+    memo.update({id(each): partial(print) for each in methods})
+    memo.update({id(each): SimpleNamespace() for each in files})
+    for function in functions:
+        has_new_globals = any(isinstance(each, Global) and id(each) in new for each in graph.children[id(function)])
+        namespace = namespaces[id(function.__globals__)] if has_new_globals else function.__globals__
+        memo[id(function)] = _function_like(function, namespace, memo)
+    for each in graph.of_type(property, new):
+        memo[id(each)] = property(*deepcopy((each.fget, each.fset, each.fdel), memo))
+    for each in graph.of_type(staticmethod | classmethod, new):
+        memo[id(each)] = type(each)(deepcopy(each.__func__, memo))
+    for kind in sorted(classes, key=lambda each: len(each.__mro__)):
+        memo[id(kind)] = _class_like(kind, memo)
+
+    for kind in classes:
+        for name, each in vars(kind).items():
+            if id(each) in copied:
+                setattr(memo[id(kind)], name, deepcopy(each, memo))
+    yield
+    for cell in cells:
+        with suppress(ValueError):  # It is empty.
+            memo[id(cell)].cell_contents = deepcopy(cell.cell_contents, memo)
+    for each in variables:
+        if each.name in each.namespace:
+            namespaces[id(each.namespace)][each.name] = deepcopy(each.namespace[each.name], memo)
+    for function in functions:
+        for name in ("__defaults__", "__kwdefaults__", "__dict__"):
+            setattr(memo[id(function)], name, deepcopy(getattr(function, name), memo))
+    for method in methods:
+        unbound = getattr(method, "__func__", None) or getattr(type(method.__self__), method.__name__)
+        memo[id(method)].__setstate__((deepcopy(unbound, memo), (deepcopy(method.__self__, memo),), {}, None))
+    for file in files:
+        for name in graph.names & vars(file).keys():
+            setattr(memo[id(file)], name, deepcopy(vars(file)[name], memo))
+
+
+def _function_like(function: FunctionType, namespace: dict[str, Any], memo: Memo) -> FunctionType:
+    # torch.compile keeps its work with the code object, and counts on names that it has put among the globals.
+    code = function.__code__ if namespace is function.__globals__ else function.__code__.replace()
+    closure = tuple(memo[id(cell)] for cell in function.__closure__ or ())
+    like = FunctionType(code, namespace, function.__name__, None, closure)
+    like.__qualname__, like.__module__ = function.__qualname__, function.__module__
+    return like
+
+
+def _class_like(kind: type, memo: Memo) -> type:
+    made_by_python = (GetSetDescriptorType, MemberDescriptorType)
+    own = {name: each for name, each in vars(kind).items() if not isinstance(each, made_by_python)}
+    bases = tuple(memo[id(base)] for base in kind.__bases__)
+    return type(kind)(kind.__name__, bases, {**own, "__qualname__": kind.__qualname__})

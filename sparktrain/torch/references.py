@@ -1,0 +1,156 @@
+"""What the user's objects refer to, also by way of closures, globals, defaults and classes."""
+
+from __future__ import annotations
+
+import dis
+import gc
+import sys
+import sysconfig
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from types import BuiltinMethodType, CodeType, FrameType, FunctionType, GeneratorType, ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+_ATOMS = {str, bytes, int, float, bool, type(None)}
+_HOLDERS = ("builtins", "collections", "functools", "types", "torch")  # The libraries whose objects are looked into.
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+
+@dataclass(eq=False)
+class Global:
+    """A global variable. It is to a function's globals what a cell is to its closure."""
+
+    namespace: dict[str, Any]
+    name: str
+
+
+class References:
+    """The graph of all that the roots reach, by ``id``. Reading it runs none of the user's code.
+
+    Attributes:
+        assigned: The cells and globals that a function assigns to.
+        names: All the names in the user's functions, and so all that they can take from an imported file.
+    """
+
+    def __init__(self, *roots: Any) -> None:
+        self.objects: dict[int, Any] = {}
+        self.children: dict[int, list[Any]] = {}
+        self.assigned: set[int] = set()
+        self.names: set[str] = set()
+        self._globals: dict[tuple[int, str], Global] = {}
+        self._pending = list(roots)
+        while self._pending:
+            while self._pending:
+                if id(each := self._pending.pop()) not in self.objects:
+                    self.objects[id(each)] = each
+                    self._link(each, self._referents(each))
+            for file in self.of_type(ModuleType):
+                if _is_users(file.__name__):
+                    self._link(file, [vars(file)[name] for name in self.names & vars(file).keys()])
+
+    def of_type(self, kind: Any, among: Iterable[int] | None = None) -> list[Any]:
+        found = self.objects.values() if among is None else map(self.objects.__getitem__, among)
+        return [each for each in found if issubclass(type(each), kind)]
+
+    def below(self, roots: Iterable[Any], stop: Callable[[Any], bool] = lambda _: False) -> set[int]:
+        """The roots and what they reach, short of each object for which ``stop`` holds."""
+        return _spread(map(id, roots), lambda key: (id(each) for each in self.children[key] if not stop(each)))
+
+    def above(self, targets: Iterable[int]) -> set[int]:
+        """The targets and what reaches them. A variable that is assigned goes with any function that uses it."""
+        parents = defaultdict(list)
+        for key, children in self.children.items():
+            for child in children:
+                parents[id(child)].append(key)
+                if id(child) in self.assigned and isinstance(child, Global):
+                    parents[key].append(id(child))
+        return _spread((key for key in targets if key in self.objects), parents.__getitem__)
+
+    def _link(self, parent: Any, children: Iterable[Any]) -> None:
+        self.children[id(parent)] = [
+            each for each in children if type(each) not in _ATOMS and (type(each) is not tuple or gc.is_tracked(each))
+        ]  # Python stops tracking a tuple that holds only atoms.
+        self._pending += [each for each in self.children[id(parent)] if id(each) not in self.objects]
+
+    def _referents(self, value: Any) -> Iterable[Any]:
+        kind = type(value)
+        if kind is FunctionType:
+            return [*self._variables(value), value.__defaults__, value.__kwdefaults__, *vars(value).values()]
+        if kind is Global:
+            return [value.namespace.get(value.name)]
+        if kind is BuiltinMethodType:
+            return [] if isinstance(value.__self__, ModuleType | type) else [value.__self__]
+        if issubclass(kind, type):
+            own = dict(vars(value)) if _is_users(value.__module__) else {}
+            # A constructor has done its work, so what it refers to is no reason to copy its class.
+            self._pending.append(own.pop("__init__", None))
+            own = {name: each for name, each in own.items() if callable(each) or not name.startswith("__")}
+            return [*value.__bases__, *own.values()]
+        if issubclass(kind, torch.Tensor | ModuleType | FrameType | GeneratorType):
+            return []
+        package = str(kind.__module__)
+        is_holder = package.partition(".")[0] in _HOLDERS and not package.startswith("torch._")
+        if is_holder or issubclass(kind, nn.Module | dict | list | tuple) or is_users_object(value):
+            return gc.get_referents(value)
+        return []
+
+    def _variables(self, function: FunctionType) -> Iterator[Any]:
+        """Of a library's globals, only modules and tensors are followed."""
+        code, namespace = function.__code__, function.__globals__
+        names, used, assigned = _names_in(code)
+        variables: dict[str, Any] = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        is_users = _is_users(namespace.get("__name__"))
+        self.names |= names if is_users else set()
+        for name in used - variables.keys():
+            if is_users or issubclass(type(namespace.get(name)), nn.Module | torch.Tensor):
+                variables[name] = self._globals.setdefault((id(namespace), name), Global(namespace, name))
+        self.assigned |= {id(variables[name]) for name in assigned & variables.keys()}
+        return iter(variables.values())
+
+
+def is_code(value: Any) -> bool:
+    """Whether ``copy.deepcopy`` stops at it."""
+    return issubclass(type(value), FunctionType | BuiltinMethodType | ModuleType | type)
+
+
+def is_users_object(value: Any) -> bool:
+    return not is_code(value) and _is_users(type(value).__module__)
+
+
+@lru_cache(maxsize=4096)
+def _is_users(name: str | None) -> bool:
+    if name is None or name == "__main__":
+        return True
+    if (package := name.partition(".")[0]) in ("sparktrain", "torch", "pyspark"):
+        return False
+    if not (file := getattr(sys.modules.get(name), "__file__", None)):
+        return package not in sys.stdlib_module_names
+    return "-packages" not in file and not file.startswith(_STANDARD_LIBRARY)
+
+
+@lru_cache(maxsize=4096)
+def _names_in(code: CodeType) -> tuple[frozenset[str], ...]:
+    """All the names, the globals, and the outer variables that are assigned; also those of nested functions."""
+    steps = list(dis.get_instructions(code))
+    own: list[Iterable[str]] = [
+        code.co_names,
+        [step.argval for step in steps if step.opname.endswith("_GLOBAL") or step.opname == "LOAD_NAME"],
+        [step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")],
+    ]
+    nested = [_names_in(each) for each in code.co_consts if isinstance(each, CodeType)]
+    return tuple(frozenset().union(*parts) for parts in zip(own, *nested, strict=True))
+
+
+def _spread(start: Iterable[int], neighbours: Callable[[int], Iterable[int]]) -> set[int]:
+    found = set(start)
+    pending = list(found)
+    while pending:
+        new = set(neighbours(pending.pop())) - found
+        found |= new
+        pending += new
+    return found
