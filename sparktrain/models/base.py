@@ -134,6 +134,10 @@ class Model(ABC):
         return False
 
     @property
+    def ends_in_log_odds(self) -> bool:  # Whether its last parameters are a bias for each class's log-odds.
+        return False
+
+    @property
     def needs(self) -> Needs:
         return Needs(self.task, extrapolates=self.is_linear and self.task == "regression")
 
@@ -149,10 +153,6 @@ class Model(ABC):
     def bind(self, signature: Signature, sample: Rows, seed: int) -> Model:
         """The model that the workers get, once the data is known and before the first round."""
         return self
-
-    def first_bias(self, shares: np.ndarray) -> np.ndarray | None:
-        """The output's bias that predicts those shares of the classes, if the model starts from one."""
-        return None
 
     # Hooks or listeners for the workers. What they hold of the user's model, they then hold of this bound one.
     def adopt(self, objects: Any) -> Any:

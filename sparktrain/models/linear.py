@@ -48,8 +48,9 @@ class LogisticRegression(LinearModel):
 
     task = "classification"
 
-    def first_bias(self, shares: np.ndarray) -> np.ndarray | None:
-        return losses.logits_of(shares) if self.fit_intercept else None
+    @property
+    def ends_in_log_odds(self) -> bool:
+        return self.fit_intercept
 
 
 @storable

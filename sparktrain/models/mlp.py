@@ -10,7 +10,6 @@ import numpy as np
 from sparktrain import checks
 from sparktrain.models.base import Model, Network, Signature
 from sparktrain.models.layers import ACTIVATIONS, LayeredNetwork
-from sparktrain.models.losses import logits_of
 from sparktrain.plain import storable
 
 
@@ -47,9 +46,7 @@ class MLPClassifier(_MLP):
     """
 
     task = "classification"
-
-    def first_bias(self, shares: np.ndarray) -> np.ndarray:
-        return logits_of(shares)
+    ends_in_log_odds = True
 
 
 @storable

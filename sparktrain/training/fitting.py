@@ -25,6 +25,7 @@ from sparktrain.data.parcels import SPLITS, Contents
 from sparktrain.data.schema import ColumnOptions, Needs
 from sparktrain.errors import DataError, DivergenceError
 from sparktrain.models.base import Model
+from sparktrain.models.losses import logits_of
 from sparktrain.plain import to_plain
 from sparktrain.training import auto, warm_start
 from sparktrain.training.callbacks import Callbacks, require_validation_if_monitored
@@ -218,7 +219,7 @@ class Fitting:
         """An automatic rule has too few steps to walk out to a rare class's odds. The user's own starts from zero."""
         if self._class_shares is None or not checks.is_auto(getattr(self._options, rule)):
             return None
-        return self.model.first_bias(self._class_shares)
+        return logits_of(self._class_shares) if self.model.ends_in_log_odds else None
 
     def _fitted(self, state: State) -> FittedModel:
         journal = self.journal
