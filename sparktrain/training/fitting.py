@@ -75,7 +75,9 @@ class Fitting:
         self._listeners = [listener for listener in options.listeners if runs_on_workers(listener)]
         self.run_id = uuid.uuid4().hex
         self.journal = Journal(router=StatsStorage() if options.router is None else options.router)
-        self._checkpoints = Checkpoints(checkpoint_dir, options, self.journal, self._checkpoint, resume=resume)
+        self._checkpoints = Checkpoints(
+            checkpoint_dir, options, self.journal, self._checkpoint, resume=resume, run_id=self.run_id
+        )
         self._resumption = Resumption(self._checkpoints.latest)
         if checkpoint_dir is not None:
             arguments = {
@@ -189,7 +191,8 @@ class Fitting:
             validates=self.validation is not None,
         )
         try:
-            loop.run()
+            with self._checkpoints.taken():
+                loop.run()
         except DivergenceError as error:
             error.last_good = self._fitted(exchange.state)
             raise

@@ -138,6 +138,69 @@ def test_trouble_with_the_storage_does_not_end_the_fit(tmp_path, undisturbed, ca
         fit(tmp_path / "disk")
 
 
+def test_a_failed_write_leaves_no_folder(tmp_path, monkeypatch, caplog):
+    write = saving.LocalFolder.write
+
+    def fill_up(folder, name, data):
+        if name == saving.MANIFEST:
+            raise OSError("No space left on device")
+        write(folder, name, data)
+
+    monkeypatch.setattr(saving.LocalFolder, "write", fill_up)
+    fit(tmp_path, epochs=1)
+    assert "No space left" in caplog.text
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("manifest", [None, b'{"format": "spark'])
+def test_what_a_kill_during_a_write_left_does_not_refuse_the_next_fit(tmp_path, manifest):
+    (left := tmp_path / "round-00000009").mkdir()
+    (left / "tensors-0123456789abcdef.safetensors").write_bytes(b"half")
+    (tmp_path / f"fit-{'0' * 32}").write_bytes(b"1")
+    if manifest:
+        (left / "model.json").write_bytes(manifest)
+    fit(tmp_path, epochs=1)
+    assert sorted(path.name for path in tmp_path.iterdir()) == [f"round-{round:08}" for round in (1, 2, 3)]
+
+
+class Meanwhile(st.Callback):
+    def __init__(self, round, action):
+        self.round, self.action = round, action
+
+    def on_round_end(self, context):
+        if context.round == self.round:
+            self.result = self.action()
+
+
+def test_a_fit_whose_folder_is_taken_says_so_and_leaves_it_alone(tmp_path, undisturbed, caplog):
+    arguments = {"options": {"seed": 1}, "epochs": 1}
+    first = fit(tmp_path, second := Meanwhile(1, lambda: fit(tmp_path, **arguments)))
+    assert caplog.text.count("Another fit has taken checkpoint_dir") == 1
+    assert first.history == undisturbed.history
+    assert fit(tmp_path, started := Started(), resume=True, **arguments).history == second.result.history
+    assert started.round == 3
+
+
+def test_a_fit_is_refused_a_folder_that_another_began_to_use_while_it_read_its_rows(tmp_path):
+    class Slow(st.LogisticRegression):
+        def bind(self, *arguments):
+            fit(tmp_path, epochs=1)
+            return st.LogisticRegression()
+
+    with pytest.raises(FileExistsError, match=r"checkpoint_dir .* is in use.*folder of its own"):
+        fit(tmp_path, model=Slow())
+    assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_a_refused_fit_does_not_take_the_folder(tmp_path, undisturbed):
+    def intrude():
+        with pytest.raises(ValueError, match="other labels"):
+            fit(tmp_path, data=TABLE.assign(label=np.r_[Y[:-1], 0]), resume=True)
+
+    fit(tmp_path, Meanwhile(2, intrude))
+    assert resumes_from(tmp_path, undisturbed) == len(undisturbed.rounds)
+
+
 @pytest.fixture(scope="module")
 def interrupted(tmp_path_factory):
     return crash(tmp_path_factory.mktemp("checkpoints"), 6)
