@@ -61,9 +61,10 @@ class CallbackContext:
         """The model as it stands, to predict with or to save. In ``on_fit_end``, the one that ``fit`` returns."""
         return self._callbacks.snapshot(self._journal.best_state if self._callbacks.has_ended else None)
 
-    def stop(self) -> None:
-        """End the fit before the next round."""
+    def stop(self, *, resumable: bool = False) -> None:
+        """End the fit before the next round. Resuming it returns the same model or, if ``resumable``, trains on."""
         self._callbacks.is_stopped = True
+        self._journal.is_ended |= not checks.flag("resumable", resumable)
 
     def mark_best(self, *, restore: bool = True) -> None:
         """Make this epoch ``fitted.best_epoch`` and, with ``restore``, have ``fit`` return the model as it stands."""
@@ -173,7 +174,7 @@ class Callbacks:
     def __init__(self, callbacks: Sequence[Callback], journal: Journal, snapshot: Callable[[Any], FittedModel]) -> None:
         self.journal, self.snapshot = journal, snapshot
         self.metrics: dict[str, Any] = {}
-        self.is_stopped = self.has_ended = False
+        self.is_stopped, self.has_ended = journal.is_ended, False
         self._pairs = [
             (each, CallbackContext(self, key)) for each, key in zip(callbacks, state_keys(callbacks), strict=True)
         ]

@@ -18,6 +18,7 @@ from sparktrain.training import saving
 logger = logging.getLogger("sparktrain")
 _ROUND = re.compile(r"round-\d{8,}")
 _MARKER = re.compile(r"fit-[0-9a-f]{32}")
+_ROUTED = "routed"
 
 
 class CheckpointFolder:
@@ -48,7 +49,7 @@ class CheckpointFolder:
         return {name for name in self._files.names() if _ROUND.fullmatch(name) or _MARKER.fullmatch(name)}
 
     @contextmanager
-    def taken(self) -> Iterator[None]:
+    def taken(self, *, is_resumed: bool) -> Iterator[None]:
         """Make it this fit's, unless another has been at work there since it was opened."""
         try:
             with self._explained():
@@ -62,6 +63,8 @@ class CheckpointFolder:
             with self._explained():
                 for name in filter(_MARKER.fullmatch, others):
                     self._files.delete(name)
+                if not is_resumed and self.routed():
+                    self._files.delete(_ROUTED)
             yield
         finally:
             with suppress(Exception):
@@ -82,6 +85,17 @@ class CheckpointFolder:
             )
             return None
         return sorted(filter(_ROUND.fullmatch, names))
+
+    def routed(self) -> int:
+        """The round that ``note_routed`` was last given, or 0."""
+        try:
+            return int(self._files.read(_ROUTED)) if _ROUTED in self._files.names() else 0
+        except ValueError:  # A kill cut its write short.
+            return 0
+
+    def note_routed(self, round: int) -> None:
+        if self._own_rounds() is not None:
+            self._files.write(_ROUTED, str(round).encode())
 
     def add(self, round: int, files: dict[str, bytes], keep: int) -> None:
         """Write a round's files wholly or not at all, and then delete all but the latest ``keep`` rounds."""

@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 import os
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from sparktrain.training.options import FitOptions
 from sparktrain.version import VERSION
 
 logger = logging.getLogger("sparktrain")
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2
 _TRAINING_FOR_EACH_WRITE = 20  # "auto" spends at most a twentieth of the time on checkpoints.
 _SECONDS_INSIDE_AN_EPOCH = 60
 
@@ -28,6 +28,7 @@ class Checkpoint(NamedTuple):
     path: str
     parts: dict[str, Any]
     notes: dict[str, Any]
+    routed: int  # The latest round whose records reached the user's own router, which may be after this one.
 
 
 class Checkpoints:
@@ -51,10 +52,22 @@ class Checkpoints:
         self._folder = None if path is None else CheckpointFolder(path, run_id)
         self.path = self._folder.path if self._folder else None
         self.latest = _latest(self._folder, resume) if self._folder else None
+        self._has_own_router, self._routed = options.router is not None, self.latest.routed if self.latest else 0
 
-    def taken(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def taken(self) -> Iterator[None]:
         """Around the rounds. A fit that is refused before them leaves the folder as it was."""
-        return self._folder.taken() if self._folder else nullcontext()
+        with self._folder.taken(is_resumed=self.latest is not None) if self._folder else nullcontext():
+            self.note_routed()
+            yield
+
+    def note_routed(self) -> None:
+        """A resumed fit repeats the rounds since its checkpoint, and must know whose records the router has had."""
+        reached = self._journal.routing.reached
+        if self._folder and self._has_own_router and reached != self._routed:
+            self._routed = reached
+            with suppress(Exception):  # The next checkpoint warns of trouble with the storage.
+                self._folder.note_routed(reached)
 
     def rounds_until_due(self, most: int) -> int:
         if self.path is None or not isinstance(self._every, int):
@@ -91,7 +104,7 @@ def _latest(folder: CheckpointFolder, resume: bool) -> Checkpoint | None:
     """What a failed or killed write left is no checkpoint, whether or not the fit resumes."""
     for name in reversed(folder.found):
         try:
-            checkpoint = _read(f"{folder.path}/{name}")
+            checkpoint = _read(f"{folder.path}/{name}", folder.routed() if resume else 0)
         except (saving.DamagedError, FileNotFoundError, NotADirectoryError) as error:
             logger.warning("The checkpoint %s is passed over. %s", name, str(error).split(". ")[0])
             folder.damaged.add(name)
@@ -110,11 +123,11 @@ def _latest(folder: CheckpointFolder, resume: bool) -> Checkpoint | None:
     return None
 
 
-def _read(path: str) -> Checkpoint:
+def _read(path: str, routed: int) -> Checkpoint:
     parts, notes = saving.read(path)
-    if (version := notes.pop("checkpoint_version", None)) != CHECKPOINT_VERSION:
+    if (version := notes.pop("checkpoint_version", None)) not in range(1, CHECKPOINT_VERSION + 1):
         raise ValueError(
-            f"{path} has checkpoint version {version}, but sparktrain {VERSION} reads version {CHECKPOINT_VERSION}. "
-            "Resume with the sparktrain that wrote it, or a later one."
+            f"{path} has checkpoint version {version}, but sparktrain {VERSION} reads up to version "
+            f"{CHECKPOINT_VERSION}. Resume with the sparktrain that wrote it, or a later one."
         )
-    return Checkpoint(path, parts, notes)
+    return Checkpoint(path, parts, notes, routed)

@@ -35,8 +35,8 @@ from sparktrain.training.loop import Exchange, Loop
 from sparktrain.training.options import FitOptions
 from sparktrain.training.plan import Plan, make_plan
 from sparktrain.training.predictor import signature_of
-from sparktrain.training.records import StatsStorage
 from sparktrain.training.resuming import Resumption
+from sparktrain.training.routing import Routing
 from sparktrain.training.state import State
 from sparktrain.training.stats import SparkTrainingStats
 from sparktrain.training.worker import Job
@@ -74,7 +74,7 @@ class Fitting:
         require_validation_if_monitored(options.callbacks, validates=self.validation is not None)
         self._listeners = [listener for listener in options.listeners if runs_on_workers(listener)]
         self.run_id = uuid.uuid4().hex
-        self.journal = Journal(router=StatsStorage() if options.router is None else options.router)
+        self.journal = Journal(routing=Routing(options.router))
         self._checkpoints = Checkpoints(
             checkpoint_dir, options, self.journal, self._checkpoint, resume=resume, run_id=self.run_id
         )
@@ -222,7 +222,7 @@ class Fitting:
             evaluation=journal.evaluations.get(
                 str(journal.best_epoch if state is journal.best_state else len(journal.history))
             ),
-            records=journal.router,
+            records=journal.routing.router,
         )
 
     @cached_property

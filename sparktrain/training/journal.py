@@ -6,19 +6,20 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sparktrain.training.plan import Plan, Round
-from sparktrain.training.records import StatsStorageRouter
 from sparktrain.training.result import ParameterAveragingTrainingResult
+from sparktrain.training.routing import Routing
 from sparktrain.training.state import State
 from sparktrain.training.stats import SparkTrainingStats
 
 
 @dataclass(kw_only=True)
 class Journal:
-    router: StatsStorageRouter
+    routing: Routing
     stats: SparkTrainingStats = field(default_factory=SparkTrainingStats)
     history: list[dict[str, Any]] = field(default_factory=list)
     rounds: list[dict[str, Any]] = field(default_factory=list)
     callback_states: dict[str, dict[str, Any]] = field(default_factory=dict)
+    is_ended: bool = False  # A callback stopped the fit for good.
     best_epoch: int | None = None
     best_state: State | None = None  # What the fit returns in place of its last state.
     evaluations: dict[str, Any] = field(default_factory=dict)  # The best and the latest validation in full, by epoch.
@@ -32,10 +33,4 @@ class Journal:
         self.rounds.append({**place, "examples": result.rows, "loss": result.score, **plan.round_settings(round)})
         if result.training_stats is not None:
             self.stats.extend(result.training_stats.events)
-        for put, records in (
-            (self.router.put_storage_meta_data, result.listener_meta_data),
-            (self.router.put_static_info, result.listener_static_info),
-            (self.router.put_update, result.listener_updates),
-        ):
-            if records:
-                put(sorted(records, key=lambda record: record.worker_id))
+        self.routing.add(round.number, result)

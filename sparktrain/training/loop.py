@@ -90,15 +90,21 @@ class Loop:
 
         while (done := len(journal.rounds) - earlier) < len(rounds):
             most = 1 if self.callbacks.watch_rounds else self.checkpoints.rounds_until_due(_MOST_ROUNDS_AT_ONCE)
-            for round, result in self.exchange.advance(rounds[done : done + most]):
-                rows, loss_sum = rows + result.rows, loss_sum + result.score * result.rows
-                self._round_ended(round, result)
-                progress.round_ended(epoch, result.rows, loss_sum / max(rows, 1))
-            if round != rounds[-1] and not self.exchange.is_stopped:
+            commits = self.exchange.advance(rounds[done : done + most])
+            try:
+                for round, result in commits:
+                    rows, loss_sum = rows + result.rows, loss_sum + result.score * result.rows
+                    self._round_ended(round, result)
+                    progress.round_ended(epoch, result.rows, loss_sum / max(rows, 1))
+            finally:
+                self.checkpoints.note_routed()
+            if round != rounds[-1] and not (self.exchange.is_stopped or journal.is_ended):
                 self.checkpoints.offer(is_last=self.callbacks.is_stopped, ends_epoch=False)
             if self._is_stopped:
                 break
 
+        # An epoch that was cut short is in a checkpoint's history only if the fit is never to go on with it.
+        is_over = round == rounds[-1] or journal.is_ended
         record: dict[str, Any] = {"epoch": epoch, "examples": rows, "loss": loss_sum / max(rows, 1)}
         if self.validates:
             with journal.stats.timed("validate", round.number):
@@ -108,7 +114,7 @@ class Loop:
         journal.history.append(record)
         self.callbacks.call("on_epoch_end", record)
         progress.epoch_ended(record)
-        if round == rounds[-1]:
+        if is_over:
             self.checkpoints.offer(is_last=self._is_stopped or epoch == self.plan.epochs, ends_epoch=True)
 
     def _round_ended(self, round: Round, result: ParameterAveragingTrainingResult) -> None:

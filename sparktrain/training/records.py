@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, TypeVar
 
@@ -35,6 +35,27 @@ class StorageMetaData(Persistable):
 
     static_info_class: str = "Persistable"
     update_class: str = "Persistable"
+
+
+def packed(record: Persistable) -> tuple[str, str]:
+    """The name of its class and its bytes, as text."""
+    return _name(type(record)), record.to_bytes().decode("latin-1")
+
+
+def unpacked(records: Sequence[Sequence[str]]) -> list[Persistable]:
+    """A record's class is looked up among those that this process has defined, and is never imported."""
+    classes = {_name(each): each for each in _family(Persistable)} if records else {}
+    return [classes.get(kind, Persistable).from_bytes(data.encode("latin-1")) for kind, data in records]
+
+
+def _name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__name__}"
+
+
+def _family(kind: type[Persistable]) -> Iterator[type[Persistable]]:
+    yield kind
+    for child in kind.__subclasses__():
+        yield from _family(child)
 
 
 Records = Persistable | Iterable[Persistable]

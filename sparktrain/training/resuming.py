@@ -81,14 +81,16 @@ class Resumption:
     def restore(self, journal: Journal) -> State | None:
         if not self._checkpoint:
             return None
-        path, parts, notes = self._checkpoint
+        path, parts, notes, routed = self._checkpoint
         journal.history, journal.rounds, journal.best_epoch = notes["history"], notes["rounds"], notes["best_epoch"]
         journal.evaluations = parts["resume"].get("evaluations", {})
         journal.callback_states = parts["resume"]["callback_states"]
         is_latest = parts["resume"]["is_best"]
         journal.best_state = parts["state"] if is_latest else parts["resume"]["best_state"]
         journal.stats.events[:0] = [Event(*event) for event in notes["stats"]]
-        logger.info("Resuming from %s", path)
+        journal.routing.restore(parts["resume"].get("records", b""), routed)
+        journal.is_ended = parts["resume"].get("is_ended", False)
+        logger.info("Resuming from %s%s", path, ", where a callback ended the fit" if journal.is_ended else "")
         return parts["state"]
 
     def with_own(
@@ -103,6 +105,7 @@ class Resumption:
                 raise TypeError(f"In the callback {key}, {cause}. Keep JSON's types and arrays there.") from None
         is_best = journal.best_state is parts["state"]
         own = {"callback_states": journal.callback_states, "evaluations": journal.evaluations, "is_best": is_best}
+        own |= {"is_ended": journal.is_ended, "records": journal.routing.saved()}
         own["best_state"] = None if is_best else journal.best_state
         return {**parts, "resume": own}, {**notes, "identity": self._now}
 

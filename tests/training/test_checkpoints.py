@@ -79,13 +79,63 @@ def test_a_finished_fit_is_not_trained_again_and_old_checkpoints_are_pruned(tmp_
 
 
 @pytest.mark.parametrize("round", [4, 6])
-def test_a_fit_that_a_callback_stopped_goes_on(tmp_path, undisturbed, round):
+def test_a_fit_goes_on_after_a_resumable_stop(tmp_path, undisturbed, round):
     class OutOfTime(st.Callback):
         def on_round_end(self, context):
-            return context.round == round and context.stop()
+            return context.round == round and context.stop(resumable=True)
 
     fit(tmp_path, OutOfTime(), options={"checkpoint_every": 100})
     assert resumes_from(tmp_path, undisturbed) == round
+
+
+@pytest.mark.parametrize(("method", "round"), [("on_round_end", 4), ("on_round_end", 6), ("on_epoch_end", 3)])
+def test_a_fit_that_a_callback_stopped_stays_stopped(tmp_path, method, round):
+    stop = type("Stop", (st.Callback,), {method: lambda self, context: context.round == round and context.stop()})
+    stopped = fit(tmp_path, stop(), options={"checkpoint_every": 100})
+    assert resumes_from(tmp_path, stopped) == round
+    assert fit(tmp_path, stop(), resume=True).evaluation == stopped.evaluation
+
+
+class Lasting(st.StatsStorageRouter):
+    def __init__(self):
+        self.meta_data, self.static_info, self.updates = [], [], []
+
+    def put_storage_meta_data(self, records):
+        self.meta_data += records
+
+    def put_static_info(self, records):
+        self.static_info += records
+
+    def put_update(self, records):
+        self.updates += records
+
+
+def records_of(fitted):
+    lists = fitted.records.meta_data, fitted.records.static_info, fitted.records.updates
+    return [[(type(each), each.worker_id, each.data) for each in records] for records in lists]
+
+
+@pytest.mark.parametrize(
+    "routers",
+    [[None] * 4, [st.StatsStorage() for _ in range(4)], [st.StatsStorage()] * 4, [Lasting()] * 4],
+    ids=["default", "new storage", "same storage", "lasting"],
+)
+def test_a_resumed_fit_has_each_rounds_records_once(tmp_path, routers):
+    options = {"listeners": [st.ScoreListener(every=1)], "checkpoint_every": 3}
+    expected = records_of(fit(options=options, epochs=3))
+    for round, router in zip((5, 8), routers, strict=False):
+        crash(tmp_path, round, options={**options, "router": router}, epochs=3, resume=True)
+    for router in routers[2:]:
+        assert records_of(fit(tmp_path, options={**options, "router": router}, epochs=3, resume=True)) == expected
+
+
+def test_a_record_that_json_cannot_hold_does_not_end_the_fit(tmp_path, caplog):
+    class Odd(st.TrainingListener):
+        def on_start(self, context):
+            context.router.put_update(context.record("odd", {1}))
+
+    assert len(fit(tmp_path, options={"listeners": [Odd()]}, epochs=1).records.updates) == 2
+    assert "leaves out 2 of the listeners' records" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -263,8 +313,8 @@ def test_mistakes_are_named(tmp_path, interrupted):
     with pytest.raises(TypeError, match=r"callback Hoard, context\.state\.seen"):
         fit(tmp_path, Hoard())
     parts, notes = saving.read(interrupted / "round-00000005")
-    saving.write(tmp_path / "round-00000005", parts, {**notes, "checkpoint_version": 2}, overwrite=False)
-    with pytest.raises(ValueError, match="checkpoint version 2"):
+    saving.write(tmp_path / "round-00000005", parts, {**notes, "checkpoint_version": 99}, overwrite=False)
+    with pytest.raises(ValueError, match="checkpoint version 99"):
         fit(tmp_path, resume=True)
 
 
