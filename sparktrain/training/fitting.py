@@ -101,6 +101,7 @@ class Fitting:
             self.encoder = warm_start.encoder(self._earlier, schema, self.columns)
         else:
             self.encoder = plan_encoder(schema, self.columns, self._needs, time_zone)
+        self.encoder = self._resumption.reader(self.encoder, schema)
 
     def users_objects(self) -> dict[str, Any]:
         """What the workers need that may be the user's own code, under the words that name it in an error."""
@@ -121,12 +122,14 @@ class Fitting:
         return self._resumption.shards(wanted) if options.repartition else None
 
     def fit_encoder(self, summary: Summary) -> None:
-        fit = self.encoder.reweighted if self._earlier else self.encoder.fit
-        self.encoder = fit(summary, self.columns.class_weight)
+        self._resumption.check_summary(self.encoder, summary, is_warm=self._earlier is not None)
+        if self._checkpoints.latest is None:
+            fit = self.encoder.reweighted if self._earlier else self.encoder.fit
+            self.encoder = fit(summary, self.columns.class_weight)
         sample = self.encoder.encode(summary.sample, for_training=True)
         self.model = self.model.bind(signature_of(self.encoder), sample, self._options.seed)
         if self._checkpoints.path is not None:
-            self.encoder = self._resumption.check_model(self._stored_model, self.encoder, summary.rows)
+            self._resumption.check_model(self._stored_model, self.encoder)
         for feature in () if self._earlier else self.encoder.features:
             if feature.looks_like_id:
                 warnings.warn(

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from sparktrain.data import checksums
-from sparktrain.data.encoder import Encoder
+from sparktrain.data.encoder import Encoder, Summary
+from sparktrain.data.labels import ClassLabels
 from sparktrain.data.parcels import SPLITS, Contents
 from sparktrain.models.stored import StoredTorchModel
 from sparktrain.optim.schedules import rate_at
@@ -40,19 +41,20 @@ def of_options(options: FitOptions, arguments: Mapping[str, Any]) -> Identity:
     return identity
 
 
-def of_model(stored: Any, encoder: Encoder, rows: int) -> Identity:
-    """The model, and as much of the data as the pass over it shows."""
-    model = replace(stored, pickled=None) if isinstance(stored, StoredTorchModel) else stored
-    columns = {each.column: f"{each.kind} of width {each.width}" for each in encoder.features}
-    return _described(
-        {
-            "the model": model,
-            "the number of training rows": rows,
-            "the feature columns": list(columns),
-            "column": columns,
-            "the classes": [list(map(str, getattr(each, "values", []))) for each in encoder.labels],
-        }
-    )
+def of_model(stored: Any) -> Identity:
+    return _described({"the model": replace(stored, pickled=None) if isinstance(stored, StoredTorchModel) else stored})
+
+
+def of_columns(encoder: Encoder) -> Identity:
+    """Their names alone. How a new fit would encode them plays no part."""
+    return {"the feature columns": encoder.feature_columns}
+
+
+def of_summary(encoder: Encoder, summary: Summary) -> Identity:
+    """As much of the data as the pass over it shows."""
+    labels = zip(encoder.labels, summary.parts[len(encoder.inputs) :], strict=True)
+    classes = [each.values.to_pylist() if isinstance(label, ClassLabels) else [] for label, each in labels]
+    return {"the number of training rows": summary.rows, "the classes": [list(map(str, each)) for each in classes]}
 
 
 def of_shards(contents: Sequence[Contents]) -> Identity:
@@ -64,7 +66,7 @@ def of_shards(contents: Sequence[Contents]) -> Identity:
 
 def require_same(path: str, before: Identity, now: Identity) -> None:
     if found := list(_differences("", before, now)):
-        raise _refusal(path, "; ".join(found[:6]))
+        raise refusal(path, "; ".join(found[:6]))
 
 
 def require_same_rows(path: str, before: Identity, now: Identity) -> None:
@@ -73,13 +75,13 @@ def require_same_rows(path: str, before: Identity, now: Identity) -> None:
             name for name in {**before[split], **now[split]} if before[split].get(name) != now[split].get(name)
         ]
         if parts := [name for name in differing if name not in ("rows", "order")]:
-            raise _refusal(
+            raise refusal(
                 path,
                 f"the {rows} have other {' and '.join(parts)} (a validation fraction picks other rows when the data "
                 "is in another order or other partitions)",
             )
         if "rows" in differing:
-            raise _refusal(path, f"the {rows} pair their features, labels and weights in another way")
+            raise refusal(path, f"the {rows} pair their features, labels and weights in another way")
     if before["train"]["order"] != now["train"]["order"]:
         logger.warning(
             "The training rows are those of the checkpoint, but in another order or other partitions. The fit goes "
@@ -87,7 +89,7 @@ def require_same_rows(path: str, before: Identity, now: Identity) -> None:
         )
 
 
-def _refusal(path: str, differences: str) -> ValueError:
+def refusal(path: str, differences: str) -> ValueError:
     return ValueError(
         f"The checkpoint {path} is of another fit: {differences}. Resume with the same data and options, or choose an "
         f"empty checkpoint_dir. To train its weights in another way, pass st.load({path!r}) as the model."

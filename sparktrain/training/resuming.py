@@ -7,10 +7,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import pyarrow as pa
+
 from sparktrain import checks
 from sparktrain.checks import Auto
-from sparktrain.data.encoder import Encoder
+from sparktrain.data.encoder import Encoder, Summary
 from sparktrain.data.parcels import Contents
+from sparktrain.data.schema import require_like_training
+from sparktrain.errors import DataError
 from sparktrain.plain import from_plain, to_plain
 from sparktrain.training import identity
 from sparktrain.training.callbacks import state_keys
@@ -56,11 +60,32 @@ class Resumption:
     def workers(self, wanted: int) -> int:
         return self._now.setdefault("workers", self._before.get("workers", wanted))
 
-    def check_model(self, stored: Any, encoder: Encoder, rows: int) -> Encoder:
-        """Gives the encoder to train with. A new one's statistics could differ in their rounding."""
+    def reader(self, planned: Encoder, schema: pa.Schema) -> Encoder:
+        """The encoder to read the rows with. A checkpoint's stays, whatever a new fit would choose."""
+        if not self._checkpoint:
+            return planned
+        path, kept = self._checkpoint.path, self._checkpoint.parts["encoder"]
+        identity.require_same(path, identity.of_columns(kept), identity.of_columns(planned))
+        try:
+            require_like_training(kept, schema, "the training data", labelled=True)
+        except DataError as error:
+            raise identity.refusal(path, str(error).split(". ")[0]) from None
+        return kept
+
+    def check_summary(self, encoder: Encoder, summary: Summary, *, is_warm: bool) -> None:
+        now = self._now["model"] = identity.of_summary(encoder, summary)
+        if self._checkpoint:
+            before = {name: self._before["model"][name] for name in now}
+            pairs = zip(now["the classes"], before["the classes"], strict=False)
+            if is_warm and all(set(found) <= set(known) for found, known in pairs):  # Version 1 lists the model's.
+                before["the classes"] = now["the classes"]
+            identity.require_same(self._checkpoint.path, before, now)
+
+    def check_model(self, stored: Any, encoder: Encoder) -> None:
         to_plain({"The model": stored, "The encoder": encoder}, {})  # What cannot be saved fails before any round.
-        self._check("model", identity.of_model(stored, encoder, rows))
-        return self._checkpoint.parts["encoder"] if self._checkpoint else encoder
+        if self._checkpoint:
+            before = identity.of_model(self._checkpoint.parts["model"])
+            identity.require_same(self._checkpoint.path, before, identity.of_model(stored))
 
     def settled(self, options: FitOptions, epochs: int | Auto) -> tuple[FitOptions, int | Auto]:
         """Each ``"auto"`` as the checkpoint's fit chose it, which may have been under another release's rules."""

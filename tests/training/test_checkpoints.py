@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 from datetime import timedelta
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from support import ROOT, Crash, blobs, wrapper
 
 import sparktrain as st
+from sparktrain.data.choices import plan_encoder
 from sparktrain.training import saving
 
 X, Y = blobs(120, classes=3)
@@ -270,6 +272,9 @@ def interrupted(tmp_path_factory):
         ({"model": st.MLPClassifier(hidden_layer_sizes=[6])}, r"hidden_layer_sizes was \[5\] and is \[6\]"),
         ({"data": TABLE[1:]}, "training rows was 120 and is 119"),
         ({"data": TABLE.drop(columns="b")}, "feature columns was"),
+        ({"data": TABLE.assign(b="text")}, "another fit: Column 'b' is (large_)?string"),
+        ({"data": TABLE.assign(c=np.r_[TABLE.c[:-1], ["new"]])}, "training rows have other features"),
+        ({"data": TABLE.assign(label=Y % 2)}, "the classes was"),
         ({"data": TABLE.assign(label=Y + 1)}, "the classes was"),
         ({"data": TABLE.assign(a=np.r_[X[:-1, 0], 0])}, "training rows have other features"),
         ({"data": TABLE.assign(label=np.r_[Y[:-1], 0])}, "training rows have other labels"),
@@ -301,6 +306,20 @@ def test_auto_keeps_its_choice_on_a_machine_of_another_size(tmp_path, monkeypatc
     crash(tmp_path, 3, **arguments)
     monkeypatch.setattr("sparktrain.parallel.wrapper._cores", lambda: 1)
     assert resumes_from(tmp_path, undisturbed, **arguments) == 2
+
+
+def test_the_checkpoints_encoder_stays_when_a_new_fit_would_choose_another(tmp_path, undisturbed, monkeypatch):
+    def plan_otherwise(schema, columns, *others):
+        return plan_encoder(schema, replace(columns, hash_features=["c"], categorical=["a"]), *others)
+
+    crash(tmp_path, 5)
+    monkeypatch.setattr("sparktrain.training.fitting.plan_encoder", plan_otherwise)
+    assert resumes_from(tmp_path, undisturbed) == 4
+
+
+def test_a_warm_start_on_some_of_the_classes_resumes(tmp_path, undisturbed):
+    arguments = {"model": undisturbed, "data": TABLE[Y > 0], "validation": TABLE[Y > 0], "epochs": 2}
+    assert resumes_from(crash(tmp_path, 3, **arguments), fit(**arguments), **arguments) == 2
 
 
 def test_mistakes_are_named(tmp_path, interrupted):
