@@ -19,7 +19,7 @@ def of_block(block: Rows) -> Checksums:
     parts: dict[str, np.ndarray] = {}
     for index, ((attribute, _), array) in enumerate(to_arrays(block).items()):
         name = attribute.removesuffix("_masks")
-        parts[name] = scramble(_row_hashes(array) + parts.get(name, np.uint64(0)), index)
+        parts[name] = scramble(row_hashes(array) + parts.get(name, np.uint64(0)), index)
     rows = scramble(np.add.reduce(list(parts.values())), 0)
     parts |= {"rows": rows, "order": rows * np.arange(len(rows), dtype=np.uint64)}
     return {name: int(hashes.sum()) for name, hashes in parts.items()}
@@ -37,14 +37,14 @@ def joined(blocks: Iterable[tuple[int, Mapping[str, int]]]) -> Checksums:
     return totals
 
 
-def _row_hashes(array: Matrix) -> np.ndarray:
+def row_hashes(array: Matrix, first_place: int = 0) -> np.ndarray:
     """Each value's bits times a number for its place, added up. Zeros add nothing, so padding plays no part."""
     if sparse.issparse(array):
         sums = np.zeros(len(array.data) + 1, np.uint64)
-        np.cumsum(_bits(array.data) * _factors(array.indices), out=sums[1:])
+        np.cumsum(_bits(array.data) * _factors(array.indices.astype(np.int64) + first_place), out=sums[1:])
         return np.diff(sums[array.indptr])
     bits = _bits(array).reshape(len(array), math.prod(array.shape[1:]))
-    return np.einsum("ij,j->i", bits, _factors(np.arange(bits.shape[1])), dtype=np.uint64)
+    return np.einsum("ij,j->i", bits, _factors(np.arange(bits.shape[1]) + first_place), dtype=np.uint64)
 
 
 def _bits(values: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from sparktrain.data.dataset import DataSet
 from sparktrain.data.labels import ClassLabels
 from sparktrain.data.loader import SplitsLoader
 from sparktrain.data.normalize import Normalizer, for_targets, normalizer_for
-from sparktrain.data.splitting import HoldOut
+from sparktrain.data.splitting import HoldOutByPlace
 from sparktrain.errors import DataError
 from sparktrain.randomness import generator
 
@@ -100,7 +100,7 @@ class FullBatchLoader(SplitsLoader):
         if ratio:
             order = generator(self.seed, "validation").permutation(len(pool))
             classes = self._classes_of(pool.labels[order])
-            picked = HoldOut(ratio, seed=self.seed).pick(classes, len(pool))
+            picked = HoldOutByPlace(ratio, seed=self.seed).pick(classes, len(pool))
             codes = (
                 np.zeros(len(pool), int) if classes is None else classes.dictionary_encode("encode").indices.to_numpy()
             )

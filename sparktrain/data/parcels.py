@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import pickle
+import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial, reduce
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,8 +15,9 @@ import pyarrow as pa
 
 from sparktrain.data.checksums import Checksums
 from sparktrain.data.encoder import Block, Encoder, Summary
+from sparktrain.data.hold_out import HoldOut, Picks, Tally, by_parcel, held, tallies
 from sparktrain.data.shard import Shard, ShardWriter
-from sparktrain.data.splitting import Dealer, HoldOut
+from sparktrain.data.splitting import Dealer, HoldOutByPlace
 from sparktrain.errors import DataError
 
 SPLITS = ("train", "validation")
@@ -28,6 +32,11 @@ class Parcel(NamedTuple):
     split: str
     key: tuple[int, int, int]
     block: Block
+    hashes: np.ndarray | None = None  # Of rows among which some are yet to be held out.
+
+    @property
+    def batch(self) -> int:
+        return self.key[0] << 32 | self.key[1]
 
 
 class Contents(NamedTuple):
@@ -44,40 +53,91 @@ class Packer:
     seed: int
     split: str = "train"
     held_out: float = 0.0
+    holds_out_by_place: bool = False
+
+    @property
+    def hold_out(self) -> HoldOut | None:
+        """If there is one, the parcels come without summaries, and need its picks beside them."""
+        return (
+            HoldOut(self.encoder, self.held_out, self.seed) if self.held_out and not self.holds_out_by_place else None
+        )
 
     def parcels(self, batches: Iterable[pa.RecordBatch], partition: int) -> Iterator[tuple[Parcel, Summary | None]]:
         """The parcels. The summaries beside them together cover each training row once."""
-        workers = self.workers or 1
+        workers, by_hash = self.workers or 1, self.hold_out
         dealers = {split: Dealer(workers, seed=self.seed, partition=partition) for split in SPLITS}
-        hold_out = HoldOut(self.held_out, seed=self.seed, partition=partition)
+        by_place = HoldOutByPlace(self.held_out, seed=self.seed, partition=partition)
         size = min(max(workers, 4) * _BYTES_FOR_EACH_WORKER, _MOST_BYTES_AT_ONCE)
         for number, batch in enumerate(_regrouped(batches, size)):
             try:
                 block = self.encoder.read(batch)
             except DataError as error:
                 raise _in_split(self.split, error) from None
-            splits = {self.split: block}
-            if self.held_out:
-                held = hold_out.pick(None if self.encoder.class_labels is None else block.labels[0], len(block))
-                splits = {"train": block.take(np.flatnonzero(~held)), "validation": block.take(np.flatnonzero(held))}
+            splits, hashes = {self.split: block}, by_hash.hashes(block) if by_hash else None
+            if self.held_out and not by_hash:
+                classes = None if self.encoder.class_labels is None else block.labels[0]
+                splits = _split(block, by_place.pick(classes, len(block)))
             for split, rows in splits.items():
-                summary = self.encoder.summarize(rows) if split == "train" and len(rows) else None
+                summary = self.encoder.summarize(rows) if split == "train" and not by_hash else None
                 for worker, chosen in dealers[split].deal(len(rows)):
-                    shard = partition if self.workers is None else worker
-                    yield Parcel(shard, split, (partition, number, worker), rows.take(chosen)), summary
+                    shard, own = (
+                        partition if self.workers is None else worker,
+                        None if hashes is None else hashes[chosen],
+                    )
+                    yield Parcel(shard, split, (partition, number, worker), rows.take(chosen), own), summary
                     summary = None
+
+
+def tallies_of(hold_out: HoldOut, ranges: int, parcels: Iterable[Parcel]) -> Iterator[tuple[int, Tally]]:
+    pending = ((each, each.hashes) for each in parcels if each.hashes is not None)
+    return tallies((hold_out.copies(each.block, hashes, each.shard, each.batch) for each, hashes in pending), ranges)
+
+
+def settled(records: Iterable[Parcel | Picks], scratch: Path) -> Iterator[Parcel]:
+    """The parcels, each of one split. Those that need picks wait in a file for them, and then come in order."""
+    picks, waiting, unranked = [], [], 0
+    with tempfile.TemporaryFile(dir=scratch) as spool:
+        for record in records:
+            if isinstance(record, Picks):
+                picks.append(record)
+                unranked -= record.rows
+            elif record.hashes is None:
+                yield record
+            else:
+                waiting.append((record.key, spool.tell()))
+                pickle.dump(record, spool, pickle.HIGHEST_PROTOCOL)
+                unranked += len(record.block)
+        if unranked:  # A fetch failed or the source changed. Whoever counts the rows finds that out.
+            return
+        picked = by_parcel(picks)
+        for _, start in sorted(waiting):
+            spool.seek(start)
+            parcel = pickle.load(spool)
+            mask = held(parcel.hashes, picked.get((parcel.shard, parcel.batch), []))
+            for split, block in _split(parcel.block, mask).items():
+                yield Parcel(parcel.shard, split, parcel.key, block)
+
+
+def _split(block: Block, is_held: np.ndarray) -> dict[str, Block]:
+    masks = zip(SPLITS, (~is_held, is_held), strict=True)
+    return {split: block.take(np.flatnonzero(mask)) for split, mask in masks if mask.any()}
+
+
+def training_summary(encoder: Encoder, records: Iterable[Parcel | Picks], scratch: Path) -> Summary | None:
+    summaries = (encoder.summarize(each.block) for each in settled(records, scratch) if each.split == "train")
+    return reduce(partial(joined_summary, encoder), summaries, None)
 
 
 def joined_summary(encoder: Encoder, one: Summary | None, other: Summary | None) -> Summary | None:
     return encoder.merge(one, other) if one and other else one or other
 
 
-def write_shards(folder: Path, encoder: Encoder, parcels: Iterable[Parcel]) -> Contents:
+def write_shards(folder: Path, encoder: Encoder, records: Iterable[Parcel | Picks]) -> Contents:
     """Encode one worker's parcels into a new folder."""
     folder.mkdir()
     writers = {split: ShardWriter(folder / split) for split in SPLITS}
     counts = {split: encoder.count_by_class() for split in SPLITS}
-    for _, split, key, block in parcels:
+    for _, split, key, block, _ in settled(records, folder):
         try:
             encoded = encoder.encode(block, for_training=split == "train")
         except DataError as error:

@@ -30,13 +30,14 @@ class Dealer:
         deals, places = np.divmod(np.arange(self._dealt, self._dealt + rows), self._workers)
         self._dealt += rows
         starts = (scramble(deals, self._salt) >> np.uint64(1)).astype(np.int64) % self._workers
-        return _groups((places + starts) % self._workers)
+        return groups_of((places + starts) % self._workers)
 
 
-class HoldOut:
+class HoldOutByPlace:
     """Picks the fraction ``ratio`` of each class's rows as they stream by: one row from each run of ``1 / ratio``.
 
-    A class's first row is never picked, so training sees every class.
+    A class's first row is never picked, so training sees every class. The loaders use it, and so does a fit that goes
+    on from a checkpoint of version 1.
     """
 
     def __init__(self, ratio: float, *, seed: int, partition: int = 0) -> None:
@@ -50,7 +51,7 @@ class HoldOut:
         """A mask over the next ``rows`` rows."""
         encoded = pc.dictionary_encode(pa.array(np.zeros(rows, np.int8)) if classes is None else classes)
         values, picked = encoded.dictionary.to_pylist(), np.zeros(rows, bool)
-        for code, members in _groups(encoded.indices.to_numpy()):
+        for code, members in groups_of(encoded.indices.to_numpy()):
             value = values[code]
             ranks = self._seen.get(value, 0) + np.arange(len(members))
             self._seen[value] = int(ranks[-1]) + 1
@@ -62,7 +63,8 @@ class HoldOut:
         return picked
 
 
-def _groups(codes: np.ndarray) -> list[tuple[int, np.ndarray]]:
+def groups_of(codes: np.ndarray) -> list[tuple[int, np.ndarray]]:
+    """Each distinct code, with the indices at which it stands."""
     order = np.argsort(codes, kind="stable")
     edges = np.flatnonzero(np.diff(codes[order])) + 1
     return [(int(codes[members[0]]), members) for members in np.split(order, edges) if len(members)]

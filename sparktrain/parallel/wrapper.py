@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -18,7 +18,17 @@ from threadpoolctl import threadpool_limits
 
 from sparktrain import checks
 from sparktrain.checks import Auto
-from sparktrain.data.parcels import Contents, Packer, Parcel, joined_summary, open_shards, write_shards
+from sparktrain.data.hold_out import HoldOut, Picks
+from sparktrain.data.parcels import (
+    Contents,
+    Packer,
+    Parcel,
+    joined_summary,
+    open_shards,
+    tallies_of,
+    training_summary,
+    write_shards,
+)
 from sparktrain.data.schema import ColumnOptions, require_like_training
 from sparktrain.data.tables import local_table
 from sparktrain.errors import DataError
@@ -130,10 +140,8 @@ class ParallelWrapper(TrainingOptions):
     def _fill(self, fitting: Fitting, tables: list[pa.Table], validation: Any, folder: Path) -> list[Contents]:
         """Write each worker's shards."""
         timed, encoder = fitting.journal.stats.timed, fitting.encoder
-        dealt = fitting.shards(fitting.model.local_gpus or _cores())
-        shards = dealt or len(tables)
-        held_out = validation if isinstance(validation, float) else 0.0
-        packer = Packer(encoder=encoder, workers=dealt, seed=self.seed, held_out=held_out)
+        packer = fitting.packer(fitting.model.local_gpus or _cores())
+        shards, hold_out = packer.workers or len(tables), packer.hold_out
         sources = [(packer, table, "the training data") for table in tables]
         if isinstance(validation, pa.Table):
             for_validation = encoder.for_columns(validation.column_names)
@@ -146,12 +154,16 @@ class ParallelWrapper(TrainingOptions):
                 for parcel, more in packer.parcels(_batches(packer, table, name), partition):
                     parcels.append(parcel)
                     summary = joined_summary(encoder, summary, more)
+            records: list[Parcel | Picks] = [*parcels, *(_picks(hold_out, parcels) if hold_out else ())]
+            for shard in range(shards) if hold_out else ():
+                own = (each for each in records if each.shard == shard)
+                summary = joined_summary(encoder, summary, training_summary(encoder, own, folder))
             assert summary is not None
             fitting.fit_encoder(summary)
         workers = fitting.workers(shards, summary.rows)
 
         def fill(worker: int) -> Contents:
-            own = (parcel for parcel in parcels if parcel.shard % workers == worker)
+            own = (each for each in records if each.shard % workers == worker)
             return write_shards(folder / str(worker), fitting.encoder, own)
 
         with timed("fill_shards"), ThreadPoolExecutor(_cores()) as pool:
@@ -161,6 +173,10 @@ class ParallelWrapper(TrainingOptions):
         if self.training_mode == "shared_gradients":
             return partial(SharedUpdateTrainer, updates=SharedUpdates(trainers, self.threshold))
         return self.trainer or Trainer
+
+
+def _picks(hold_out: HoldOut, parcels: list[Parcel]) -> Iterator[Picks]:
+    return hold_out.picks(tally for _, tally in tallies_of(hold_out, 1, parcels))
 
 
 def _batches(packer: Packer, table: pa.Table, name: str) -> Sequence[pa.RecordBatch]:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,16 +17,17 @@ from pyspark.sql import DataFrame
 
 from sparktrain.spark import frames, interrupts, jvm
 from sparktrain.spark.cluster import Cluster, Shared
-from sparktrain.spark.ingest import Ingested, Pack, Report
+from sparktrain.spark.ingest import Ingested, Pack, Report, Step, stepped
 from sparktrain.spark.rdd_shards import RddShards
 
 R = TypeVar("R")
 
 
 class _Shuffled(Ingested):
-    """One shuffle carries the rows and the summaries, and its files are all that is kept."""
+    """One shuffle carries the rows and the summaries. Shuffles' files are all that is kept."""
 
-    _shuffled: RDD[bytes] | None = None
+    _shuffles: tuple[RDD[bytes], ...] = ()
+    _shuffled: RDD[bytes]
 
     def _as_frame(self, frame: DataFrame, names: list[str], pack: Pack) -> DataFrame:
         return frames.map_to_bytes(frame, names, pack)
@@ -34,11 +37,24 @@ class _Shuffled(Ingested):
         self.shards = self._packer.workers or max(records.getNumPartitions(), 1)
         if (validation := self._packed("validation")) is not None:
             records = records.union(jvm.binary_rdd(validation))
-        self._shuffled = jvm.shuffle(records, self._first_shard + self.shards)
+        self._shuffled = self._shuffle(records, self._first_shard + self.shards)
         return jvm.only(self._shuffled, range(self._first_shard)).map(pickle.loads).fold(Report(), merge)
 
+    def _shuffle(self, records: RDD[bytes], partitions: int) -> RDD[bytes]:
+        self._shuffles += (jvm.shuffle(records, partitions),)
+        return self._shuffles[-1]
+
+    def _sent(self, records: RDD[bytes], step: Step, partitions: int) -> RDD[bytes]:
+        return self._shuffle(jvm.map_to_bytes(records, partial(_stepped, step)), partitions)
+
+    def _add_picks(self, tally: Step, ranges: int, pick: Step) -> None:
+        tallies = self._sent(self.parcels(self.shards), tally, ranges)
+        self._shuffled = jvm.side_by_side(self._shuffled, self._sent(tallies, pick, self._first_shard + self.shards))
+
+    def _report(self, step: Step, merge: Callable[[Report, Report], Report]) -> Report:
+        return self._sent(self.parcels(self.shards), step, self._first_shard).map(pickle.loads).fold(Report(), merge)
+
     def parcels(self, workers: int) -> RDD[bytes]:
-        assert self._shuffled is not None
         shards = range(self._first_shard, self._first_shard + self.shards)
         if workers == self.shards:
             return jvm.only(self._shuffled, shards)
@@ -46,9 +62,13 @@ class _Shuffled(Ingested):
         return self._shuffled.context.union(groups)
 
     def close(self) -> None:
-        """Delete the shuffle's files now, and not when the driver next collects garbage."""
-        if self._shuffled is not None:
-            jvm.delete_shuffle(self._shuffled)
+        """Delete the shuffles' files now, and not when the driver next collects garbage."""
+        for each in self._shuffles:
+            jvm.delete_shuffle(each)
+
+
+def _stepped(step: Step, partition: int, records: Iterable[bytes]) -> Iterator[bytes]:
+    return chain.from_iterable(stepped(step, records))
 
 
 class ClassicCluster(Cluster):

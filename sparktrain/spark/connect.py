@@ -23,13 +23,14 @@ from sparktrain.errors import TrainingError
 from sparktrain.spark import frames, pieces, tasks
 from sparktrain.spark.aggregation import Tree
 from sparktrain.spark.cluster import Cluster, Shared
-from sparktrain.spark.ingest import Ingested, Pack, Report
+from sparktrain.spark.ingest import Ingested, Pack, Report, Step, stepped
 from sparktrain.spark.shard_files import Files, Handle, Outcome, Visit
 from sparktrain.spark.shards import Shards
 
 R = TypeVar("R")
 Batches = Iterable[pa.RecordBatch]
 _LARGEST_SHARED_BYTES = 120 * 2**20  # A request may have 128 MB.
+_ADDRESSED = "address int, record binary"
 _packages: set[tuple[str, str]] = set()  # By session.
 
 
@@ -39,7 +40,7 @@ class _Cached(Ingested):
     _kept: tuple[DataFrame, ...] = ()
 
     def _as_frame(self, frame: DataFrame, names: list[str], pack: Pack) -> DataFrame:
-        packed = frames.map_batches(frame, names, partial(_addressed, pack), "address int, record binary").persist()
+        packed = frames.map_batches(frame, names, partial(_addressed, pack), _ADDRESSED).persist()
         self._kept += (packed,)
         return packed
 
@@ -53,6 +54,13 @@ class _Cached(Ingested):
         validation = None if report.error else self._packed("validation")
         return report if validation is None else merge(report, reports(validation))
 
+    def _add_picks(self, tally: Step, ranges: int, pick: Step) -> None:
+        tallies = _sent(self._kept[0].where(F.col("address") >= self._first_shard), tally)
+        self._kept += (_sent(pieces.dealt(tallies, F.col("address"), ranges), pick).persist(),)
+
+    def _report(self, step: Step, merge: Callable[[Report, Report], Report]) -> Report:
+        return self.cluster.fold(_sent(self.parcels(self.shards), step).select("record"), merge, Report())
+
     def parcels(self, workers: int) -> DataFrame:
         rows = reduce(lambda one, other: one.union(other), self._kept).where(F.col("address") >= self._first_shard)
         worker = (F.col("address") - self._first_shard) % workers
@@ -61,6 +69,14 @@ class _Cached(Ingested):
     def close(self) -> None:
         for frame in self._kept:
             frame.unpersist(blocking=True)
+
+
+def _sent(records: DataFrame, step: Step) -> DataFrame:
+    return frames.map_batches(records, ["record"], partial(_addressed, partial(_stepped, step)), _ADDRESSED)
+
+
+def _stepped(step: Step, batches: frames.Batches) -> Iterator[list[bytes]]:
+    return stepped(step, (record.as_buffer() for batch in batches for record in batch["record"]))
 
 
 def _addressed(pack: Pack, batches: frames.Batches) -> Iterator[pa.RecordBatch]:

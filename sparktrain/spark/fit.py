@@ -126,9 +126,9 @@ class SparkMaster(MeshOptions, FitOptions, ABC):
             shipment = Shipment(cluster)
             shipment.check(fitting.users_objects())
         with timed("ingest"):
-            wanted, keeps_order = fitting.shards(slots), not self.shuffle_limit
+            validation = None if isinstance(fitting.validation, float) else fitting.validation
             ingested = cluster.ingested(
-                cluster, fitting.encoder, df, fitting.validation, wanted, self.seed, keeps_order=keeps_order
+                cluster, fitting.packer(slots), df, validation, keeps_order=not self.shuffle_limit
             )
             cleanup.callback(_quietly, ingested.close)
             summary = ingested.summary()

@@ -2,6 +2,7 @@
 
 The rows leave it still unencoded, each parcel addressed to its shard, and the summaries go to addresses of their own.
 What Spark keeps of them is the truth from which the shards are filled, and it rebuilds that when an executor is lost.
+With a validation fraction, later jobs pick the rows to hold out from the parcels, and summarize the others.
 """
 
 from __future__ import annotations
@@ -10,21 +11,24 @@ import math
 import pickle
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
 from sparktrain.data.encoder import Encoder, Summary
-from sparktrain.data.parcels import Packer, joined_summary
+from sparktrain.data.hold_out import HoldOut, Tally, ranges_for
+from sparktrain.data.parcels import Packer, joined_summary, tallies_of, training_summary
 from sparktrain.errors import DataError
 from sparktrain.spark import frames, tasks
 from sparktrain.spark.cluster import Cluster
 
 Pack = Callable[[Iterator[pa.RecordBatch]], Iterator[list[bytes]]]
+Step = Callable[[Iterator[Any]], Iterable[tuple[int, Any]]]  # From a partition's values to others, with addresses.
 _SLOTS_FOR_EACH_SUMMARY_PARTITION = 16
 
 
@@ -60,32 +64,45 @@ def _pack(packer: Packer, first_shard: int, batches: Iterator[pa.RecordBatch]) -
         yield from map(list, zip(spool, spool, strict=True))
 
 
+def stepped(step: Step, records: Iterable[bytes]) -> Iterator[list[bytes]]:
+    """Pairs of an address and a record."""
+    sent = step(map(pickle.loads, records))
+    pairs = ((frames.address(address), pickle.dumps(value, pickle.HIGHEST_PROTOCOL)) for address, value in sent)
+    with tasks.task_threads():
+        spool = tasks.spooled(chain.from_iterable(pairs))
+        yield from map(list, zip(spool, spool, strict=True))
+
+
+def _pick(hold_out: HoldOut, first_shard: int, tallies: Iterator[Tally]) -> Iterator[tuple[int, Any]]:
+    return ((first_shard + picks.shard, picks) for picks in hold_out.picks(tallies))
+
+
+def _summarize(encoder: Encoder, first_shard: int, records: Iterator[Any]) -> Iterator[tuple[int, Report]]:
+    partition = tasks.task_context().partitionId()
+    try:
+        report = Report(training_summary(encoder, records, tasks.local_folder(partition)))
+    except DataError as error:
+        report = Report(error=error)
+    yield partition % first_shard, report
+
+
 class Ingested(ABC):
     """The rows of a fit, dealt to ``shards`` shards. No job runs until ``summary`` is asked for."""
 
     shards: int
 
     def __init__(
-        self,
-        cluster: Cluster,
-        encoder: Encoder,
-        frame: DataFrame,
-        validation: DataFrame | float | None,
-        workers: int | None,
-        seed: int,
-        *,
-        keeps_order: bool,
+        self, cluster: Cluster, packer: Packer, frame: DataFrame, validation: DataFrame | None, *, keeps_order: bool
     ) -> None:
         self.cluster, self._frame, self._validation, self._keeps_order = cluster, frame, validation, keeps_order
-        held_out = validation if isinstance(validation, float) else 0.0
-        self._packer = Packer(encoder=encoder, workers=workers, seed=seed, held_out=held_out)
+        self._packer = packer
         self._first_shard = math.ceil(cluster.slots / _SLOTS_FOR_EACH_SUMMARY_PARTITION)
 
     def _packed(self, split: str) -> DataFrame | None:
         """Records that alternate between an address and what goes there. Validation needs ``shards`` to be known."""
         frame, packer = self._frame, self._packer
         if split == "validation":
-            if self._validation is None or isinstance(self._validation, float):
+            if self._validation is None:
                 return None
             frame = self._validation
             encoder = packer.encoder.for_columns(frame.columns)
@@ -102,15 +119,27 @@ class Ingested(ABC):
         """Run the query, and set ``shards``."""
 
     @abstractmethod
+    def _add_picks(self, tally: Step, ranges: int, pick: Step) -> None:
+        """Run ``tally`` on the parcels and ``pick`` on each of its ``ranges`` addresses. The picks join the parcels."""
+
+    @abstractmethod
+    def _report(self, step: Step, merge: Callable[[Report, Report], Report]) -> Report:
+        """Run ``step`` on each shard's parcels and picks."""
+
+    @abstractmethod
     def parcels(self, workers: int) -> Any:
-        """A partition of pickled parcels for each worker. With fewer workers than shards, each takes several."""
+        """A partition of pickled parcels and picks for each worker. With fewer workers, each takes several shards."""
 
     @abstractmethod
     def close(self) -> None: ...
 
     def summary(self) -> Summary:
         """Run the query, and return the summary of its training rows."""
-        report = self._deal(partial(_merged, self._packer.encoder))
+        encoder, hold_out = self._packer.encoder, self._packer.hold_out
+        report = self._deal(merge := partial(_merged, encoder))
+        if hold_out and (ranges := ranges_for(report.rows.total())):
+            self._add_picks(partial(tallies_of, hold_out, ranges), ranges, partial(_pick, hold_out, self._first_shard))
+            report = merge(report, self._report(partial(_summarize, encoder, self._first_shard), merge))
         if report.error is not None:
             raise report.error
         if report.summary is None:

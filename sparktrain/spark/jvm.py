@@ -35,6 +35,16 @@ def shuffle(records: RDD[bytes], partitions: int) -> RDD[bytes]:
     return RDD(jvm.PythonRDD.valueOfPair(pairs), records.context, NoOpSerializer())
 
 
+def side_by_side(one: RDD[bytes], other: RDD[bytes]) -> RDD[bytes]:
+    """Two results of ``shuffle`` with equally many partitions, as one. Each partition has the records of both."""
+    jvm, tag = _jvm(one.context), one.context._jsc.emptyRDD().classTag()
+    first, second = (each._jrdd.rdd().dependencies().head().rdd() for each in (one, other))
+    pairs = jvm.org.apache.spark.api.java.JavaPairRDD.fromRDD(
+        first.union(second), tag, tag
+    )  # They share a partitioner.
+    return RDD(jvm.PythonRDD.valueOfPair(pairs), one.context, NoOpSerializer())
+
+
 def only(rdd: RDD[Any], partitions: Sequence[int]) -> RDD[Any]:
     """Those partitions, in rising order and numbered from 0. No task runs for the others."""
     jvm = _jvm(rdd.context)

@@ -20,7 +20,7 @@ from sparktrain.data.balance import class_balance
 from sparktrain.data.choices import plan_encoder
 from sparktrain.data.encoder import Summary
 from sparktrain.data.labels import Targets
-from sparktrain.data.parcels import SPLITS, Contents
+from sparktrain.data.parcels import SPLITS, Contents, Packer
 from sparktrain.data.schema import ColumnOptions, Needs
 from sparktrain.errors import DataError, DivergenceError
 from sparktrain.models.base import Model
@@ -115,11 +115,17 @@ class Fitting:
             named |= {f"The {role} {type(item).__name__} (number {place})": item for place, item in enumerate(items, 1)}
         return named
 
-    def shards(self, slots: int) -> int | None:
-        """How many shards to deal the rows to; ``None`` keeps the partitions. A resumed fit keeps its own number."""
+    def packer(self, slots: int) -> Packer:
+        """What deals the rows to the shards. A resumed fit keeps their number, and its way to hold rows out."""
         options = self._options
         wanted = slots if options.num_workers == "auto" else options.num_workers
-        return self._resumption.shards(wanted) if options.repartition else None
+        return Packer(
+            encoder=self.encoder,
+            workers=self._resumption.shards(wanted) if options.repartition else None,
+            seed=options.seed,
+            held_out=self.validation if isinstance(self.validation, float) else 0.0,
+            holds_out_by_place=self._resumption.holds_out_by_place(),
+        )
 
     def fit_encoder(self, summary: Summary) -> None:
         self._resumption.check_summary(self.encoder, summary, is_warm=self._earlier is not None)

@@ -53,7 +53,9 @@ def of_columns(encoder: Encoder) -> Identity:
 def of_summary(encoder: Encoder, summary: Summary) -> Identity:
     """As much of the data as the pass over it shows."""
     labels = zip(encoder.labels, summary.parts[len(encoder.inputs) :], strict=True)
-    classes = [each.values.to_pylist() if isinstance(label, ClassLabels) else [] for label, each in labels]
+    classes: list[list[Any]] = [
+        each.values.to_pylist() if isinstance(label, ClassLabels) else [] for label, each in labels
+    ]
     return {"the number of training rows": summary.rows, "the classes": [list(map(str, each)) for each in classes]}
 
 
@@ -69,17 +71,14 @@ def require_same(path: str, before: Identity, now: Identity) -> None:
         raise refusal(path, "; ".join(found[:6]))
 
 
-def require_same_rows(path: str, before: Identity, now: Identity) -> None:
+def require_same_rows(path: str, before: Identity, now: Identity, *, by_place: bool) -> None:
+    hint = " (it held out rows by their place, and so needs the same partitions in the same order)" if by_place else ""
     for split, rows in (("train", "training rows"), ("validation", "validation rows")):
         differing = [
             name for name in {**before[split], **now[split]} if before[split].get(name) != now[split].get(name)
         ]
         if parts := [name for name in differing if name not in ("rows", "order")]:
-            raise refusal(
-                path,
-                f"the {rows} have other {' and '.join(parts)} (a validation fraction picks other rows when the data "
-                "is in another order or other partitions)",
-            )
+            raise refusal(path, f"the {rows} have other {' and '.join(parts)}{hint}")
         if "rows" in differing:
             raise refusal(path, f"the {rows} pair their features, labels and weights in another way")
     if before["train"]["order"] != now["train"]["order"]:

@@ -57,6 +57,11 @@ class Resumption:
     def shards(self, wanted: int) -> int:
         return self._now.setdefault("shards", self._before.get("shards", wanted))
 
+    def holds_out_by_place(self) -> bool:
+        """A fit that began with checkpoints of version 1 does so to its end."""
+        by_place = self._before.get("holds_out_by_place", self._checkpoint is not None)
+        return self._now.setdefault("holds_out_by_place", by_place)
+
     def workers(self, wanted: int) -> int:
         return self._now.setdefault("workers", self._before.get("workers", wanted))
 
@@ -100,7 +105,10 @@ class Resumption:
     def check_rows(self, contents: Sequence[Contents], plan: Plan) -> None:
         self._now["rows"] = identity.of_shards(contents)
         if self._checkpoint:
-            identity.require_same_rows(self._checkpoint.path, self._before["rows"], self._now["rows"])
+            by_place = self.holds_out_by_place() and isinstance(self._now["options"]["validation"], float)
+            identity.require_same_rows(
+                self._checkpoint.path, self._before["rows"], self._now["rows"], by_place=by_place
+            )
         self._check("plan", {"the number of steps in an epoch": plan.steps_per_epoch})
 
     def restore(self, journal: Journal) -> State | None:

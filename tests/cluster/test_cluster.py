@@ -76,6 +76,23 @@ def test_an_undisturbed_fit_fills_each_shard_once(cluster, undisturbed, exchange
     assert "shards" not in caplog.text
 
 
+def test_rows_that_are_ranked_in_many_ranges_give_the_same_model(cluster, undisturbed, monkeypatch):
+    monkeypatch.setattr("sparktrain.data.hold_out.ROWS_IN_A_RANGE", len(X) // 3)
+    refit(cluster, undisturbed)
+
+
+def test_a_fit_whose_uri_is_taken_by_another_leaves_it_alone(cluster, tmp_path, caplog):
+    frame, arguments = frame_of(cluster, X, Y), {"checkpoint_dir": tmp_path.as_uri(), "resume": True}
+
+    class Intrude(st.Callback):
+        def on_fit_start(self, context):
+            master().fit(st.LinearSVC(), frame, epochs=1, **arguments)
+
+    master(keep_checkpoints=1, callbacks=[Intrude()]).fit(st.LogisticRegression(), frame, epochs=2, **arguments)
+    assert "Another fit has taken checkpoint_dir" in caplog.text
+    assert [type(st.load(each).model) for each in tmp_path.iterdir()] == [st.LinearSVC]
+
+
 def test_a_task_placed_away_from_its_shard_gives_the_same_model(cluster, undisturbed, caplog):
     """After the first round, another job holds one executor's only slot, so its worker must run on the other."""
     from pyspark import InheritableThread

@@ -9,7 +9,7 @@ import sparktrain as st
 from sparktrain.data.loader import ShardLoader
 from sparktrain.data.order import WINDOW_ROWS, ShuffledOrder
 from sparktrain.data.shard import Shard, ShardWriter
-from sparktrain.data.splitting import Dealer, HoldOut
+from sparktrain.data.splitting import Dealer, HoldOutByPlace
 
 
 @pytest.mark.parametrize("rows", [0, 1, 5, 513, WINDOW_ROWS, 3 * WINDOW_ROWS + 17])
@@ -118,8 +118,8 @@ def test_dealing_is_even_ignores_the_batching_and_breaks_up_periodic_rows():
 @pytest.mark.parametrize("ratio", [0.1, 0.25, 0.37, 0.9])
 def test_holding_out_takes_the_ratio_of_each_class_and_ignores_the_batching(ratio):
     labels = pa.array(np.random.default_rng(0).choice(["a", "b", "c"], 5000, p=[0.9, 0.09, 0.01]))
-    picked = HoldOut(ratio, seed=0).pick(labels, 5000)
-    in_parts = HoldOut(ratio, seed=0)
+    picked = HoldOutByPlace(ratio, seed=0).pick(labels, 5000)
+    in_parts = HoldOutByPlace(ratio, seed=0)
     np.testing.assert_array_equal(picked, [*in_parts.pick(labels[:77], 77), *in_parts.pick(labels[77:], 4923)])
     for value in "abc":
         mine = picked[np.asarray(labels) == value]
@@ -128,4 +128,4 @@ def test_holding_out_takes_the_ratio_of_each_class_and_ignores_the_batching(rati
 
 
 def test_many_short_partitions_hold_out_the_ratio_between_them():
-    assert 170 <= sum(HoldOut(0.1, seed=0, partition=index).pick(None, 7).sum() for index in range(300)) <= 230
+    assert 170 <= sum(HoldOutByPlace(0.1, seed=0, partition=index).pick(None, 7).sum() for index in range(300)) <= 230

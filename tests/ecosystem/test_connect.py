@@ -116,6 +116,23 @@ def test_checkpoints_on_the_servers_file_system(frame, undisturbed, tmp_path):
     np.testing.assert_array_equal(st.load(f"file:{tmp_path}/plain").flat_parameters, resumed.flat_parameters)
 
 
+def test_a_validation_fraction_resumes_on_other_partitions_and_a_taken_folder_is_left_alone(
+    frame, tmp_path, monkeypatch, caplog
+):
+    arguments = {"validation": 0.1, "epochs": 2, "checkpoint_dir": f"file:{tmp_path}/runs", "resume": True}
+    rows = frame.union(frame)
+
+    class Resume(st.Callback):
+        def on_epoch_end(self, context):
+            if context.epoch == 2:
+                monkeypatch.setattr("sparktrain.data.hold_out.ROWS_IN_A_RANGE", 150)
+                self.fitted = master().fit(MLP, rows.repartition(3), **arguments)
+
+    master(checkpoint_every=1, callbacks=[resume := Resume()]).fit(MLP, rows, **arguments)
+    assert len(resume.fitted.stats.to_pandas().query("phase == 'ingest'")) == 2
+    assert "Another fit has taken checkpoint_dir" in caplog.text
+
+
 def test_scenario_17_the_estimators_tune_save_and_load(frame, tmp_path):
     table = frame.select(*(F.col("features")[each].alias(f"x{each}") for each in range(4)), "label")
     stage = SparkTrainClassifier(hiddenLayers=[], epochs=1, batchSize=8, progress=False)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from pyspark import InheritableThread
 from pyspark.sql import functions as F
-from support import Crash, blobs, frame_of, leftovers, master, wait_until
+from support import Crash, blobs, frame_of, leftovers, master, wait_until, wrapper
 
 import sparktrain as st
 from sparktrain.spark import frames
@@ -41,6 +41,16 @@ def test_a_fit_resumes_from_a_uri_and_then_warm_starts(frame, undisturbed, tmp_p
     assert "round-00000003 is passed over" in caplog.text
     assert sorted(path.name[-1] for path in tmp_path.iterdir()) == ["1", "2", "4"]
     assert master().fit(resumed, frame, epochs=1).history[0]["loss"] < resumed.history[0]["loss"]
+
+
+def test_a_fit_with_a_validation_fraction_resumes_on_other_partitions(spark, tmp_path):
+    x, y = (np.concatenate([each] * 3) for each in blobs(40))
+    arguments = {"validation": 0.2, "checkpoint_dir": tmp_path, "resume": True}
+    with pytest.raises(SystemError):
+        wrapper(averaging_frequency=3, checkpoint_every=1, callbacks=[Crash(4)]).fit(
+            st.LogisticRegression(), (x, y), epochs=2, **arguments
+        )
+    assert len(fit(frame_of(spark, x[::-1], y[::-1], sizes=[7, 0, 113]), **arguments).history) == 2
 
 
 def test_two_fits_share_a_session(frame, undisturbed):

@@ -318,8 +318,9 @@ def test_the_checkpoints_encoder_stays_when_a_new_fit_would_choose_another(tmp_p
 
 
 def test_a_warm_start_on_some_of_the_classes_resumes(tmp_path, undisturbed):
-    arguments = {"model": undisturbed, "data": TABLE[Y > 0], "validation": TABLE[Y > 0], "epochs": 2}
-    assert resumes_from(crash(tmp_path, 3, **arguments), fit(**arguments), **arguments) == 2
+    arguments = {"model": undisturbed, "data": TABLE[Y > 0], "epochs": 2}
+    with pytest.warns(UserWarning, match="mix the classes"):
+        assert resumes_from(crash(tmp_path, 3, **arguments), fit(**arguments), **arguments) == 2
 
 
 def test_mistakes_are_named(tmp_path, interrupted):
@@ -368,3 +369,32 @@ def test_version_1_resumes(tmp_path):
     assert (started.round, fitted.best_epoch) == (7, expected["best_epoch"])
     assert [each["tally"] for each in fitted.history] == expected["tally"]
     np.testing.assert_allclose(fitted.flat_parameters, expected["parameters"], atol=1e-3)
+
+
+WITH_A_FRACTION = {
+    "data": [TABLE[:70], TABLE[70:]],
+    "validation": 0.2,
+    "epochs": 4,
+    "options": {"listeners": [st.ScoreListener(every=4)]},
+}
+
+
+@pytest.mark.parametrize("fixture", ["checkpoint-1-fraction", "checkpoint-2"])
+def test_each_version_resumes_with_a_fraction_and_so_do_its_later_checkpoints(tmp_path, fixture):
+    """The fixtures are never written again. Each is ``crash(folder, 5, **WITH_A_FRACTION)`` and the undisturbed fit."""
+    folder = shutil.copytree(ROOT / "tests/fixtures" / fixture, tmp_path / "checkpoints")
+    expected = json.loads((folder / "expected.json").read_text())
+    with pytest.raises(SystemError):
+        fit(folder, started := Started(), Crash(7), resume=True, **WITH_A_FRACTION)
+    fitted = fit(folder, resume=True, **WITH_A_FRACTION)
+    assert started.round == 4
+    assert [each["val_loss"] for each in fitted.history] == pytest.approx(expected["val_loss"], abs=1e-4)
+    np.testing.assert_allclose(fitted.flat_parameters, expected["parameters"], atol=1e-3)
+    if fixture == "checkpoint-2":
+        assert [each.data["step"] for each in fitted.records.updates] == expected["steps"]
+
+
+def test_version_1_with_a_fraction_says_that_it_needs_its_partitions(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/fixtures/checkpoint-1-fraction", tmp_path / "checkpoints")
+    with pytest.raises(ValueError, match="needs the same partitions"):
+        fit(folder, resume=True, **{**WITH_A_FRACTION, "data": [TABLE[:70][::-1], TABLE[70:]]})
