@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from sparktrain.data import row_hashes
 from sparktrain.data.encoder import Block, Encoder
@@ -51,8 +52,8 @@ class HoldOut:
     def _salt(self) -> int:
         return int(generator(self.seed, "hold out").integers(2**62))
 
-    def hashes(self, block: Block) -> np.ndarray:
-        hashes = row_hashes.of_block(block, self._salt)
+    def hashes(self, batch: pa.RecordBatch, block: Block) -> np.ndarray:
+        hashes = row_hashes.of_rows(self.encoder, batch, block, self._salt)
         if (labels := self.encoder.class_labels) is None:
             return hashes
         labels.summarize(block.labels[0])  # It refuses too many classes.

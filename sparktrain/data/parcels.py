@@ -73,7 +73,7 @@ class Packer:
                 block = self.encoder.read(batch)
             except DataError as error:
                 raise _in_split(self.split, error) from None
-            splits, hashes = {self.split: block}, by_hash.hashes(block) if by_hash else None
+            splits, hashes = {self.split: block}, by_hash.hashes(batch, block) if by_hash else None
             if self.held_out and not by_hash:
                 classes = None if self.encoder.class_labels is None else block.labels[0]
                 splits = _split(block, by_place.pick(classes, len(block)))

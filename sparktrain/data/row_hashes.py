@@ -13,17 +13,24 @@ from scipy import sparse
 
 from sparktrain.data import checksums, vectors
 from sparktrain.data.dataset import Matrix
-from sparktrain.data.encoder import Block
+from sparktrain.data.encoder import Block, Encoder
+from sparktrain.data.features import Feature
+from sparktrain.data.hashing import HashedFeature
 from sparktrain.data.order import ranges
 from sparktrain.data.tensors import Sequences
 from sparktrain.randomness import scramble
 
 
-def of_block(block: Block, salt: int) -> np.ndarray:
+def of_rows(encoder: Encoder, batch: pa.RecordBatch, block: Block, salt: int) -> np.ndarray:
+    """``block`` is what the encoder read from the batch. The hashes are the same before and after it is fitted."""
+    inputs = [
+        [_stable(feature, batch, values) for feature, values in zip(each.features, columns, strict=True)]
+        for each, columns in zip(encoder.inputs, block.inputs, strict=True)
+    ]
     hashes = np.zeros(len(block), np.uint64)
-    for part in (*block.inputs, *block.labels, *([] if block.weights is None else [block.weights])):
+    for part in (*inputs, *([each] for each in (*block.labels, block.weights) if each is not None)):
         place = 0  # It runs on through an input, so numbers give the same hash as columns and as one vector.
-        for values in part if isinstance(part, list) else [part]:
+        for values in part:
             cells = _cells(values)
             # One batch may have rows of equal lengths where another is ragged.
             lengths = np.diff(values.offsets) if isinstance(values, Sequences) else cells.shape[1]
@@ -39,6 +46,14 @@ def of_categories(values: pa.Array) -> np.ndarray:
     if pa.types.is_timestamp(distinct.type):
         distinct = distinct.cast(pa.int64())
     return np.frombuffer(b"".join(map(_digest, distinct.to_pylist())), "<u8")[encoded.indices.to_numpy()]
+
+
+def _stable(feature: Feature, batch: pa.RecordBatch, values: Any) -> Any:
+    """How a string is cut into tokens is settled only by fitting, so the string itself stands for them."""
+    if not isinstance(feature, HashedFeature):
+        return values
+    column = batch.column(feature.column)
+    return values[0] if vectors.is_list(column.type) else pc.dictionary_encode(column, "encode")
 
 
 def _cells(values: Any) -> Matrix:

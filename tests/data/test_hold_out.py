@@ -8,14 +8,14 @@ from support import Crash, fit_encoder, wrapper
 
 import sparktrain as st
 from sparktrain.data import row_hashes, vectors
-from sparktrain.data.encoder import Block
+from sparktrain.data.choices import plan_encoder
 from sparktrain.data.parcels import Packer, settled, tallies_of
-from sparktrain.data.tensors import TensorFeature
+from sparktrain.data.schema import ColumnOptions, Needs
 
 RANDOM = np.random.default_rng(0)
 # A third of the rows are unique, a third come in threes, and a third are copies of four rows.
 VALUES = np.r_[np.arange(300), np.arange(300, 400).repeat(3), np.arange(400, 404).repeat(75)]
-TABLE = pd.DataFrame({"x": VALUES / 7, "word": [f"w{each % 5}" for each in VALUES], "label": VALUES % 3})
+TABLE = pd.DataFrame({"x": VALUES / 7, "word": [f"W{each % 5}" for each in VALUES], "label": VALUES % 3})
 
 
 def cut(table, parts):
@@ -71,36 +71,38 @@ def test_parcels_that_lack_some_of_their_picks_give_no_rows(tmp_path):
 
 @pytest.mark.parametrize("model", [st.LogisticRegression(), st.LinearRegression()])
 def test_a_fit_resumes_on_other_partitions_in_another_order(tmp_path, model):
-    arguments = {"validation": 0.1, "epochs": 2, "checkpoint_dir": tmp_path, "resume": True}
+    arguments = {"validation": 0.1, "hash_features": ["word"], "epochs": 2, "checkpoint_dir": tmp_path, "resume": True}
     with pytest.raises(SystemError):
         wrapper(batch_size=100, checkpoint_every=1, callbacks=[Crash(2)]).fit(model, cut(TABLE, 2), **arguments)
     assert (tmp_path / "round-00000001").exists()
     assert len(wrapper(batch_size=100).fit(model, cut(TABLE, 5), **arguments).history) == 2
 
 
-def test_a_rows_hash_depends_on_each_of_its_values_and_not_on_its_batch():
-    dense = [{"type": 1, "values": [float(each), -0.0]} for each in (0, 1, 2)]
-    columns = {
-        "number": [0.0, None, 1.5, 2.0],
-        "word": ["None", None, "b", "c"],
-        "text": ["a b", None, "b c", ""],
-        "day": [date(2020, 1, 1) + timedelta(each) for each in range(4)],
-        "vector": pa.array([*dense, {"type": 0, "size": 2, "indices": [1], "values": [1.0]}], vectors.VECTOR),
-    }
-    for name, values in columns.items():
-        options = {"hash_features": ["text"]} if name == "text" else {}
-        encoder, batch = fit_encoder({name: values, "label": [1.0] * 4}, is_classifier=False, **options)
-        whole = row_hashes.of_block(encoder.read(batch), 5).tolist()
-        assert whole == [row_hashes.of_block(encoder.read(batch[row : row + 1]), 5)[0] for row in range(4)]
-        assert len(set(whole)) == 4
+DENSE = [{"type": 1, "values": [float(each), -0.0]} for each in (0, 1, 2)]
+VECTORS = pa.array([*DENSE, {"type": 0, "size": 2, "indices": [1], "values": [1.0]}], vectors.VECTOR)
 
-    ids, tensor = (
-        pa.array([[], [0], [0, 0], [3, 1]], pa.list_(pa.int64())),
-        TensorFeature(column="", dtype="int64", depth=1),
-    )
-    whole, *alone = (
-        row_hashes.of_block(Block(len(each), [tensor.read(each)], [], None), 5).tolist()
-        for each in (ids, *(ids[row : row + 1] for row in range(4)))
-    )
-    assert [[each] for each in whole] == alone
+
+@pytest.mark.parametrize(
+    ("values", "options"),
+    [
+        ([0.0, None, 1.5, 2.0], {}),
+        (["None", None, "b", "c"], {}),
+        (["Ab", None, "ab", ""], {"hash_features": ["x"]}),
+        (["Ab c", "Ab", "ab", "d."], {"hash_features": ["x"]}),
+        ([["a"], [], None, ["a", "b"]], {"hash_features": ["x"]}),
+        ([date(2020, 1, 1) + timedelta(each) for each in range(4)], {}),
+        (VECTORS, {}),
+        ([[], [0], [0, 0], [3, 1]], {"features": {"ids": "x"}}),
+    ],
+)
+def test_a_rows_hash_follows_its_values_and_neither_its_batch_nor_the_encoders_fit(values, options):
+    def hashes(encoder, rows):
+        return row_hashes.of_rows(encoder, rows, encoder.read(rows), 5).tolist()
+
+    batch = pa.record_batch({"x": values, "label": [1.0] * 4})
+    columns = ColumnOptions(**{"features": None, "label": "label", **options})
+    planned = plan_encoder(batch.schema, columns, Needs("regression", takes_named_tensors=True))
+    whole = hashes(planned, batch)
     assert len(set(whole)) == 4
+    for encoder in (planned, planned.fit(planned.summarize(planned.read(batch)))):
+        assert [hashes(encoder, batch[row : row + 1])[0] for row in range(4)] == whole
