@@ -134,8 +134,8 @@ def test_a_rare_class_gets_its_true_rate(spark, tmp_path):
 
 def test_the_widest_model_stays_sparse_and_equals_a_narrower_one(spark, tmp_path):
     (narrow, narrow_x, _), (frame, x, y) = clicks(spark, 2**17), clicks(spark, WIDEST)
-    arguments = {"validation": 0.2, "epochs": 8}
-    fitted = fit(frame, None, arguments, steps_per_round=50)
+    arguments = {"epochs": 8}
+    fitted = fit(frame, None, {**arguments, "validation": frame}, steps_per_round=50)
     assert fitted.history[-1]["val_auc"] > 0.9
     assert "learning_rate" not in fitted.rounds[0]
     assert (fitted.config["updater"]["type"], fitted.config["num_servers"]) == ("FTRL", 2)
