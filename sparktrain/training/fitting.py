@@ -21,7 +21,7 @@ from sparktrain.data.balance import class_balance
 from sparktrain.data.choices import plan_encoder
 from sparktrain.data.encoder import Summary
 from sparktrain.data.labels import Targets
-from sparktrain.data.parcels import SPLITS, Contents
+from sparktrain.data.parcels import SPLITS, Contents, Packer
 from sparktrain.data.schema import ColumnOptions, Needs
 from sparktrain.errors import DataError, DivergenceError
 from sparktrain.models.base import Model
@@ -37,8 +37,8 @@ from sparktrain.training.loop import Exchange, Loop
 from sparktrain.training.options import FitOptions
 from sparktrain.training.plan import Plan, make_plan
 from sparktrain.training.predictor import signature_of
-from sparktrain.training.records import StatsStorage
 from sparktrain.training.resuming import Resumption
+from sparktrain.training.routing import Routing
 from sparktrain.training.state import State
 from sparktrain.training.stats import SparkTrainingStats
 from sparktrain.training.worker import Job
@@ -76,8 +76,10 @@ class Fitting:
         require_validation_if_monitored(options.callbacks, validates=self.validation is not None)
         self._listeners = [listener for listener in options.listeners if runs_on_workers(listener)]
         self.run_id = uuid.uuid4().hex
-        self.journal = Journal(router=StatsStorage() if options.router is None else options.router)
-        self._checkpoints = Checkpoints(checkpoint_dir, options, self.journal, self._checkpoint, resume=resume)
+        self.journal = Journal(routing=Routing(options.router))
+        self._checkpoints = Checkpoints(
+            checkpoint_dir, options, self.journal, self._checkpoint, resume=resume, run_id=self.run_id
+        )
         self._resumption = Resumption(self._checkpoints.latest)
         if checkpoint_dir is not None:
             arguments = {
@@ -101,6 +103,7 @@ class Fitting:
             self.encoder = warm_start.encoder(self._earlier, schema, self.columns)
         else:
             self.encoder = plan_encoder(schema, self.columns, self._needs, time_zone)
+        self.encoder = self._resumption.reader(self.encoder, schema)
 
     def users_objects(self) -> dict[str, Any]:
         """What the workers need that may be the user's own code, under the words that name it in an error."""
@@ -114,20 +117,28 @@ class Fitting:
             named |= {f"The {role} {type(item).__name__} (number {place})": item for place, item in enumerate(items, 1)}
         return named
 
-    def shards(self, slots: int) -> int | None:
-        """How many shards to deal the rows to; ``None`` keeps the partitions. A resumed fit keeps its own number."""
+    def packer(self, slots: int) -> Packer:
+        """What deals the rows to the shards. A resumed fit keeps their number, and its way to hold rows out."""
         options = self._options
         wanted = slots if options.num_workers == "auto" else options.num_workers
-        return self._resumption.shards(wanted) if options.repartition else None
+        return Packer(
+            encoder=self.encoder,
+            workers=self._resumption.shards(wanted) if options.repartition else None,
+            seed=options.seed,
+            held_out=self.validation if isinstance(self.validation, float) else 0.0,
+            holds_out_by_place=self._resumption.holds_out_by_place(),
+        )
 
     def fit_encoder(self, summary: Summary) -> None:
-        fit = self.encoder.refit if self._earlier else self.encoder.fit
-        self.encoder = fit(summary, self.columns.class_weight)
+        self._resumption.check_summary(self.encoder, summary, is_warm=self._earlier is not None)
+        if self._checkpoints.latest is None:
+            fit = self.encoder.refit if self._earlier else self.encoder.fit
+            self.encoder = fit(summary, self.columns.class_weight)
         self._class_shares = self.encoder.class_shares(summary)
         sample = self.encoder.encode(summary.sample, for_training=True)
         self.model = self.model.bind(signature_of(self.encoder), sample, self._options.seed)
         if self._checkpoints.path is not None:
-            self.encoder = self._resumption.check_model(self._stored_model, self.encoder, summary.rows)
+            self._resumption.check_model(self._stored_model, self.encoder)
         for doubt in () if self._earlier else self._doubts(summary):
             warnings.warn(doubt, stacklevel=_CALLERS_OF_FIT)
 
@@ -197,7 +208,8 @@ class Fitting:
             validates=self.validation is not None,
         )
         try:
-            loop.run()
+            with self._checkpoints.taken():
+                loop.run()
         except DivergenceError as error:
             error.last_good = self._fitted(exchange.state)
             raise
@@ -236,7 +248,7 @@ class Fitting:
             evaluation=journal.evaluations.get(
                 str(journal.best_epoch if state is journal.best_state else len(journal.history))
             ),
-            records=journal.router,
+            records=journal.routing.router,
         )
 
     @cached_property

@@ -7,10 +7,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import pyarrow as pa
+
 from sparktrain import checks
 from sparktrain.checks import Auto
-from sparktrain.data.encoder import Encoder
+from sparktrain.data.encoder import Encoder, Summary
 from sparktrain.data.parcels import Contents
+from sparktrain.data.schema import require_like_training
+from sparktrain.errors import DataError
 from sparktrain.plain import from_plain, to_plain
 from sparktrain.training import identity
 from sparktrain.training.callbacks import state_keys
@@ -53,14 +57,40 @@ class Resumption:
     def shards(self, wanted: int) -> int:
         return self._now.setdefault("shards", self._before.get("shards", wanted))
 
+    def holds_out_by_place(self) -> bool:
+        """A fit that began with checkpoints of version 1 does so to its end."""
+        by_place = self._before.get("holds_out_by_place", self._checkpoint is not None)
+        return self._now.setdefault("holds_out_by_place", by_place)
+
     def workers(self, wanted: int) -> int:
         return self._now.setdefault("workers", self._before.get("workers", wanted))
 
-    def check_model(self, stored: Any, encoder: Encoder, rows: int) -> Encoder:
-        """Gives the encoder to train with. A new one's statistics could differ in their rounding."""
+    def reader(self, planned: Encoder, schema: pa.Schema) -> Encoder:
+        """The encoder to read the rows with. A checkpoint's stays, whatever a new fit would choose."""
+        if not self._checkpoint:
+            return planned
+        path, kept = self._checkpoint.path, self._checkpoint.parts["encoder"]
+        identity.require_same(path, identity.of_columns(kept), identity.of_columns(planned))
+        try:
+            require_like_training(kept, schema, "the training data", labelled=True)
+        except DataError as error:
+            raise identity.refusal(path, str(error).split(". ")[0]) from None
+        return kept
+
+    def check_summary(self, encoder: Encoder, summary: Summary, *, is_warm: bool) -> None:
+        now = self._now["model"] = identity.of_summary(encoder, summary)
+        if self._checkpoint:
+            before = {name: self._before["model"][name] for name in now}
+            pairs = zip(now["the classes"], before["the classes"], strict=False)
+            if is_warm and all(set(found) <= set(known) for found, known in pairs):  # Version 1 lists the model's.
+                before["the classes"] = now["the classes"]
+            identity.require_same(self._checkpoint.path, before, now)
+
+    def check_model(self, stored: Any, encoder: Encoder) -> None:
         to_plain({"The model": stored, "The encoder": encoder}, {})  # What cannot be saved fails before any round.
-        self._check("model", identity.of_model(stored, encoder, rows))
-        return self._checkpoint.parts["encoder"] if self._checkpoint else encoder
+        if self._checkpoint:
+            before = identity.of_model(self._checkpoint.parts["model"])
+            identity.require_same(self._checkpoint.path, before, identity.of_model(stored))
 
     def settled(self, options: FitOptions, epochs: int | Auto) -> tuple[FitOptions, int | Auto]:
         """Each ``"auto"`` as the checkpoint's fit chose it, which may have been under another release's rules."""
@@ -75,20 +105,25 @@ class Resumption:
     def check_rows(self, contents: Sequence[Contents], plan: Plan) -> None:
         self._now["rows"] = identity.of_shards(contents)
         if self._checkpoint:
-            identity.require_same_rows(self._checkpoint.path, self._before["rows"], self._now["rows"])
+            by_place = self.holds_out_by_place() and isinstance(self._now["options"]["validation"], float)
+            identity.require_same_rows(
+                self._checkpoint.path, self._before["rows"], self._now["rows"], by_place=by_place
+            )
         self._check("plan", {"the number of steps in an epoch": plan.steps_per_epoch})
 
     def restore(self, journal: Journal) -> State | None:
         if not self._checkpoint:
             return None
-        path, parts, notes = self._checkpoint
+        path, parts, notes, routed = self._checkpoint
         journal.history, journal.rounds, journal.best_epoch = notes["history"], notes["rounds"], notes["best_epoch"]
         journal.evaluations = parts["resume"].get("evaluations", {})
         journal.callback_states = parts["resume"]["callback_states"]
         is_latest = parts["resume"]["is_best"]
         journal.best_state = parts["state"] if is_latest else parts["resume"]["best_state"]
         journal.stats.events[:0] = [Event(*event) for event in notes["stats"]]
-        logger.info("Resuming from %s", path)
+        journal.routing.restore(parts["resume"].get("records", b""), routed)
+        journal.is_ended = parts["resume"].get("is_ended", False)
+        logger.info("Resuming from %s%s", path, ", where a callback ended the fit" if journal.is_ended else "")
         return parts["state"]
 
     def with_own(
@@ -103,6 +138,7 @@ class Resumption:
                 raise TypeError(f"In the callback {key}, {cause}. Keep JSON's types and arrays there.") from None
         is_best = journal.best_state is parts["state"]
         own = {"callback_states": journal.callback_states, "evaluations": journal.evaluations, "is_best": is_best}
+        own |= {"is_ended": journal.is_ended, "records": journal.routing.saved()}
         own["best_state"] = None if is_best else journal.best_state
         return {**parts, "resume": own}, {**notes, "identity": self._now}
 

@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 from datetime import timedelta
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from support import ROOT, Crash, blobs, wrapper
 
 import sparktrain as st
+from sparktrain.data.choices import plan_encoder
 from sparktrain.training import saving
 
 X, Y = blobs(120, classes=3)
@@ -79,13 +81,63 @@ def test_a_finished_fit_is_not_trained_again_and_old_checkpoints_are_pruned(tmp_
 
 
 @pytest.mark.parametrize("round", [4, 6])
-def test_a_fit_that_a_callback_stopped_goes_on(tmp_path, undisturbed, round):
+def test_a_fit_goes_on_after_a_resumable_stop(tmp_path, undisturbed, round):
     class OutOfTime(st.Callback):
         def on_round_end(self, context):
-            return context.round == round and context.stop()
+            return context.round == round and context.stop(resumable=True)
 
     fit(tmp_path, OutOfTime(), options={"checkpoint_every": 100})
     assert resumes_from(tmp_path, undisturbed) == round
+
+
+@pytest.mark.parametrize(("method", "round"), [("on_round_end", 4), ("on_round_end", 6), ("on_epoch_end", 3)])
+def test_a_fit_that_a_callback_stopped_stays_stopped(tmp_path, method, round):
+    stop = type("Stop", (st.Callback,), {method: lambda self, context: context.round == round and context.stop()})
+    stopped = fit(tmp_path, stop(), options={"checkpoint_every": 100})
+    assert resumes_from(tmp_path, stopped) == round
+    assert fit(tmp_path, stop(), resume=True).evaluation == stopped.evaluation
+
+
+class Lasting(st.StatsStorageRouter):
+    def __init__(self):
+        self.meta_data, self.static_info, self.updates = [], [], []
+
+    def put_storage_meta_data(self, records):
+        self.meta_data += records
+
+    def put_static_info(self, records):
+        self.static_info += records
+
+    def put_update(self, records):
+        self.updates += records
+
+
+def records_of(fitted):
+    lists = fitted.records.meta_data, fitted.records.static_info, fitted.records.updates
+    return [[(type(each), each.worker_id, each.data) for each in records] for records in lists]
+
+
+@pytest.mark.parametrize(
+    "routers",
+    [[None] * 4, [st.StatsStorage() for _ in range(4)], [st.StatsStorage()] * 4, [Lasting()] * 4],
+    ids=["default", "new storage", "same storage", "lasting"],
+)
+def test_a_resumed_fit_has_each_rounds_records_once(tmp_path, routers):
+    options = {"listeners": [st.ScoreListener(every=1)], "checkpoint_every": 3}
+    expected = records_of(fit(options=options, epochs=3))
+    for round, router in zip((5, 8), routers, strict=False):
+        crash(tmp_path, round, options={**options, "router": router}, epochs=3, resume=True)
+    for router in routers[2:]:
+        assert records_of(fit(tmp_path, options={**options, "router": router}, epochs=3, resume=True)) == expected
+
+
+def test_a_record_that_json_cannot_hold_does_not_end_the_fit(tmp_path, caplog):
+    class Odd(st.TrainingListener):
+        def on_start(self, context):
+            context.router.put_update(context.record("odd", {1}))
+
+    assert len(fit(tmp_path, options={"listeners": [Odd()]}, epochs=1).records.updates) == 2
+    assert "leaves out 2 of the listeners' records" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -138,6 +190,69 @@ def test_trouble_with_the_storage_does_not_end_the_fit(tmp_path, undisturbed, ca
         fit(tmp_path / "disk")
 
 
+def test_a_failed_write_leaves_no_folder(tmp_path, monkeypatch, caplog):
+    write = saving.LocalFolder.write
+
+    def fill_up(folder, name, data):
+        if name == saving.MANIFEST:
+            raise OSError("No space left on device")
+        write(folder, name, data)
+
+    monkeypatch.setattr(saving.LocalFolder, "write", fill_up)
+    fit(tmp_path, epochs=1)
+    assert "No space left" in caplog.text
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("manifest", [None, b'{"format": "spark'])
+def test_what_a_kill_during_a_write_left_does_not_refuse_the_next_fit(tmp_path, manifest):
+    (left := tmp_path / "round-00000009").mkdir()
+    (left / "tensors-0123456789abcdef.safetensors").write_bytes(b"half")
+    (tmp_path / f"fit-{'0' * 32}").write_bytes(b"1")
+    if manifest:
+        (left / "model.json").write_bytes(manifest)
+    fit(tmp_path, epochs=1)
+    assert sorted(path.name for path in tmp_path.iterdir()) == [f"round-{round:08}" for round in (1, 2, 3)]
+
+
+class Meanwhile(st.Callback):
+    def __init__(self, round, action):
+        self.round, self.action = round, action
+
+    def on_round_end(self, context):
+        if context.round == self.round:
+            self.result = self.action()
+
+
+def test_a_fit_whose_folder_is_taken_says_so_and_leaves_it_alone(tmp_path, undisturbed, caplog):
+    arguments = {"options": {"seed": 1}, "epochs": 1}
+    first = fit(tmp_path, second := Meanwhile(1, lambda: fit(tmp_path, **arguments)))
+    assert caplog.text.count("Another fit has taken checkpoint_dir") == 1
+    assert first.history == undisturbed.history
+    assert fit(tmp_path, started := Started(), resume=True, **arguments).history == second.result.history
+    assert started.round == 3
+
+
+def test_a_fit_is_refused_a_folder_that_another_began_to_use_while_it_read_its_rows(tmp_path):
+    class Slow(st.LogisticRegression):
+        def bind(self, *arguments):
+            fit(tmp_path, epochs=1)
+            return st.LogisticRegression()
+
+    with pytest.raises(FileExistsError, match=r"checkpoint_dir .* is in use.*folder of its own"):
+        fit(tmp_path, model=Slow())
+    assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_a_refused_fit_does_not_take_the_folder(tmp_path, undisturbed):
+    def intrude():
+        with pytest.raises(ValueError, match="other labels"):
+            fit(tmp_path, data=TABLE.assign(label=np.r_[Y[:-1], 0]), resume=True)
+
+    fit(tmp_path, Meanwhile(2, intrude))
+    assert resumes_from(tmp_path, undisturbed) == len(undisturbed.rounds)
+
+
 @pytest.fixture(scope="module")
 def interrupted(tmp_path_factory):
     return crash(tmp_path_factory.mktemp("checkpoints"), 6)
@@ -157,6 +272,9 @@ def interrupted(tmp_path_factory):
         ({"model": st.MLPClassifier(hidden_layer_sizes=[6])}, r"hidden_layer_sizes was \[5\] and is \[6\]"),
         ({"data": TABLE[1:]}, "training rows was 120 and is 119"),
         ({"data": TABLE.drop(columns="b")}, "feature columns was"),
+        ({"data": TABLE.assign(b="text")}, "another fit: Column 'b' is (large_)?string"),
+        ({"data": TABLE.assign(c=np.r_[TABLE.c[:-1], ["new"]])}, "training rows have other features"),
+        ({"data": TABLE.assign(label=Y % 2)}, "the classes was"),
         ({"data": TABLE.assign(label=Y + 1)}, "the classes was"),
         ({"data": TABLE.assign(a=np.r_[X[:-1, 0], 0])}, "training rows have other features"),
         ({"data": TABLE.assign(label=np.r_[Y[:-1], 0])}, "training rows have other labels"),
@@ -190,6 +308,21 @@ def test_auto_keeps_its_choice_on_a_machine_of_another_size(tmp_path, monkeypatc
     assert resumes_from(tmp_path, undisturbed, **arguments) == 2
 
 
+def test_the_checkpoints_encoder_stays_when_a_new_fit_would_choose_another(tmp_path, undisturbed, monkeypatch):
+    def plan_otherwise(schema, columns, *others):
+        return plan_encoder(schema, replace(columns, hash_features=["c"], categorical=["a"]), *others)
+
+    crash(tmp_path, 5)
+    monkeypatch.setattr("sparktrain.training.fitting.plan_encoder", plan_otherwise)
+    assert resumes_from(tmp_path, undisturbed) == 4
+
+
+def test_a_warm_start_on_some_of_the_classes_resumes(tmp_path, undisturbed):
+    arguments = {"model": undisturbed, "data": TABLE[Y > 0], "epochs": 2}
+    with pytest.warns(UserWarning, match="mix the classes"):
+        assert resumes_from(crash(tmp_path, 3, **arguments), fit(**arguments), **arguments) == 2
+
+
 def test_mistakes_are_named(tmp_path, interrupted):
     class Hoard(st.Callback):
         def on_fit_start(self, context):
@@ -200,8 +333,8 @@ def test_mistakes_are_named(tmp_path, interrupted):
     with pytest.raises(TypeError, match=r"callback Hoard, context\.state\.seen"):
         fit(tmp_path, Hoard())
     parts, notes = saving.read(interrupted / "round-00000005")
-    saving.write(tmp_path / "round-00000005", parts, {**notes, "checkpoint_version": 2}, overwrite=False)
-    with pytest.raises(ValueError, match="checkpoint version 2"):
+    saving.write(tmp_path / "round-00000005", parts, {**notes, "checkpoint_version": 99}, overwrite=False)
+    with pytest.raises(ValueError, match="checkpoint version 99"):
         fit(tmp_path, resume=True)
 
 
@@ -236,3 +369,32 @@ def test_version_1_resumes(tmp_path):
     assert (started.round, fitted.best_epoch) == (7, expected["best_epoch"])
     assert [each["tally"] for each in fitted.history] == expected["tally"]
     np.testing.assert_allclose(fitted.flat_parameters, expected["parameters"], atol=1e-3)
+
+
+WITH_A_FRACTION = {
+    "data": [TABLE[:70], TABLE[70:]],
+    "validation": 0.2,
+    "epochs": 4,
+    "options": {"listeners": [st.ScoreListener(every=4)]},
+}
+
+
+@pytest.mark.parametrize("fixture", ["checkpoint-1-fraction", "checkpoint-2"])
+def test_each_version_resumes_with_a_fraction_and_so_do_its_later_checkpoints(tmp_path, fixture):
+    """The fixtures are never written again. Each is ``crash(folder, 5, **WITH_A_FRACTION)`` and the undisturbed fit."""
+    folder = shutil.copytree(ROOT / "tests/fixtures" / fixture, tmp_path / "checkpoints")
+    expected = json.loads((folder / "expected.json").read_text())
+    with pytest.raises(SystemError):
+        fit(folder, started := Started(), Crash(7), resume=True, **WITH_A_FRACTION)
+    fitted = fit(folder, resume=True, **WITH_A_FRACTION)
+    assert started.round == 4
+    assert [each["val_loss"] for each in fitted.history] == pytest.approx(expected["val_loss"], abs=1e-4)
+    np.testing.assert_allclose(fitted.flat_parameters, expected["parameters"], atol=1e-3)
+    if fixture == "checkpoint-2":
+        assert [each.data["step"] for each in fitted.records.updates] == expected["steps"]
+
+
+def test_version_1_with_a_fraction_says_that_it_needs_its_partitions(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/fixtures/checkpoint-1-fraction", tmp_path / "checkpoints")
+    with pytest.raises(ValueError, match="needs the same partitions"):
+        fit(folder, resume=True, **{**WITH_A_FRACTION, "data": [TABLE[:70][::-1], TABLE[70:]]})
