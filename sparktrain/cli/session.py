@@ -18,7 +18,7 @@ _FOR_READING = {
     "spark.sql.legacy.javaCharsets": "true",  # Spark 4 otherwise knows only a few encodings.
     # Under a filter on whole rows, the optimizer's work would double with each column that is renamed.
     "spark.sql.constraintPropagation.enabled": "false",
-    "spark.sql.files.minPartitionNum": "16",  # A resumed job must split its files alike, whatever cores it has.
+    "spark.sql.files.minPartitionNum": "16",  # So that a resumed job gives the same model on any cores.
 }
 _EMBEDDED = {
     "spark.driver.memory": "4g",

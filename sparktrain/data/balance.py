@@ -28,9 +28,11 @@ def class_balance(classes: Sequence[Any], counts: Mapping[str, np.ndarray]) -> d
         if split == "train":
             continue
         table = np.stack([counts["train"], rows]).astype(np.float64)
+        table = table[:, table.any(axis=0)]  # A warm start may lack a class in both.
         expected = np.outer(table.sum(axis=1), table.sum(axis=0)) / table.sum()
-        p_value = report[split]["p_value"] = float(chdtrc(len(classes) - 1, ((table - expected) ** 2 / expected).sum()))
-        gap = np.abs(rows / rows.sum() - table[0] / table[0].sum()).sum() / 2
+        chi_square = ((table - expected) ** 2 / expected).sum()
+        p_value = report[split]["p_value"] = float(chdtrc(max(table.shape[1] - 1, 1), chi_square))
+        gap = np.abs(table[1] / table[1].sum() - table[0] / table[0].sum()).sum() / 2
         if absent := [value for value, count in zip(classes, rows, strict=True) if not count]:
             message = f"The {split} rows have none of the classes {checks.listing(absent)}, so their metrics omit them."
             warnings.warn(message, stacklevel=2)

@@ -80,10 +80,8 @@ class Packer:
             for split, rows in splits.items():
                 summary = self.encoder.summarize(rows) if split == "train" and not by_hash else None
                 for worker, chosen in dealers[split].deal(len(rows)):
-                    shard, own = (
-                        partition if self.workers is None else worker,
-                        None if hashes is None else hashes[chosen],
-                    )
+                    shard = partition if self.workers is None else worker
+                    own = None if hashes is None else hashes[chosen]
                     yield Parcel(shard, split, (partition, number, worker), rows.take(chosen), own), summary
                     summary = None
 

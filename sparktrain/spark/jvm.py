@@ -39,9 +39,8 @@ def side_by_side(one: RDD[bytes], other: RDD[bytes]) -> RDD[bytes]:
     """Two results of ``shuffle`` with equally many partitions, as one. Each partition has the records of both."""
     jvm, tag = _jvm(one.context), one.context._jsc.emptyRDD().classTag()
     first, second = (each._jrdd.rdd().dependencies().head().rdd() for each in (one, other))
-    pairs = jvm.org.apache.spark.api.java.JavaPairRDD.fromRDD(
-        first.union(second), tag, tag
-    )  # They share a partitioner.
+    both = first.union(second)  # They share a partitioner, so this joins their partitions.
+    pairs = jvm.org.apache.spark.api.java.JavaPairRDD.fromRDD(both, tag, tag)
     return RDD(jvm.PythonRDD.valueOfPair(pairs), one.context, NoOpSerializer())
 
 

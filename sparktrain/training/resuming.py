@@ -123,7 +123,13 @@ class Resumption:
         journal.stats.events[:0] = [Event(*event) for event in notes["stats"]]
         journal.routing.restore(parts["resume"].get("records", b""), routed)
         journal.is_ended = parts["resume"].get("is_ended", False)
-        logger.info("Resuming from %s%s", path, ", where a callback ended the fit" if journal.is_ended else "")
+        logger.info("Resuming from %s", path)
+        if journal.is_ended:
+            logger.warning(
+                "A callback ended the fit in %s, so its model is returned as it stands. A callback that only "
+                "pauses a fit calls context.stop(resumable=True). To train on now, pass the model to a new fit.",
+                path,
+            )
         return parts["state"]
 
     def with_own(
