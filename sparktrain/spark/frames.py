@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -14,7 +13,6 @@ from pyspark.sql.pandas.types import to_arrow_type
 from pyspark.sql.types import DataType, TimestampType
 
 from sparktrain.data.tables import is_spark_frame
-from sparktrain.spark.cluster import is_connect
 
 Batches = Iterator[pa.RecordBatch]
 
@@ -30,7 +28,11 @@ def require_batch_frame(name: str, frame: Any) -> None:
 
 def column(name: str) -> Column:
     """The column of exactly that name, which may hold dots, spaces and backticks."""
-    return F.col("`" + name.replace("`", "``") + "`")
+    return F.col(_quoted(name))
+
+
+def _quoted(name: str) -> str:
+    return "`" + name.replace("`", "``") + "`"
 
 
 def arrow_schema(frame: DataFrame) -> pa.Schema:
@@ -46,28 +48,15 @@ def _arrow_type(kind: DataType) -> pa.DataType:
         return pa.struct({kind.simpleString(): pa.null()})
 
 
-def in_repeatable_order(frame: DataFrame, names: Sequence[str]) -> DataFrame:
-    """After a shuffle, a partition's rows come in the order in which they were fetched. Unless sorted, sort them."""
-    written, running = _plans(frame)
-    last = re.search(r"^[\s:|+-]*(Sort|Re(?:partition|balance)\w*|Join|Aggregate|Deduplicate|Union)\b", written, re.M)
-    if not re.search(r"\bExchange\b", running) or (last and last[1] == "Sort"):
-        return frame
-    nulls = [column(name).isNull() for name in names if frame.schema[name].nullable]  # The hash skips nulls.
-    return frame.select([column(name) for name in names]).sortWithinPartitions(F.xxhash64(*map(column, names), *nulls))
-
-
 def address(partition: int) -> bytes:
     """The record that sends the next one to that partition of a shuffle."""
     return struct.pack("!q", partition)
 
 
-def _plans(frame: Any) -> tuple[str, str]:
-    """The query as it was written, and as it will run."""
-    if is_connect(frame):
-        written, _, rest = frame._explain_string(extended=True).partition("== Optimized Logical Plan ==")
-        return written.partition("== Analyzed Logical Plan ==")[2], rest.partition("== Physical Plan ==")[2]
-    execution = frame._jdf.queryExecution()
-    return execution.analyzed().toString(), execution.executedPlan().toString()
+def plainly_named(frame: DataFrame, names: Sequence[str]) -> DataFrame:
+    """Those columns, under names that need no quotes. A ``Column`` for each would cost many more calls to the JVM."""
+    chosen = frame if frame.columns == list(names) else frame.select(*map(_quoted, names))
+    return chosen.toDF(*(f"_sparktrain_{index}" for index in range(len(names))))
 
 
 def map_batches(
@@ -78,8 +67,7 @@ def map_batches(
     def run(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         yield from function(pa.RecordBatch.from_arrays(each.columns, list(names)) for each in batches if each.num_rows)
 
-    # mapInArrow looks its input up by unquoted names, so it gets plain ones.
-    return frame.select([column(name).alias(f"c{index}") for index, name in enumerate(names)]).mapInArrow(run, schema)
+    return plainly_named(frame, names).mapInArrow(run, schema)  # It looks its input up by unquoted names.
 
 
 def map_to_bytes(

@@ -21,7 +21,7 @@ from pyspark.sql import DataFrame
 from sparktrain.data.encoder import Encoder, Summary
 from sparktrain.data.parcels import Packer, joined_summary
 from sparktrain.errors import DataError
-from sparktrain.spark import frames, tasks
+from sparktrain.spark import frames, ordering, tasks
 from sparktrain.spark.cluster import Cluster
 
 Pack = Callable[[Iterator[pa.RecordBatch]], Iterator[list[bytes]]]
@@ -91,7 +91,7 @@ class Ingested(ABC):
             encoder = packer.encoder.for_columns(frame.columns)
             packer = replace(packer, encoder=encoder, split="validation", workers=self.shards)
         names = packer.encoder.columns
-        ordered = frame if self._keeps_order else frames.in_repeatable_order(frame, names)
+        ordered = ordering.in_repeatable_order(frame, names, keeps_order=self._keeps_order)
         return self._as_frame(ordered, names, partial(_pack, packer, self._first_shard))
 
     @abstractmethod

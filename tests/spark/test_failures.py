@@ -7,11 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from pyspark import InheritableThread
-from pyspark.sql import functions as F
 from support import Crash, blobs, frame_of, leftovers, master, wait_until
 
 import sparktrain as st
-from sparktrain.spark import frames
 from sparktrain.spark.aggregation import Tree
 from sparktrain.spark.placement import spread
 
@@ -85,17 +83,6 @@ def test_ctrl_c_cancels_the_fits_jobs_and_no_others(spark, frame, tmp_path):
     assert leftovers(spark) <= before
     assert signal.getsignal(signal.SIGINT) is handler
     assert not context.getJobTags()
-
-
-def test_rows_from_a_shuffle_are_put_in_an_order_that_a_rerun_repeats(spark):
-    table = spark.createDataFrame([(1, None), (None, 1), *((row, row) for row in range(40))], "a int, b int")
-
-    def order(frame):
-        return frames.in_repeatable_order(frame.repartition(2).coalesce(1), ["a", "b"]).collect()
-
-    assert order(table) == order(table.sortWithinPartitions(F.desc("a")).coalesce(1))
-    for frame in (table, table.where("a > 3"), table.repartition(2).sortWithinPartitions("a"), table.orderBy("a")):
-        assert frames.in_repeatable_order(frame, ["a"]) is frame
 
 
 @pytest.mark.parametrize(
