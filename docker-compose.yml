@@ -46,7 +46,7 @@ services:
     <<: *spark
     command: >-
       /opt/spark/bin/spark-submit --master spark://master:7077
-      --properties-file /opt/sparktrain/conf/spark-defaults.conf
+      --properties-file /opt/sparktrain/conf/spark-defaults.conf --load-spark-defaults
       --driver-java-options -Dlog4j2.configurationFile=/opt/sparktrain/conf/log4j2.properties
       /opt/sparktrain/deploy/job.py train "/data/${DATA:-homes.csv}" --label "${LABEL:-price}"
       --config /opt/sparktrain/conf/jobs/small-table.json
