@@ -1,4 +1,4 @@
-"""The shape of a tree of merges that fits the driver's limits."""
+"""The shape of a tree of merges that fits the driver's limit."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from sparktrain.errors import TrainingError
 
 _MIB = 2**20
-_LARGEST_RECORD = 2**31 - 16 * _MIB
 
 
 @dataclass(frozen=True)
@@ -18,25 +17,24 @@ class Tree:
     depth: int
     most_leaves: float = math.inf
     most_roots: float = math.inf
+    leaf_bytes: float = 0  # About what one worker's value takes, where that is known.
+    root_bytes: float = 0
 
     @classmethod
-    def within_limits(cls, limits: tuple[float, float], depth: int, workers: int, values: int, counters: int) -> Tree:
+    def within_limit(cls, limit: float, depth: int, workers: int, values: int, counters: int) -> Tree:
         """For results of that many floats, which are float32 from one worker and float64 once they are merged."""
-        leaf, root = (size * values + 8 * counters for size in (4, 8))
-        needed = (root if workers > 1 else leaf) * 1.02 + 2**16
-        limit, heap = limits
-        cause = f"A round's result, which holds the model and its optimizer's state, takes {needed / _MIB:,.1f} MB"
-        smaller = "set average_optimizer_state=False to send less"
-        if needed > _LARGEST_RECORD:
-            raise TrainingError(f"{cause}, but Spark cannot send more than 2 GB at once. Freeze layers, or {smaller}.")
-        for setting, has, wanted in (("maxResultSize", limit, needed), ("memory", heap, 2 * needed)):
-            if wanted > has:
-                raise TrainingError(
-                    f"{cause}, but spark.driver.{setting} is {has / _MIB:,.1f} MB. Start the session with "
-                    f"spark.driver.{setting}={math.ceil(2 * wanted / _MIB)}m or more, or {smaller}."
-                )
-        room = min(limit, max(heap / 4, needed))
-        return cls(depth, max(room // (leaf * 1.02 + 2**15), 1), room // needed)
+        leaf, root = ((size * values + 8 * counters) * 1.02 + size * 2**13 for size in (4, 8))
+        needed = root if workers > 1 else leaf
+        if needed > limit:
+            raise TrainingError(
+                f"A round's result, which holds the model and its optimizer's state, takes {needed / _MIB:,.1f} MB, "
+                f"but spark.driver.maxResultSize is {limit / _MIB:,.1f} MB. Start the session with "
+                f"spark.driver.maxResultSize={math.ceil(2 * needed / _MIB)}m or more, or set "
+                "average_optimizer_state=False to send less."
+            )
+        if math.isinf(limit):
+            return cls(depth, leaf_bytes=leaf, root_bytes=needed)
+        return cls(depth, limit // leaf, limit // needed, leaf, needed)
 
     def widths(self, leaves: int) -> list[int]:
         """The partitions of each level that merges on the executors."""

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from pyspark import RDD
 from pyspark.sql import DataFrame
 
-from sparktrain.spark import frames, interrupts, jvm
+from sparktrain.spark import broadcasts, frames, interrupts, jvm
 from sparktrain.spark.cluster import Cluster, Shared
 from sparktrain.spark.ingest import Ingested, Pack, Report
 from sparktrain.spark.rdd_shards import RddShards
@@ -76,7 +76,7 @@ class ClassicCluster(Cluster):
             context.addPyFile(str(Path(context._temp_dir, name)))
 
     def share(self, value: R) -> Shared[R]:
-        return self._context.broadcast(value)
+        return broadcasts.share(self._context, value)
 
     def run_tasks(self, function: Callable[[], R], tasks: int) -> list[R]:
         return self._context.parallelize([], tasks).mapPartitions(lambda nothing: [*nothing, function()]).collect()

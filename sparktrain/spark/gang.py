@@ -12,7 +12,7 @@ from dataclasses import fields
 from functools import partial
 from typing import Any
 
-from pyspark import Accumulator, AccumulatorParam, Broadcast, SparkContext
+from pyspark import Accumulator, AccumulatorParam, SparkContext
 
 from sparktrain import checks
 from sparktrain.data.shard import Shard
@@ -20,7 +20,8 @@ from sparktrain.mesh.access import Access, Address, address_within, is_wildcard
 from sparktrain.mesh.member import Invitation, Member, Scheme, Seat, attend
 from sparktrain.mesh.node import DRIVER, LostError, Node
 from sparktrain.mesh.options import MeshOptions
-from sparktrain.spark import jvm, tasks
+from sparktrain.spark import jvm, shortages, tasks
+from sparktrain.spark.cluster import Shared
 from sparktrain.spark.rdd_shards import RddShards
 from sparktrain.spark.shard_files import checksum_of
 from sparktrain.training.worker import Job
@@ -64,7 +65,7 @@ class Gang:
             largest_message=self._node.largest_message,
         )
 
-    def meet(self, work: Broadcast[tuple[Job, Scheme]], parts: Sequence[Any], *, brings_rows: bool) -> None:
+    def meet(self, work: Shared[tuple[Job, Scheme]], parts: Sequence[Any], *, brings_rows: bool) -> None:
         """Start the workers, each with its part of the state. ``brings_rows`` lets them run away from their shards."""
         stage = self._shards.barrier(partial(_attend, self._invitation, work, self._left), brings_rows=brings_rows)
         properties = jvm.local_properties(self._context)
@@ -93,7 +94,8 @@ class Gang:
             self._context.addJobTag(self._tag)
             cause = next(each for each in [*stage.collect(), "the workers ended"] if each != _ENDED)
         except Exception as error:
-            cause = str(getattr(error, "java_exception", error)).strip().splitlines()[0]
+            failure = str(getattr(error, "java_exception", error))
+            cause = shortages.in_the_jvm(failure) or failure.strip().splitlines()[0]
             if re.search(r"Job \d+ cancelled", cause):
                 self.cancellation = cause
         finally:
@@ -137,7 +139,7 @@ def _driver_address(context: SparkContext, option: str) -> tuple[str, str]:
 
 def _attend(
     invitation: Invitation,
-    work: Broadcast[tuple[Job, Scheme]],
+    work: Shared[tuple[Job, Scheme]],
     left: Accumulator[str],
     rank: int,
     worker: int,

@@ -13,12 +13,14 @@ from types import FrameType
 
 from pyspark import SparkContext
 
+from sparktrain.spark import driver_watch
+
 _SECONDS_TO_LEAVE_THE_JVM = 5
 
 
 @contextmanager
 def own_jobs(context: SparkContext, run_id: str) -> Iterator[None]:
-    """Tag the jobs that this thread starts, and cancel them on an interrupt."""
+    """Tag the jobs that this thread starts, and cancel them on an interrupt or when the driver loses a result."""
     interrupt = _Interrupt(context, f"sparktrain-{run_id}")
     with ExitStack() as restore:
         handler = signal.getsignal(signal.SIGINT)
@@ -28,7 +30,8 @@ def own_jobs(context: SparkContext, run_id: str) -> Iterator[None]:
             restore.callback(signal.signal, signal.SIGINT, handler)
         context.addJobTag(interrupt.tag)
         try:
-            yield
+            with driver_watch.watching(context, interrupt.cancel_jobs):
+                yield
         except (KeyboardInterrupt, SystemExit):
             interrupt.cancel_jobs()
             raise

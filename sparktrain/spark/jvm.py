@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from pyspark import RDD, SparkContext
 from pyspark.serializers import NoOpSerializer
+
+_PORT = re.compile(r":\d+$")  # An executor that is still starting has none.
 
 
 def _jvm(context: SparkContext) -> Any:
@@ -117,7 +120,7 @@ def executor_slots(context: SparkContext) -> dict[str, int]:
     executors = context._jsc.sc().statusStore().executorList(True)
     found = (executors.apply(index) for index in range(executors.size()))
     return {
-        f"executor_{each.hostPort().rpartition(':')[0]}_{each.id()}": each.maxTasks()
+        f"executor_{_PORT.sub('', each.hostPort())}_{each.id()}": each.maxTasks()
         for each in found
         if each.id() != "driver" and each.maxTasks() and not each.isExcluded()
     }
@@ -129,6 +132,19 @@ def result_limit(context: SparkContext) -> float:
 
 def driver_heap(context: SparkContext) -> int:
     return _jvm(context).java.lang.Runtime.getRuntime().maxMemory()
+
+
+def executor_heap(context: SparkContext) -> int:
+    return driver_heap(context) if is_local(context) else context._jsc.sc().executorMemory() * 2**20
+
+
+def threads(context: SparkContext) -> str:
+    """A text that holds the name of each live thread of the driver."""
+    return _jvm(context).java.lang.Thread.getAllStackTraces().keySet().toString()
+
+
+def is_ending(context: SparkContext) -> bool:
+    return _jvm(context).org.apache.spark.util.ShutdownHookManager.inShutdown()
 
 
 def delete_shuffle(shuffled: RDD[bytes], *, wait: bool = True) -> None:

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import logging
-import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from functools import partial, reduce
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from pyspark import RDD, SparkContext, StorageLevel
 
 from sparktrain.data.shard import Shard
-from sparktrain.spark import frames, jvm, placement, tasks
+from sparktrain.spark import frames, jvm, placement, rdd_merges, tasks
 from sparktrain.spark.aggregation import Tree
 from sparktrain.spark.shard_files import (
     Files,
@@ -21,13 +19,13 @@ from sparktrain.spark.shard_files import (
     Visit,
     drain,
 )
-from sparktrain.spark.shards import Shards
+from sparktrain.spark.shards import UNKNOWN_EXECUTOR, Shards
 from sparktrain.training.stats import SparkTrainingStats
 
 logger = logging.getLogger("sparktrain")
 R = TypeVar("R")
-_UNKNOWN = ""  # An executor that never answers a sweep, so that all the sweeps run.
 _TRIES = 3  # A task waits only so long for the executor that it prefers.
+_HEAP_FOR_RESULTS = 1 / 32  # Executor and driver each make three copies of a result, and Spark's cache takes half.
 
 
 class RddShards(Shards):
@@ -47,7 +45,13 @@ class RddShards(Shards):
     def _run(self, visit: Visit[R], workers: list[int], merge: Callable[..., Outcome[R]], tree: Tree) -> Outcome[R]:
         source = self._parcels if visit.has_parcels else self._handles
         chosen = source if len(workers) == len(self._contents) else jvm.only(source, workers)
-        return _aggregate(tree, chosen, lambda partition, records: visit(workers[partition], records), merge)
+        return rdd_merges.aggregate(tree, chosen, lambda part, rows: visit(workers[part], rows), merge, self._room)
+
+    @cached_property
+    def _room(self) -> float:
+        """The bytes that one job may return."""
+        limit, heap = self.cluster.driver_limits
+        return min(limit, min(heap, jvm.executor_heap(self.context)) * _HEAP_FOR_RESULTS)
 
     def spread(self, stats: SparkTrainingStats, round: int, *, is_needed: bool = False) -> None:
         context = self.context
@@ -80,7 +84,7 @@ class RddShards(Shards):
             if self._copy is None:
                 addressed = jvm.map_to_bytes(jvm.only(self._parcels, self.workers), _to_own_partition)
                 self._copy = jvm.shuffle(addressed, len(self.workers))
-            source, self._executors = self._copy, self._executors | {_UNKNOWN}
+            source, self._executors = self._copy, self._executors | {UNKNOWN_EXECUTOR}
         return source.barrier().mapPartitionsWithIndex(partial(_stay, self._files, task, self.workers, brings_rows))
 
     def close(self) -> None:
@@ -102,36 +106,3 @@ def _to_own_partition(partition: int, parcels: Iterable[bytes]) -> Iterator[byte
     for parcel in tasks.spooled(parcels):
         yield frames.address(partition)
         yield parcel
-
-
-def _aggregate(tree: Tree, rdd: RDD[Any], value_of: Callable[[int, Iterable[Any]], R], merge: Callable[[R, R], R]) -> R:
-    """Merge what ``value_of`` gives for each partition's number and records.
-
-    PySpark's own ``treeAggregate`` cannot be told how many values may reach the driver, and leaves each of its shuffles
-    on the executors' disks until the driver next collects garbage.
-    """
-    with ExitStack() as shuffles:
-        for width in tree.widths(rdd.getNumPartitions()):
-            rdd = jvm.shuffle(jvm.map_to_bytes(rdd, partial(_addressed, value_of, width)), width)
-            shuffles.callback(jvm.delete_shuffle, rdd, wait=False)
-            value_of = partial(_merged, merge)
-        return reduce(merge, rdd.mapPartitionsWithIndex(partial(_listed, value_of)).collect())
-
-
-def _listed(value_of: Callable[[int, Iterable[Any]], R], partition: int, records: Iterable[Any]) -> list[R]:
-    return [value_of(partition, records)]
-
-
-def _addressed(
-    value_of: Callable[[int, Iterable[Any]], Any], width: int, partition: int, records: Iterable[Any]
-) -> Iterator[bytes]:
-    value = pickle.dumps(value_of(partition, records), pickle.HIGHEST_PROTOCOL)
-    yield frames.address(partition % width)
-    yield value
-
-
-def _merged(merge: Callable[[R, R], R], partition: int, records: Iterable[bytes]) -> Any:
-    """When a fetch fails, the input just ends and Spark discards the task. Raising here would hide why it failed."""
-    values = map(pickle.loads, records)
-    first = next(values, None)
-    return None if first is None else reduce(merge, values, first)

@@ -17,7 +17,7 @@ from sparktrain.data.encoder import Encoder
 from sparktrain.data.parcels import SPLITS, Contents, open_shards, write_shards
 from sparktrain.data.shard import Shard
 from sparktrain.errors import DataError
-from sparktrain.spark import tasks
+from sparktrain.spark import shortages, tasks
 from sparktrain.spark.cluster import Shared
 
 R = TypeVar("R")
@@ -49,6 +49,10 @@ class Files:
         if folder.exists():
             drain(parcels)
             return [Handle(_executor(), pickle.loads((folder / "contents").read_bytes()))]
+        with shortages.writing_to(tasks.local_folder(worker)):
+            return [self._write(worker, folder, parcels)]
+
+    def _write(self, worker: int, folder: Path, parcels: Iterable[bytes]) -> Handle:
         folder.parent.mkdir(exist_ok=True)
         # The files appear whole or not at all, also when two attempts run at once.
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, tasks.task_threads():
@@ -56,7 +60,7 @@ class Files:
             try:
                 contents = write_shards(staged, self.encoder.value, map(pickle.loads, parcels))
             except DataError as error:
-                return [Handle(_executor(), error=error)]
+                return Handle(_executor(), error=error)
             # When a shuffle's fetch fails, PySpark just ends the input. Such a part must not pass for the whole.
             if (found := sum(int(counts.sum()) for counts in contents.rows.values())) != self.expected_rows[worker]:
                 raise DataError(changed(worker, f"{found:,} where there were {self.expected_rows[worker]:,}"))
@@ -66,7 +70,7 @@ class Files:
             except OSError:
                 if not folder.exists():
                     raise
-        return [Handle(_executor(), contents)]
+        return Handle(_executor(), contents)
 
     def no_contents(self) -> Contents:
         """What the files of a worker with no rows would hold."""

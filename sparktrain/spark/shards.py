@@ -36,6 +36,7 @@ from sparktrain.training.stats import SparkTrainingStats
 logger = logging.getLogger("sparktrain")
 R = TypeVar("R")
 _SWEEPS = 3
+UNKNOWN_EXECUTOR = ""  # It never answers a sweep, so that all the sweeps run.
 
 
 class Shards(ABC):
@@ -63,7 +64,11 @@ class Shards(ABC):
         """When executors have come or gone, move shards so that all take equal turns, if Spark allows that."""
 
     def _collect(self) -> list[Handle]:
-        handles = self._read_handles()
+        try:
+            handles = self._read_handles()
+        except Exception:
+            self._executors.add(UNKNOWN_EXECUTOR)  # Any of them may have filled a shard.
+            raise
         self._executors.update(handle.executor for handle in handles)
         for handle in handles:
             if handle.error is not None:

@@ -23,12 +23,13 @@ import threadpoolctl
 from pyspark import cloudpickle
 
 from sparktrain.errors import TrainingError
+from sparktrain.spark.broadcasts import Pickled
 from sparktrain.spark.cluster import Cluster
 
 # Spark 3.5's cloudpickle copies the mark on a dataclass's fields, so one from a notebook would arrive with no fields.
 copyreg.pickle(type(dataclasses._FIELD), lambda mark: mark.name)  # type: ignore[attr-defined]
 
-_LIBRARIES = ("numpy", "scipy", "pyarrow", "pandas")
+LOWEST_VERSIONS = {"numpy": "1.25", "scipy": "1.11.1", "pyarrow": "17", "pandas": "2.0"}  # As in pyproject.toml.
 _lock = threading.Lock()  # Two fits may share a session, and cloudpickle's list of by-value modules is global.
 
 
@@ -51,14 +52,6 @@ def _package() -> tuple[str, bytes]:
     return f"sparktrain-{hashlib.sha256(data.getvalue()).hexdigest()[:12]}.zip", data.getvalue()
 
 
-class _Pickled:
-    def __init__(self, data: bytes) -> None:
-        self._data = data
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pickle.loads, (self._data,)
-
-
 class Shipment:
     """Pickles the user's objects so that the executors can load them.
 
@@ -78,7 +71,7 @@ class Shipment:
 
     def wrap(self, value: Any) -> Any:
         """Something that plain pickle, which broadcasts use, turns into ``value`` on the executors."""
-        return _Pickled(self.dumps(value))
+        return Pickled(self.dumps(value))
 
     def dumps(self, value: Any) -> bytes:
         with _lock:
@@ -129,16 +122,23 @@ def _is_users_own(module: ModuleType) -> bool:
 
 def _probe(cluster: Cluster, pickles: Mapping[str, bytes]) -> tuple[str, str | None, str, str] | None:
     """What an executor fails to load, the module that it lacks, the error, and its Python."""
-    libraries, numpy_version, shared = _LIBRARIES, np.__version__, cluster.share(pickles)
+    libraries, numpy_version, shared = LOWEST_VERSIONS, np.__version__, cluster.share(pickles)
 
     def load() -> Any:  # Nested, so that it travels by value and needs none of what it checks.
         import importlib
+        import re
         import sys
+
+        def numbers(version: str) -> list[int]:
+            return [int(each) for each in re.findall(r"\d+", version)[:3]]
 
         name = "sparktrain"
         try:
-            for library in (*libraries, "sparktrain.spark.tree"):
-                importlib.import_module(library)
+            for library, lowest in libraries.items():
+                if numbers(theirs := importlib.import_module(library).__version__) < numbers(lowest):
+                    remedy = f"Install '{library}>={lowest}' there, or point PYSPARK_PYTHON to an environment with it."
+                    return name, None, f"it has {library} {theirs}, which is too old. {remedy}", sys.executable
+            importlib.import_module("sparktrain.spark.tree")
             if (theirs := sys.modules["numpy"].__version__).split(".")[0] != numpy_version.split(".")[0]:
                 return name, None, f"it has NumPy {theirs}, and the driver {numpy_version}. Match them.", sys.executable
             for name in shared.value:

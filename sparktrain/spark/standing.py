@@ -55,7 +55,7 @@ class StandingExchange:
         self._context: SparkContext = shards.context
         self._shards, self._scheme, self._options, self._stats = shards, scheme, options, stats
         self._room = room
-        self._work = self._context.broadcast(shipment.wrap((job, scheme)))
+        self._work = shards.cluster.share(shipment.wrap((job, scheme)))
         self._gang: Gang | None = None
         self._since_snapshot: list[Round] = []
         self._rounds_in_a_span, self._latest_round = 1, 0

@@ -17,6 +17,7 @@ from threadpoolctl import ThreadpoolController
 
 from sparktrain.errors import DataError, TrainingError
 from sparktrain.models.base import Model
+from sparktrain.spark import shortages
 
 
 def task_context() -> TaskContext:
@@ -37,7 +38,8 @@ def local_folders() -> list[Path]:
 
 def spooled(records: Iterable[bytes]) -> Iterator[bytes]:
     """The records, once all have been made. A task that writes much while its input is unread can deadlock TCP."""
-    with tempfile.TemporaryFile(dir=local_folder(task_context().partitionId())) as spool:
+    folder = local_folder(task_context().partitionId())
+    with shortages.writing_to(folder), tempfile.TemporaryFile(dir=folder) as spool:
         sizes = [spool.write(record) for record in records]
         spool.seek(0)
         yield from map(spool.read, sizes)
@@ -82,10 +84,13 @@ def plain_errors() -> Iterator[None]:
             r"Traceback \(most recent call last\):\n.*?(?=\n\s+at \w+\.|\nJVM stacktrace|\Z)", str(error), re.S
         )
         if found is None:
+            if shortage := shortages.in_the_jvm(str(error)):
+                raise TrainingError(shortage) from error
             raise
         trace = found.group().rstrip()
         message = re.findall(r"^[\w.]+(?::.*)?$", trace, re.M) or [trace.splitlines()[-1]]
         kind, _, cause = message[-1].partition(": ")
-        if kind == f"{DataError.__module__}.{DataError.__name__}":
-            raise DataError(cause) from None
+        for own in (DataError, shortages.FullDiskError):
+            if kind == f"{own.__module__}.{own.__name__}":
+                raise own(cause) from None
         raise TrainingError(f"Python code failed on an executor with {message[-1]}\n\n{trace}") from None

@@ -31,8 +31,8 @@ class TreeExchange:
 
     def start(self, state: State) -> None:
         values = len(state.parameters) * (1 + self._plan.averaged_slots) + len(state.buffers)
-        workers = len(self._shards.workers)
-        self._tree = Tree.within_limits(self._cluster.driver_limits, self._depth, workers, values, len(state.counters))
+        workers, (limit, _) = len(self._shards.workers), self._cluster.driver_limits
+        self._tree = Tree.within_limit(limit, self._depth, workers, values, len(state.counters))
         self.state = state
 
     def advance(self, rounds: Sequence[Round]) -> list[Commit]:

@@ -1,0 +1,107 @@
+"""Large models, wide tables, full heaps and full disks. A fit trains, or says why not."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from support import ROOT, run_python
+
+pytestmark = pytest.mark.cluster
+ENVIRONMENT = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
+PREAMBLE = """
+import sys
+import numpy as np
+import sparktrain as st
+from support import blobs, frame_of, leftovers, master, start_spark, wait_until
+"""
+
+
+def output(script, *arguments):
+    return run_python("-c", PREAMBLE + script, *arguments, env=ENVIRONMENT).stdout
+
+
+LARGE = """
+spark = start_spark("local[2]", **{"spark.driver.memory": "480m"})
+frame, before = frame_of(spark, *blobs(64)), leftovers(spark)
+fitted = master(optimizer=st.Adam()).fit(st.MLPClassifier(hidden_layer_sizes=[2900] * 2), frame, epochs=2)
+assert [each["examples"] for each in fitted.history] == [64, 64]
+wait_until(lambda: leftovers(spark) <= before, 20)
+"""
+
+
+def test_a_model_whose_results_would_fill_the_heap_trains():
+    """Each worker's result takes 100 MB, of which Spark would make several copies."""
+    output(LARGE)
+
+
+HOARD = """
+class Hoard(st.TrainingListener):
+    def on_round_end(self, worker):
+        worker.router.put_update(worker.record("hoard", np.zeros(2**28, np.uint8)))
+
+spark = start_spark(sys.argv[1], **{"spark.driver.memory": sys.argv[2], "spark.executor.memory": sys.argv[3]})
+try:
+    master(num_workers=1, listeners=[Hoard()]).fit(st.LinearSVC(), frame_of(spark, *blobs(8)), epochs=1)
+    print("Trained")
+except st.TrainingError as error:
+    print(error)
+"""
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize("url", ["local[1]", "local-cluster[1,1,2048]"])
+def test_a_driver_that_runs_out_of_memory_ends_the_fit(url):
+    """In local mode the JVM ends. On a cluster it lives on, and Spark waits for the result that it lost."""
+    message = output(HOARD, url, "480m", "2g")
+    assert message.startswith("The driver's JVM")
+    assert "larger spark.driver.memory" in message
+
+
+def test_more_driver_memory_is_the_remedy():
+    assert output(HOARD, "local[1]", "2g", "2g") == "Trained\n"
+
+
+FULL = """
+import subprocess
+from pathlib import Path
+import pytest
+from pyspark.sql import functions as F
+
+disk = Path(sys.argv[1])
+spark = start_spark("local[2]", **{"spark.local.dir": str(disk)})
+
+def fit(model, frame):
+    return master(batch_size=1000).fit(model, frame, epochs=1)
+
+def table(rows, value):
+    return spark.range(rows, numPartitions=2).select(value.alias("x"), (F.col("id") % 2).alias("label"))
+
+def files():
+    return {each for each in disk.rglob("*") if each.is_file() and each.suffix != ".zip"}
+
+noise = F.array(*(F.rand(seed).cast("float") for seed in range(50)))
+cases = {
+    "Python's spool": (st.LinearSVC(), table(120_000, noise)),
+    "the JVM's shuffle": (st.LinearSVC(), table(120_000, noise).repartition(2)),
+    "Python's shards": (st.LinearSVC(), table(120_000, F.concat(F.lit("c"), F.col("id") % 60))),
+    "the driver's broadcast": (st.MLPClassifier(hidden_layer_sizes=[2400] * 2), table(8, F.col("id"))),
+}
+for name, case in cases.items():
+    with pytest.raises(st.TrainingError, match=r"^The disk under spark.local.dir is full.*Free some space") as caught:
+        fit(*case)
+    print(name, caught.value)
+    wait_until(lambda: not files(), 20)
+
+subprocess.run(["mount", "-o", "remount,size=500m", disk], check=True)
+fit(*cases["the JVM's shuffle"])
+"""
+
+
+def test_a_full_scratch_disk_is_named_and_left_empty(tmp_path):
+    """The disk is a small one in memory, which only this test's processes see."""
+    on_small_disk = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs -o size=16m tmpfs {tmp_path} && exec "$@"', "-"]
+    if subprocess.run([*on_small_disk, "true"], capture_output=True).returncode:
+        pytest.skip("Mounting a disk needs root.")
+    command = [*on_small_disk[1:], sys.executable, "-c", PREAMBLE + FULL, tmp_path]
+    print(run_python(*command, python="unshare", env=ENVIRONMENT).stdout)
