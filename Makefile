@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# pyproject.toml's lowest versions of the dependencies and of pyspark, as exact pins.
+LOWEST = $(shell sed -n -e '/^dependencies = /,/^]/p' -e '/^spark = /p' pyproject.toml | grep -o '[a-z]*>=[0-9.]*' | tr '>' '=')
 
 .PHONY: demo test lint reference test-cluster test-ecosystem test-install test-realdata test-spark35 bench bench-scaling bench-tables bench-defaults bench-cnn bench-threads bench-gpu bench-search bench-workers bench-long bench-streaming bench-exchanges bench-clicks bench-connect java
 
@@ -29,7 +31,7 @@ $(VENV)/classes.jsa: $(VENV)/.dev | java
 		spark-submit examples/digits.py >$@.log 2>&1
 	mv -f $@.new $@
 
-# The oldest Spark that we support, with the pandas and NumPy of its day.
+# The lowest version of Spark and of each library that pyproject.toml allows. They need Python 3.10 or 3.11.
 test-spark35: java .venv-spark35/.ready
 	.venv-spark35/bin/pytest -q -m "not any_spark" tests/spark/test_allreduce.py tests/spark/test_parameter_server.py tests/ml/test_estimators.py tests/spark/test_fitted.py tests/spark/test_hooks.py tests/spark/test_master.py tests/spark/test_tables.py tests/cli/test_reading.py
 
@@ -49,5 +51,5 @@ $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml
 
 .venv-spark35/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv-spark35
-	.venv-spark35/bin/pip install -q -e . "pyspark==3.5.*" "pandas<3" "numpy<2" "pyarrow<18" setuptools scikit-learn psutil pytest pytest-timeout
+	.venv-spark35/bin/pip install -q -e . $(LOWEST) setuptools scikit-learn psutil pytest pytest-timeout
 	touch $@

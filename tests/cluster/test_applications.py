@@ -54,6 +54,16 @@ def test_scenario_11_a_library_that_the_executors_lack_is_named(tmp_path):
     assert all(words in message for words in ("module 'numpy'", python, "PYSPARK_PYTHON"))
 
 
+def test_a_library_that_is_too_old_on_the_executors_is_named(tmp_path):
+    (tmp_path / "pyarrow.py").write_text("__version__ = '16.1.0'")
+    python = tmp_path / "python"
+    python.write_text(f'#!/bin/sh\nPYTHONPATH="{tmp_path}:$PYTHONPATH" exec {sys.executable} "$@"\n')
+    python.chmod(0o755)
+    environment = {**ENVIRONMENT, "PYSPARK_PYTHON": str(python), "PYSPARK_DRIVER_PYTHON": sys.executable}
+    message = run_python("-c", BARE, env=environment).stdout
+    assert "it has pyarrow 16.1.0, which is too old. Install 'pyarrow>=17'" in message
+
+
 MAIN_SCRIPT = """
 import threading
 import torch
