@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from support import blobs, frame_of, kill_own_executor, master, server_master, start_spark, wait_for_executors
+from sessions import own_session
+from support import blobs, frame_of, kill_own_executor, master, server_master, wait_for_executors
 
 import sparktrain as st
 from sparktrain.paramserver import FTRL
@@ -29,17 +30,17 @@ def cluster(tmp_path_factory):
     python.chmod(0o755)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYSPARK_PYTHON", str(python))
-        session = start_spark("local-cluster[2,1,1024]", **{"spark.locality.wait": "1s"})
-        wait_for_executors(session)
+        patch.delenv("PYTHONPATH", raising=False)
+        with own_session("local-cluster[2,1,1024]", **{"spark.locality.wait": "1s"}) as session:
+            wait_for_executors(session)
 
-        def has_sparktrain(_):
-            import importlib.util
+            def has_sparktrain(_):
+                import importlib.util
 
-            return importlib.util.find_spec("sparktrain") is not None
+                return importlib.util.find_spec("sparktrain") is not None
 
-        assert session.sparkContext.range(2, numSlices=2).map(has_sparktrain).collect() == [False, False]
-        yield session
-        session.stop()
+            assert session.sparkContext.range(2, numSlices=2).map(has_sparktrain).collect() == [False, False]
+            yield session
 
 
 def fit(cluster, **options):

@@ -8,7 +8,8 @@ import numpy as np
 import psutil
 import pytest
 from pyspark.sql import functions as F
-from support import blobs, frame_of, kill_own_executor, master, start_spark, wait_for_executors, wait_until
+from sessions import own_session
+from support import blobs, frame_of, kill_own_executor, master, wait_for_executors, wait_until
 
 import sparktrain as st
 from sparktrain.spark import jvm
@@ -24,9 +25,8 @@ SETTINGS = {
 
 @pytest.fixture(scope="module")
 def cluster():
-    session = start_spark("local-cluster[2,1,1024]", **SETTINGS)
-    yield session
-    session.stop()
+    with own_session("local-cluster[2,1,1024]", **SETTINGS) as session:
+        yield session
 
 
 @pytest.fixture
@@ -64,6 +64,16 @@ def placement(fitted, round):
 def own_executors():
     children = psutil.Process().children(recursive=True)
     return [each for each in children if each.status() != "zombie" and "--executor-id" in each.cmdline()]
+
+
+def test_an_executor_that_is_still_starting_has_its_host(cluster):
+    wait_for_executors(cluster)
+    assert {each.split("_")[1] for each in jvm.executor_slots(cluster.sparkContext)} == {"127.0.0.1"}
+
+
+def test_a_running_session_is_never_taken_for_a_new_one(cluster):
+    with pytest.raises(AssertionError, match="still running"), own_session("local[1]"):
+        pass
 
 
 def test_an_executor_killed_in_a_round_changes_nothing_and_the_shards_spread_again(cluster, frame, tmp_path):
@@ -106,6 +116,34 @@ def test_scenario_13_executors_that_go_between_rounds_change_nothing(cluster, fr
     assert not placement(fitted, 1).keys() & placement(fitted, 6).keys()
 
 
+def test_a_sort_with_ties_and_a_result_in_parts_survive_lost_executors(cluster, frame, monkeypatch):
+    """The executors are killed once the driver has fetched the first part of a worker's result."""
+    only, killed = jvm.only, []
+
+    def kill_before_second_part(rdd, partitions):
+        if is_armed and list(partitions) == [1] and not killed:
+            killed.extend(own_executors())
+            for executor in killed:
+                executor.kill()
+        return only(rdd, partitions)
+
+    class Arm(st.Callback):
+        def on_fit_start(self, context):
+            is_armed.append(True)
+
+    def fit(*callbacks):
+        trainer = master(
+            batch_size=100, averaging_frequency=2, shuffle_limit=0, optimizer=st.Adam(), callbacks=list(callbacks)
+        )
+        tied = frame.repartition(6).sortWithinPartitions("label")
+        return trainer.fit(st.MLPClassifier(hidden_layer_sizes=[1700] * 2), tied, epochs=1).flat_parameters
+
+    is_armed = []
+    monkeypatch.setattr(jvm, "only", kill_before_second_part)
+    np.testing.assert_array_equal(fit(), fit(Arm()))
+    assert killed
+
+
 def test_a_source_that_changed_is_not_trained_on(cluster, frame, tmp_path):
     changed = F.udf(lambda label: (label + (tmp_path / "changed").exists()) % 3, "long")
 
@@ -119,7 +157,7 @@ def test_a_source_that_changed_is_not_trained_on(cluster, frame, tmp_path):
         fit(frame_of(cluster, *blobs(400, classes=3)).withColumn("label", changed("label")), callbacks=[Change()])
 
 
-def test_scenario_13_allreduce_is_refused_before_the_data_is_read(cluster, frame):
-    unreadable = frame.withColumn("label", F.raise_error("read").cast("long"))
+def test_scenario_13_allreduce_is_refused_before_the_data_is_read(cluster):
+    unreadable = cluster.range(9).withColumn("label", F.raise_error("read").cast("long"))
     with pytest.raises(st.TrainingError, match=r'dynamic allocation. Use exchange="tree"'):
         fit(unreadable, exchange="allreduce")

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from pyarrow import flight
+from sessions import own_session
 from support import (
     FLINK_LABELS,
     FLINK_ROWS,
@@ -19,7 +20,6 @@ from support import (
     listening,
     master,
     server_master,
-    start_spark,
 )
 
 import sparktrain as st
@@ -32,9 +32,8 @@ MLP = st.MLPClassifier(hidden_layer_sizes=[7])
 
 @pytest.fixture(scope="module")
 def session():
-    spark = start_spark("local[5]", **{"spark.authenticate": "true", "spark.network.crypto.enabled": "true"})
-    yield spark
-    spark.stop()
+    with own_session("local[5]", **{"spark.authenticate": "true", "spark.network.crypto.enabled": "true"}) as spark:
+        yield spark
 
 
 @pytest.fixture(scope="module")
