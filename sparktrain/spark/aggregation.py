@@ -21,16 +21,20 @@ class Tree:
     root_bytes: float = 0
 
     @classmethod
-    def within_limit(cls, limit: float, depth: int, workers: int, values: int, counters: int) -> Tree:
+    def within_limit(cls, limit: float, depth: int, workers: int, model: int, optimizer: int) -> Tree:
         """For results of that many floats, which are float32 from one worker and float64 once they are merged."""
-        leaf, root = ((size * values + 8 * counters) * 1.02 + size * 2**13 for size in (4, 8))
-        needed = root if workers > 1 else leaf
+
+        def size(values: int, width: int) -> float:
+            return width * (values * 1.02 + 2**13)
+
+        width = 8 if workers > 1 else 4
+        leaf, needed = size(model + optimizer, 4), size(model + optimizer, width)
         if needed > limit:
+            smaller = ", or set average_optimizer_state=False to send less" if size(model, width) <= limit else ""
             raise TrainingError(
                 f"A round's result, which holds the model and its optimizer's state, takes {needed / _MIB:,.1f} MB, "
                 f"but spark.driver.maxResultSize is {limit / _MIB:,.1f} MB. Start the session with "
-                f"spark.driver.maxResultSize={math.ceil(2 * needed / _MIB)}m or more, or set "
-                "average_optimizer_state=False to send less."
+                f"spark.driver.maxResultSize={math.ceil(2 * needed / _MIB)}m or more{smaller}."
             )
         if math.isinf(limit):
             return cls(depth, leaf_bytes=leaf, root_bytes=needed)

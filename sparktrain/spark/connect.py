@@ -23,13 +23,13 @@ from sparktrain.errors import TrainingError
 from sparktrain.spark import frames, pieces, tasks
 from sparktrain.spark.aggregation import Tree
 from sparktrain.spark.cluster import Cluster, Shared
+from sparktrain.spark.connect_heap import LARGEST_SHARED_BYTES
 from sparktrain.spark.ingest import Ingested, Pack, Report
 from sparktrain.spark.shard_files import Files, Handle, Outcome, Visit
 from sparktrain.spark.shards import Shards
 
 R = TypeVar("R")
 Batches = Iterable[pa.RecordBatch]
-_LARGEST_SHARED_BYTES = 120 * 2**20  # A request may have 128 MB.
 _packages: set[tuple[str, str]] = set()  # By session.
 
 
@@ -122,10 +122,10 @@ class ConnectCluster(Cluster):
             _packages.add(key)
 
     def share(self, value: R) -> Shared[R]:
-        if (size := len(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))) > _LARGEST_SHARED_BYTES:
+        if (size := len(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))) > LARGEST_SHARED_BYTES:
             raise TrainingError(
                 f"The model and its optimizer's state take {size / 2**20:,.0f} MB, but Spark Connect sends at most "
-                f"{_LARGEST_SHARED_BYTES // 2**20} MB to a task. Set average_optimizer_state=False, or use a smaller "
+                f"{LARGEST_SHARED_BYTES // 2**20} MB to a task. Set average_optimizer_state=False, or use a smaller "
                 "model or a classic session."
             )
         shared: Any = types.SimpleNamespace(value=value, destroy=tuple)  # Of no class that needs sparktrain.

@@ -34,11 +34,8 @@ def watching(context: SparkContext, cancel_jobs: Callable[[], None]) -> Iterator
     try:
         yield
     except Exception as error:
-        if has_lost.is_set():
-            cause = "ran out of memory as it read a task's result"
-        elif _has_ended(context, error):
-            cause = "has ended, as it does when it runs out of memory"
-        else:
+        cause = "ran out of memory as it read a task's result" if has_lost.is_set() else _end(context, error)
+        if cause is None:
             raise
         raise TrainingError(f"The driver's JVM {cause}. {MORE_DRIVER_MEMORY}") from None
     finally:
@@ -52,11 +49,13 @@ def _lost_results(context: SparkContext) -> int:
     return max(numbers, default=-1) + 1 - len(numbers)
 
 
-def _has_ended(context: SparkContext, error: Exception) -> bool:
-    """In local mode, a task that runs out of memory ends the JVM, whose last act may be to fail the job."""
+def _end(context: SparkContext, error: Exception) -> str | None:
+    """In local mode, a task that runs out of memory fails its job and then ends the JVM. Either may be seen first."""
     if not isinstance(error, Py4JError | OSError):
-        return False
-    try:
-        return jvm.is_ending(context)
-    except (Py4JError, OSError):
-        return True
+        return None
+    with suppress(Py4JError, OSError):
+        if jvm.is_local(context) and "java.lang.OutOfMemoryError" in str(error):
+            return "ran out of memory"
+        if not jvm.is_ending(context):
+            return None
+    return "has ended, as it does when it runs out of memory"

@@ -6,11 +6,13 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 from sparktrain.data.shard import Shard
-from sparktrain.spark import tasks
+from sparktrain.spark import connect_heap, tasks
 from sparktrain.spark.aggregation import Tree
-from sparktrain.spark.cluster import Shared
+from sparktrain.spark.broadcasts import Pickled
+from sparktrain.spark.cluster import Shared, is_connect
 from sparktrain.spark.shards import Shards
 from sparktrain.spark.shipping import Shipment
 from sparktrain.training.evaluation import Evaluation
@@ -27,12 +29,16 @@ class TreeExchange:
 
     def __init__(self, shards: Shards, job: Job, shipment: Shipment, depth: int) -> None:
         self._cluster, self._shards, self._plan, self._depth = shards.cluster, shards, job.plan, depth
-        self._job = shards.cluster.share(shipment.wrap(job))
+        data = shipment.dumps(job)
+        self._job: Shared[Any] = shards.cluster.share(Pickled(data))
+        self._job_bytes = len(data)
 
     def start(self, state: State) -> None:
-        values = len(state.parameters) * (1 + self._plan.averaged_slots) + len(state.buffers)
+        own, optimizers = len(state.parameters) + len(state.buffers), len(state.parameters) * self._plan.averaged_slots
         workers, (limit, _) = len(self._shards.workers), self._cluster.driver_limits
-        self._tree = Tree.within_limit(limit, self._depth, workers, values, len(state.counters))
+        if is_connect(self._cluster.session):
+            connect_heap.require_room(self._cluster, self._job_bytes + 4 * (own + optimizers), workers)
+        self._tree = Tree.within_limit(limit, self._depth, workers, own + 2 * len(state.counters), optimizers)
         self.state = state
 
     def advance(self, rounds: Sequence[Round]) -> list[Commit]:

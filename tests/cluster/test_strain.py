@@ -1,6 +1,7 @@
 """Large models, wide tables, full heaps and full disks. A fit trains, or says why not."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ from support import ROOT, run_python
 
 pytestmark = pytest.mark.cluster
 ENVIRONMENT = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
+ONE_EXECUTOR = "local-cluster[1,1,2048]"
 PREAMBLE = """
 import sys
 import numpy as np
@@ -24,7 +26,7 @@ def output(script, *arguments):
 LARGE = """
 spark = start_spark("local[2]", **{"spark.driver.memory": "480m"})
 frame, before = frame_of(spark, *blobs(64)), leftovers(spark)
-fitted = master(optimizer=st.Adam()).fit(st.MLPClassifier(hidden_layer_sizes=[2900] * 2), frame, epochs=2)
+fitted = master(batch_size=32, optimizer=st.Adam()).fit(st.MLPClassifier(hidden_layer_sizes=[2900] * 2), frame, epochs=2)
 assert [each["examples"] for each in fitted.history] == [64, 64]
 wait_until(lambda: leftovers(spark) <= before, 20)
 """
@@ -35,12 +37,28 @@ def test_a_model_whose_results_would_fill_the_heap_trains():
     output(LARGE)
 
 
+WIDE = """
+import pyarrow as pa, pyarrow.parquet as pq
+
+values = np.random.default_rng(0).normal(size=(2000, 40))
+columns = {f"x.{index}": each for index, each in enumerate(values)}
+pq.write_table(pa.table({**columns, "label": values[0] > 0}), sys.argv[1])
+frame = start_spark("local[2]").read.parquet(sys.argv[1]).repartition(2)
+print(master().fit(st.LogisticRegression(), frame, epochs=1).history[0]["examples"])
+"""
+
+
+def test_2000_columns_from_a_shuffle_train(tmp_path):
+    assert output(WIDE, tmp_path / "wide.parquet") == "40\n"
+
+
 HOARD = """
 class Hoard(st.TrainingListener):
     def on_round_end(self, worker):
-        worker.router.put_update(worker.record("hoard", np.zeros(2**28, np.uint8)))
+        worker.router.put_update(worker.record("hoard", np.zeros(180 * 2**20, np.uint8)))
 
-spark = start_spark(sys.argv[1], **{"spark.driver.memory": sys.argv[2], "spark.executor.memory": sys.argv[3]})
+memory = {"spark.driver.memory": sys.argv[2], "spark.executor.memory": sys.argv[3]}
+spark = start_spark(sys.argv[1], **memory, **{"spark.task.maxFailures": "1"})
 try:
     master(num_workers=1, listeners=[Hoard()]).fit(st.LinearSVC(), frame_of(spark, *blobs(8)), epochs=1)
     print("Trained")
@@ -50,16 +68,17 @@ except st.TrainingError as error:
 
 
 @pytest.mark.timeout(300)
-@pytest.mark.parametrize("url", ["local[1]", "local-cluster[1,1,2048]"])
-def test_a_driver_that_runs_out_of_memory_ends_the_fit(url):
-    """In local mode the JVM ends. On a cluster it lives on, and Spark waits for the result that it lost."""
-    message = output(HOARD, url, "480m", "2g")
-    assert message.startswith("The driver's JVM")
-    assert "larger spark.driver.memory" in message
-
-
-def test_more_driver_memory_is_the_remedy():
-    assert output(HOARD, "local[1]", "2g", "2g") == "Trained\n"
+@pytest.mark.parametrize(
+    ("url", "driver", "executor", "words"),
+    [
+        ("local[1]", "480m", "2g", "^The driver's JVM .* larger spark.driver.memory"),  # It ends.
+        (ONE_EXECUTOR, "480m", "2g", "^The driver's JVM .* larger spark.driver.memory"),  # Spark would wait.
+        (ONE_EXECUTOR, "2g", "480m", "^An executor's JVM .* larger spark.executor.memory"),
+        (ONE_EXECUTOR, "2g", "2g", "^Trained"),
+    ],
+)
+def test_a_full_heap_ends_the_fit_and_the_advice_works(url, driver, executor, words):
+    assert re.search(words, output(HOARD, url, driver, executor))
 
 
 FULL = """
@@ -87,10 +106,9 @@ cases = {
     "Python's shards": (st.LinearSVC(), table(120_000, F.concat(F.lit("c"), F.col("id") % 60))),
     "the driver's broadcast": (st.MLPClassifier(hidden_layer_sizes=[2400] * 2), table(8, F.col("id"))),
 }
-for name, case in cases.items():
-    with pytest.raises(st.TrainingError, match=r"^The disk under spark.local.dir is full.*Free some space") as caught:
+for case in cases.values():
+    with pytest.raises(st.TrainingError, match=r"^The disk under spark.local.dir is full.*Free some space"):
         fit(*case)
-    print(name, caught.value)
     wait_until(lambda: not files(), 20)
 
 subprocess.run(["mount", "-o", "remount,size=500m", disk], check=True)
@@ -104,4 +122,4 @@ def test_a_full_scratch_disk_is_named_and_left_empty(tmp_path):
     if subprocess.run([*on_small_disk, "true"], capture_output=True).returncode:
         pytest.skip("Mounting a disk needs root.")
     command = [*on_small_disk[1:], sys.executable, "-c", PREAMBLE + FULL, tmp_path]
-    print(run_python(*command, python="unshare", env=ENVIRONMENT).stdout)
+    run_python(*command, python="unshare", env=ENVIRONMENT)

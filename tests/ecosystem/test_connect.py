@@ -20,6 +20,7 @@ from support import Crash, blobs, master, server_master, wrapper
 import sparktrain as st
 from sparktrain.ml import SparkTrainClassifier, SparkTrainClassifierModel
 from sparktrain.spark import pieces
+from sparktrain.spark.ordering import in_repeatable_order
 from sparktrain.spark.table_folder import TableFolder
 from sparktrain.torch import TorchModel
 
@@ -163,3 +164,16 @@ def test_ctrl_c_frees_the_slots(frame):
 def test_each_worker_gets_a_partition_of_its_own(remote):
     rows = pieces.dealt(remote.range(37), F.col("id"), 37).select("id", F.spark_partition_id()).collect()
     assert sorted(map(tuple, rows)) == [(each, each) for each in range(37)]
+
+
+def test_ties_are_broken_within_the_users_order(remote):
+    ranges = remote.range(30, numPartitions=1), remote.range(29, -1, -1, 1)
+    tied = (each.repartition(1).sortWithinPartitions((F.col("id") % 7).desc()) for each in ranges)
+    one, other = (in_repeatable_order(frame, ["id"], keeps_order=True).collect() for frame in tied)
+    assert one == other
+    assert one == sorted(one, key=lambda row: -(row.id % 7))
+
+
+def test_a_model_that_would_fill_the_servers_heap_is_refused(frame):
+    with pytest.raises(st.TrainingError, match=r"take 56 MB.*spark.driver.memory=22\d\dm or more \(it is 1g\)"):
+        master(optimizer=st.Adam()).fit(st.MLPClassifier(hidden_layer_sizes=[2200] * 2), frame)

@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import threading
 import time
@@ -99,6 +100,17 @@ def test_ctrl_c_cancels_the_fits_jobs_and_no_others(spark, frame, tmp_path):
 )
 def test_the_tree_sends_the_driver_no_more_than_it_can_take(tree, leaves, widths):
     assert tree.widths(leaves) == widths
+
+
+@pytest.mark.parametrize(("megabytes", "is_enough"), [(100, True), (50, False)])
+def test_each_remedy_for_a_result_that_is_too_large_works(megabytes, is_enough):
+    with pytest.raises(st.TrainingError) as caught:
+        Tree.within_limit(megabytes * 2**20, 2, 4, 10**7, 2 * 10**7)
+    advised = int(re.search(r"maxResultSize=(\d+)m", str(caught.value))[1])
+    assert Tree.within_limit(advised * 2**20, 2, 4, 10**7, 2 * 10**7).most_roots >= 1
+    assert ("average_optimizer_state=False" in str(caught.value)) == is_enough
+    if is_enough:
+        assert Tree.within_limit(megabytes * 2**20, 2, 4, 10**7, 0).most_roots >= 1
 
 
 @pytest.mark.parametrize(
