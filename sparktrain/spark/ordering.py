@@ -82,5 +82,7 @@ def _plans(frame: Any) -> tuple[str, str]:
     if is_connect(frame):
         written, _, rest = frame._explain_string(extended=True).partition("== Optimized Logical Plan ==")
         return written.partition("== Analyzed Logical Plan ==")[2], rest.partition("== Physical Plan ==")[2]
-    execution = frame._jdf.queryExecution()
+    execution, sessions = frame._jdf.queryExecution(), frame.sparkSession._jvm.org.apache.spark.sql.SparkSession
+    if sessions.getActiveSession().isEmpty():  # On such a thread, Spark 3.5.0 fails to print a cached frame's plan.
+        sessions.setActiveSession(frame._jdf.sparkSession())
     return execution.analyzed().toString(), execution.executedPlan().toString()

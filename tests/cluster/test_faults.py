@@ -133,7 +133,7 @@ def test_a_sort_with_ties_and_a_result_in_parts_survive_lost_executors(cluster, 
 
     def fit(*callbacks):
         trainer = master(
-            batch_size=100, averaging_frequency=2, shuffle_limit=0, optimizer=st.Adam(), callbacks=list(callbacks)
+            batch_size=100, averaging_frequency=1, shuffle_limit=0, optimizer=st.Adam(), callbacks=list(callbacks)
         )
         tied = frame.repartition(6).sortWithinPartitions("label")
         return trainer.fit(st.MLPClassifier(hidden_layer_sizes=[1700] * 2), tied, epochs=1).flat_parameters

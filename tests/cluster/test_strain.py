@@ -26,7 +26,8 @@ def output(script, *arguments):
 LARGE = """
 spark = start_spark("local[2]", **{"spark.driver.memory": "480m"})
 frame, before = frame_of(spark, *blobs(64)), leftovers(spark)
-fitted = master(batch_size=32, optimizer=st.Adam()).fit(st.MLPClassifier(hidden_layer_sizes=[2900] * 2), frame, epochs=2)
+model = st.MLPClassifier(hidden_layer_sizes=[2900] * 2)
+fitted = master(batch_size=32, optimizer=st.Adam()).fit(model, frame, epochs=2)
 assert [each["examples"] for each in fitted.history] == [64, 64]
 wait_until(lambda: leftovers(spark) <= before, 20)
 """
@@ -55,7 +56,7 @@ def test_2000_columns_from_a_shuffle_train(tmp_path):
 HOARD = """
 class Hoard(st.TrainingListener):
     def on_round_end(self, worker):
-        worker.router.put_update(worker.record("hoard", np.zeros(180 * 2**20, np.uint8)))
+        worker.router.put_update(worker.record("hoard", np.zeros(2**28, np.uint8)))
 
 memory = {"spark.driver.memory": sys.argv[2], "spark.executor.memory": sys.argv[3]}
 spark = start_spark(sys.argv[1], **memory, **{"spark.task.maxFailures": "1"})
