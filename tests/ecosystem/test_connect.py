@@ -21,6 +21,7 @@ from support import Crash, blobs, master, server_master, wrapper
 import sparktrain as st
 from sparktrain.ml import SparkTrainClassifier, SparkTrainClassifierModel
 from sparktrain.spark import pieces
+from sparktrain.spark.ordering import in_repeatable_order
 from sparktrain.spark.table_folder import TableFolder
 from sparktrain.torch import TorchModel
 
@@ -195,3 +196,16 @@ def test_awkward_values_of_every_type_get_one_answer_on_every_path_and_from_mlfl
         answers = served.predict(forms[form])
         np.testing.assert_allclose(answers.probability.tolist(), local.predict_proba(forms["Arrow"]), atol=1e-6)
         assert answers.prediction.tolist() == local.predict(forms["Arrow"]).tolist()
+
+
+def test_ties_are_broken_within_the_users_order(remote):
+    ranges = remote.range(30, numPartitions=1), remote.range(29, -1, -1, 1)
+    tied = (each.repartition(1).sortWithinPartitions((F.col("id") % 7).desc()) for each in ranges)
+    one, other = (in_repeatable_order(frame, ["id"], keeps_order=True).collect() for frame in tied)
+    assert one == other
+    assert one == sorted(one, key=lambda row: -(row.id % 7))
+
+
+def test_a_model_that_would_fill_the_servers_heap_is_refused(frame):
+    with pytest.raises(st.TrainingError, match=r"take 56 MB.*spark.driver.memory=22\d\dm or more \(it is 1g\)"):
+        master(optimizer=st.Adam()).fit(st.MLPClassifier(hidden_layer_sizes=[2200] * 2), frame)

@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import threading
 import time
@@ -7,11 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from pyspark import InheritableThread
-from pyspark.sql import functions as F
 from support import Crash, blobs, frame_of, leftovers, master, wait_until, wrapper
 
 import sparktrain as st
-from sparktrain.spark import frames
 from sparktrain.spark.aggregation import Tree
 from sparktrain.spark.placement import spread
 
@@ -97,17 +96,6 @@ def test_ctrl_c_cancels_the_fits_jobs_and_no_others(spark, frame, tmp_path):
     assert not context.getJobTags()
 
 
-def test_rows_from_a_shuffle_are_put_in_an_order_that_a_rerun_repeats(spark):
-    table = spark.createDataFrame([(1, None), (None, 1), *((row, row) for row in range(40))], "a int, b int")
-
-    def order(frame):
-        return frames.in_repeatable_order(frame.repartition(2).coalesce(1), ["a", "b"]).collect()
-
-    assert order(table) == order(table.sortWithinPartitions(F.desc("a")).coalesce(1))
-    for frame in (table, table.where("a > 3"), table.repartition(2).sortWithinPartitions("a"), table.orderBy("a")):
-        assert frames.in_repeatable_order(frame, ["a"]) is frame
-
-
 @pytest.mark.parametrize(
     ("tree", "leaves", "widths"),
     [
@@ -122,6 +110,17 @@ def test_rows_from_a_shuffle_are_put_in_an_order_that_a_rerun_repeats(spark):
 )
 def test_the_tree_sends_the_driver_no_more_than_it_can_take(tree, leaves, widths):
     assert tree.widths(leaves) == widths
+
+
+@pytest.mark.parametrize(("megabytes", "is_enough"), [(100, True), (50, False)])
+def test_each_remedy_for_a_result_that_is_too_large_works(megabytes, is_enough):
+    with pytest.raises(st.TrainingError) as caught:
+        Tree.within_limit(megabytes * 2**20, 2, 4, 10**7, 2 * 10**7)
+    advised = int(re.search(r"maxResultSize=(\d+)m", str(caught.value))[1])
+    assert Tree.within_limit(advised * 2**20, 2, 4, 10**7, 2 * 10**7).most_roots >= 1
+    assert ("average_optimizer_state=False" in str(caught.value)) == is_enough
+    if is_enough:
+        assert Tree.within_limit(megabytes * 2**20, 2, 4, 10**7, 0).most_roots >= 1
 
 
 @pytest.mark.parametrize(
