@@ -98,12 +98,13 @@ def table(rows, value):
     return spark.range(rows, numPartitions=2).select(value.alias("x"), (F.col("id") % 2).alias("label"))
 
 def files():
-    return {each for each in disk.rglob("*") if each.is_file() and each.suffix != ".zip"}
+    found = {each for each in disk.rglob("*") if each.is_file() and each.suffix != ".zip"}
+    return found - set(disk.rglob("temp_shuffle_*"))  # Spark may lose track of a write that failed.
 
 noise = F.array(*(F.rand(seed).cast("float") for seed in range(50)))
 cases = {
     "Python's spool": (st.LinearSVC(), table(120_000, noise)),
-    "the JVM's shuffle": (st.LinearSVC(), table(120_000, noise).repartition(2)),
+    "the JVM's shuffle": (st.LinearSVC(), table(200_000, noise).repartition(2)),
     "Python's shards": (st.LinearSVC(), table(120_000, F.concat(F.lit("c"), F.col("id") % 60))),
     "the driver's broadcast": (st.MLPClassifier(hidden_layer_sizes=[2400] * 2), table(8, F.col("id"))),
 }
@@ -113,7 +114,7 @@ for case in cases.values():
     wait_until(lambda: not files(), 20)
 
 subprocess.run(["mount", "-o", "remount,size=500m", disk], check=True)
-fit(*cases["the JVM's shuffle"])
+fit(*cases["Python's shards"])
 """
 
 

@@ -54,6 +54,8 @@ def test_rows_whose_order_is_fixed_are_left_alone(spark, arrivals):
 
 @pytest.mark.any_spark
 def test_one_seed_gives_one_model_after_a_sort_with_ties(arrivals):
-    frames = (each.where("a = b").sortWithinPartitions("s").selectExpr("a", "b % 2 AS label") for each in arrivals)
+    frames = (
+        each.where("a = b").sortWithinPartitions("s").selectExpr("a % 9 AS x", "b % 2 AS label") for each in arrivals
+    )
     one, other = (master(batch_size=5).fit(st.LogisticRegression(), frame, epochs=1) for frame in frames)
     np.testing.assert_array_equal(one.flat_parameters, other.flat_parameters)
