@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -61,14 +62,15 @@ class Needs(NamedTuple):
 
 
 def require_columns(present: Sequence[str], wanted: Iterable[str], role: str, frame: str = "the frame") -> None:
+    counts = Counter(present)
     for name in wanted:
-        if name not in present:
+        if name not in counts:
             raise DataError(
                 f"{role} {name!r} is not in {frame}.{checks.closest(name, present)} "
                 f"Its columns are {checks.listing(present)}."
             )
-        if present.count(name) > 1:
-            raise DataError(f"{role} {name!r} is in {frame} {present.count(name)} times. Rename or drop the others.")
+        if counts[name] > 1:
+            raise DataError(f"{role} {name!r} is in {frame} {counts[name]} times. Rename or drop the others.")
 
 
 def require_like_training(encoder: Encoder, schema: pa.Schema, frame: str, *, labelled: bool) -> None:
@@ -96,6 +98,6 @@ def column_names(option: str, value: Names, *, may_be_empty: bool = False) -> li
     names: list[Any] = list(value) if is_listed else [value]
     if not all(isinstance(name, str) for name in names) or not (names or may_be_empty):
         raise TypeError(f"{option} must be a column's name or a list of names, but it is {value!r:.80}.")
-    if repeated := [name for name in set(names) if names.count(name) > 1]:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise ValueError(f"{option} names {repeated[0]!r} more than once. Name each column once.")
     return list(map(str, names))
