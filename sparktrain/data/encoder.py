@@ -7,7 +7,7 @@ training rows' statistics, ``fit`` gives the finished part, and ``encode`` gives
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -73,7 +73,7 @@ class Encoder:
     weight_column: str | None = None
     class_weights: np.ndarray | None = None
     mean_weight: float = 1.0
-    layouts: Mapping[str, pa.Array] = field(default_factory=dict)  # By column, where its metadata gave one.
+    layouts: Mapping[str, pa.Array] | None = None  # By column, where its metadata gave one.
 
     @property
     def features(self) -> list[Feature]:

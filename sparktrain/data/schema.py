@@ -79,7 +79,7 @@ def require_like_training(encoder: Encoder, schema: pa.Schema, frame: str, *, la
     for feature in encoder.features:
         feature.require_type(schema.field(feature.column).type)
     used = encoder.columns if labelled else encoder.feature_columns
-    require_same_layouts({name: each for name, each in encoder.layouts.items() if name in used}, schema, frame)
+    require_same_layouts({name: each for name, each in (encoder.layouts or {}).items() if name in used}, schema, frame)
     if labelled:
         require_columns(schema.names, encoder.label_columns, "The label column", frame)
         if encoder.weight_column is not None:

@@ -86,7 +86,7 @@ class _Model(TrainParams, Writable, ReadableModel):
             raise ValueError(f"The model reads {encoder.feature_columns}, but its Params name {names}. Name as many.")
         features = [replace(each, column=name) for each, name in zip(encoder.features, names, strict=True)]
         renamed = dict(zip(encoder.feature_columns, names, strict=True))
-        layouts = {renamed.get(name, name): each for name, each in encoder.layouts.items()}
+        layouts = {renamed.get(name, name): each for name, each in (encoder.layouts or {}).items()}
         inputs = [replace(encoder.inputs[0], features=features)]
         return replace(predictor, encoder=replace(encoder, inputs=inputs, layouts=layouts))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import pickle
 import warnings
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 from pyspark import cloudpickle
 from pyspark.sql import SparkSession
 
+from sparktrain import unpickling
 from sparktrain.plain import from_plain, to_plain
 
 TRUST = "spark.sparktrain.trust"
@@ -50,7 +50,7 @@ class Packed(dict[str, Any]):
             tensors = {name: np.array(*each) for name, each in self["tensors"].items()}
             self._live = [from_plain(self["plain"], tensors)]
         elif not self._live:
-            self._live = [pickle.loads(base64.b64decode(self["pickle"]))]
+            self._live = [unpickling.loads(base64.b64decode(self["pickle"]))]
         return self._live[0]
 
     def __eq__(self, other: object) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from sparktrain import checks
+from sparktrain import checks, unpickling
 from sparktrain.models.base import Signature
 from sparktrain.models.stored import StoredTorchModel
 from sparktrain.torch import copying, modules, wrappers
@@ -47,7 +46,7 @@ def restore(stored: StoredTorchModel, signature: Signature, module: Any, *, trus
             raise ValueError(
                 f"This model's module is code. Pass a new one, as module={stored.class_name}(...).{remedy}"
             )
-        skeleton, code = pickle.loads(stored.pickled.tobytes())
+        skeleton, code = unpickling.loads(stored.pickled.tobytes())
         module, code, _ = copying.clone(
             skeleton, lambda _, each: torch.zeros_like(each, device="cpu") if each.is_meta else each, code
         )

@@ -1,3 +1,4 @@
+import json
 import threading
 
 import numpy as np
@@ -9,7 +10,7 @@ from pyspark.ml.feature import VectorAssembler
 from pyspark.ml.linalg import Vectors, VectorUDT
 from pyspark.ml.tuning import CrossValidator, CrossValidatorModel, ParamGridBuilder, TrainValidationSplit
 from pyspark.sql import functions as F
-from support import blobs, master, partitioned, run_python
+from support import ROOT, blobs, master, partitioned, run_python
 
 import sparktrain as st
 from sparktrain.ml import SparkTrainClassifier, SparkTrainClassifierModel, SparkTrainRegressor
@@ -182,6 +183,24 @@ def test_saved_code_runs_only_with_trust(spark, frame, tmp_path):
             assert again.predictRaw([1.0, 2.0, 3.0, 4.0]) == model.predictRaw([1.0, 2.0, 3.0, 4.0])
     finally:
         spark.conf.unset("spark.sparktrain.trust")
+
+
+@pytest.mark.any_spark
+def test_a_released_pipeline_opens_with_its_pickled_params(spark):
+    folder = ROOT / "tests/fixtures/pipeline-1"
+    rows = spark.createDataFrame(
+        [(0 / 7, "a b", 0.0), (1 / 7, "c d", 1.0), (2 / 7, "a b", 0.0)], ["x", "note", "label"]
+    )
+    spark.conf.set("spark.sparktrain.trust", "true")
+    try:
+        (stage,) = PipelineModel.load(str(folder / "pipeline")).stages
+        assert [type(each) for each in stage.getHooks() + stage.getCallbacks()] == [st.TrainingHook, st.Callback]
+        assert len(stage.getModel().transform(rows).collect()) == 3
+    finally:
+        spark.conf.unset("spark.sparktrain.trust")
+    scores = [row.probability[1] for row in stage.transform(rows).collect()]
+    np.testing.assert_allclose(scores, json.loads((folder / "expected.json").read_text()), rtol=1e-6)
+    assert stage.to_local().thresholds == [0.6, 0.4]
 
 
 @pytest.mark.parametrize(
