@@ -19,7 +19,7 @@ from common import DATA, fashion_mnist, on_each_core
 from sklearn import datasets
 
 import sparktrain as st
-from sparktrain.training.plan import Plan, Round, make_plan
+from sparktrain.training.schedule import Plan, Round, make_plan
 from sparktrain.training.worker import Replica
 
 # Each job's table, model, batch size and epochs.

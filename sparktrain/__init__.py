@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from sparktrain.api.fitted_model import FittedModel
+from sparktrain.api.loading import load
+from sparktrain.api.parallel_wrapper import ParallelWrapper
 from sparktrain.data.dataset import DataSet, MultiDataSet
-from sparktrain.data.full_batch import FullBatchLoader, LoaderMSEMixin
-from sparktrain.data.loader import Loader
+from sparktrain.data.loader.base import Loader
+from sparktrain.data.loader.full_batch import FullBatchLoader, LoaderMSEMixin
 from sparktrain.data.normalize import Normalizer
 from sparktrain.errors import DataError, DivergenceError, TrainingError, needing
 from sparktrain.models.linear import LinearRegression, LinearSVC, LogisticRegression
@@ -17,21 +20,18 @@ from sparktrain.optim.schedules import CosineDecay, ExponentialDecay, LinearDeca
 from sparktrain.optim.sgd import SGD
 from sparktrain.parallel.shared_updates import SharedUpdateTrainer
 from sparktrain.parallel.trainer import Trainer
-from sparktrain.parallel.wrapper import ParallelWrapper
 from sparktrain.tracking.mlflow import MLflowCallback
 from sparktrain.tracking.tensorboard import TensorBoardCallback
-from sparktrain.training.callbacks import Callback, CallbackContext, EarlyStopping
-from sparktrain.training.fitted import FittedModel
-from sparktrain.training.hooks import TrainingHook
-from sparktrain.training.listeners import ScoreListener, TrainingListener
-from sparktrain.training.loading import load
-from sparktrain.training.records import Persistable, StatsStorage, StatsStorageRouter, StorageMetaData
+from sparktrain.training.observers.callbacks import Callback, CallbackContext, EarlyStopping
+from sparktrain.training.observers.hooks import TrainingHook
+from sparktrain.training.observers.listeners import ScoreListener, TrainingListener
+from sparktrain.training.observers.records import Persistable, StatsStorage, StatsStorageRouter, StorageMetaData
+from sparktrain.training.observers.stats import SparkTrainingStats
 from sparktrain.training.result import ParameterAveragingTrainingResult
-from sparktrain.training.stats import SparkTrainingStats
 from sparktrain.version import VERSION
 
 if TYPE_CHECKING:
-    from sparktrain.spark.master import ParameterAveragingTrainingMaster
+    from sparktrain.api.masters import ParameterAveragingTrainingMaster
 
 __version__ = VERSION
 __all__ = [
@@ -88,5 +88,5 @@ def __getattr__(name: str) -> Any:
     if name != "ParameterAveragingTrainingMaster":
         raise AttributeError(f"module 'sparktrain' has no attribute {name!r}")
     with needing("pyspark", "Training"):
-        from sparktrain.spark.master import ParameterAveragingTrainingMaster
+        from sparktrain.api.masters import ParameterAveragingTrainingMaster
     return ParameterAveragingTrainingMaster

@@ -13,9 +13,9 @@ import numpy as np
 import pandas as pd
 
 from sparktrain import checks
+from sparktrain.api.fitted_model import FittedModel
+from sparktrain.api.loading import load
 from sparktrain.errors import needing
-from sparktrain.training.fitted import FittedModel
-from sparktrain.training.loading import load
 
 with needing("mlflow", "sparktrain.mlflow"):
     import mlflow

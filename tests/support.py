@@ -13,8 +13,8 @@ import numpy as np
 import pyarrow as pa
 
 import sparktrain as st
-from sparktrain.data.choices import plan_encoder
-from sparktrain.data.schema import ColumnOptions, Needs
+from sparktrain.data.encoding.planning import plan_encoder
+from sparktrain.data.encoding.schema import ColumnOptions, Needs
 from sparktrain.testing import local_session
 
 ROOT = Path(__file__).parent.parent

@@ -169,7 +169,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def _master_options() -> list[str]:
     with needing("pyspark", "The command line"):
-        from sparktrain.spark.masters import OPTIONS
+        from sparktrain.api.named_options import OPTIONS
 
     return OPTIONS
 

@@ -10,9 +10,9 @@ from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import AtomicType, StringType, StructField
 
-from sparktrain.cli import cells
 from sparktrain.cli.paths import SparkPath
-from sparktrain.cli.sources import ENDINGS
+from sparktrain.cli.readers import cells
+from sparktrain.cli.readers.sources import ENDINGS
 from sparktrain.spark import tasks
 from sparktrain.spark.frames import column
 from sparktrain.spreadsheet import FORMULA_STARTS, as_text
@@ -50,7 +50,7 @@ class Output:
         if self.format == "json":
             options["ignoreNullFields"] = "false"
         try:
-            with tasks.plain_errors():
+            with tasks.readable_errors():
                 (frame.coalesce(1) if is_file else frame).write.format(self.format).options(**options).save(str(new))
             parts = [name for name in new.names() if name.startswith("part-")]
             if not parts:

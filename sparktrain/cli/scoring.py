@@ -7,21 +7,21 @@ from argparse import Namespace
 
 from pyspark.sql import functions as F
 
+from sparktrain.api.fitted_model import FittedModel
+from sparktrain.api.loading import load
 from sparktrain.cli import results
 from sparktrain.cli.output import Output
+from sparktrain.cli.readers.tables import Table
 from sparktrain.cli.session import spark_session
-from sparktrain.cli.tables import Table
 from sparktrain.errors import DataError
 from sparktrain.spark import scoring
 from sparktrain.spark.frames import column
-from sparktrain.training import saving
-from sparktrain.training.fitted import FittedModel
-from sparktrain.training.loading import load
+from sparktrain.storage import model_format
 
 
 def _load_early(args: Namespace) -> FittedModel | None:
     """A local model is checked before Spark starts."""
-    return None if saving.is_uri(args.saved) else load(args.saved, trust=args.trust)
+    return None if model_format.is_uri(args.saved) else load(args.saved, trust=args.trust)
 
 
 def evaluate(args: Namespace) -> None:

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from pyspark.errors import PySparkRuntimeError
 from pyspark.sql import SparkSession
 
-from sparktrain.spark.cluster import is_connect
+from sparktrain.spark.session.cluster import is_connect
 
 _FOR_READING = {
     "spark.sql.legacy.timeParserPolicy": "CORRECTED",  # Spark 3 raises where a date does not fit a pattern.

@@ -9,21 +9,21 @@ from typing import Any
 from pyspark.sql import DataFrame, SparkSession
 
 from sparktrain import checks
+from sparktrain.api.fitted_model import FittedModel
+from sparktrain.api.loading import load
+from sparktrain.api.named_options import make_master
 from sparktrain.cli import results
-from sparktrain.cli.column_types import Wanted
 from sparktrain.cli.messages import say
+from sparktrain.cli.readers.column_types import Wanted
+from sparktrain.cli.readers.tables import Table
 from sparktrain.cli.session import spark_session
-from sparktrain.cli.tables import Table
 from sparktrain.models.linear import LinearRegression, LinearSVC, LogisticRegression
 from sparktrain.models.mlp import MLPClassifier, MLPRegressor
-from sparktrain.plain import from_plain
-from sparktrain.spark.fit import SparkMaster
+from sparktrain.serialization import deserialize
+from sparktrain.spark.backend import SparkMaster
 from sparktrain.spark.frames import column
-from sparktrain.spark.masters import make_master
-from sparktrain.training import saving
-from sparktrain.training.callbacks import EarlyStopping
-from sparktrain.training.fitted import FittedModel
-from sparktrain.training.loading import load
+from sparktrain.storage import model_format
+from sparktrain.training.observers.callbacks import EarlyStopping
 
 _MOST_CLASSES_UNASKED = 20
 _MODELS: dict[str, dict[str, Any]] = {
@@ -41,11 +41,11 @@ def train(args: Namespace) -> None:
         raise ValueError("--resume needs --checkpoint-dir, the folder of the earlier run's checkpoints.")
     if args.patience and not args.validation:
         raise ValueError("--patience watches the validation loss. Pass --validation, such as --validation 0.1.")
-    if not saving.is_uri(args.out):
+    if not model_format.is_uri(args.out):
         results.require_writable("--out", args.out)
         _require_free(args)
     with spark_session(args) as spark:
-        if saving.is_uri(args.out):
+        if model_format.is_uri(args.out):
             _require_free(args)
         read = _for_warm_start if args.init_from else _for_new_model
         model, frame, columns = read(spark, args, models)
@@ -69,14 +69,17 @@ def train(args: Namespace) -> None:
 def _require_free(args: Namespace) -> None:
     """The folder may hold this job's own checkpoints, and what a killed save left."""
     own = os.path.relpath(args.checkpoint_dir, args.out).split(os.sep)[0] if args.checkpoint_dir else None
-    names = saving.open_folder(args.out).names()
+    names = model_format.open_folder(args.out).names()
     if any(name != own and not name.endswith((".partial", ".safetensors")) for name in names) and not args.overwrite:
         raise FileExistsError(f"--out {args.out} already exists. Pass --overwrite, or choose another path.")
 
 
 def _master(args: Namespace) -> SparkMaster:
     has_servers = args.exchange == "parameter-server"
-    options = {"progress": not args.quiet, **{name: from_plain(each, {}) for name, each in args.master_options.items()}}
+    options = {
+        "progress": not args.quiet,
+        **{name: deserialize(each, {}) for name, each in args.master_options.items()},
+    }
     options |= {name: each for name, each in vars(args).items() if each is not None}
     if has_servers:
         del options["exchange"]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sparktrain.data.dataset import Matrix
-from sparktrain.data.summaries import Moments
+from sparktrain.data.statistics import Moments
 
 WIDEST_HISTOGRAM = 255  # Wider vectors are pixels or embeddings, not assembled columns, and would cost too much.
 _BINS = 2**11

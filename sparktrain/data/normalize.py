@@ -12,9 +12,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from sparktrain import checks
-from sparktrain.data.summaries import Moments
+from sparktrain.data.statistics import Moments
 from sparktrain.errors import DataError
-from sparktrain.plain import storable
+from sparktrain.serialization import storable
 
 
 @dataclass(kw_only=True, eq=False)

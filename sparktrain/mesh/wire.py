@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from sparktrain.plain import from_plain, to_plain
+from sparktrain.serialization import deserialize, serialize
 
 _ALIGNMENT = 64
 
 
 def encode(value: Any) -> np.ndarray:
     tensors: dict[str, np.ndarray] = {}
-    plain, layout, size = to_plain(value, tensors), {}, 0
+    plain, layout, size = serialize(value, tensors), {}, 0
     for name, tensor in tensors.items():
         layout[name] = tensor.dtype.str, tensor.shape, size
         size += _padded(tensor.nbytes)
@@ -33,7 +33,7 @@ def decode(data: np.ndarray) -> Any:
     """The arrays are views of ``data``."""
     end = 8 + int.from_bytes(data[:8].tobytes(), "little")
     plain, layout = json.loads(data[8:end].tobytes())
-    return from_plain(plain, _views(data[_padded(end) :], layout))
+    return deserialize(plain, _views(data[_padded(end) :], layout))
 
 
 def _views(body: np.ndarray, layout: dict[str, Any]) -> dict[str, np.ndarray]:

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from sparktrain.metrics.ranking import ScoreHistogram
-from sparktrain.plain import storable
+from sparktrain.serialization import storable
 
 MOST_RANKED_CLASSES = 32
 

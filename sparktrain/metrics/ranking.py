@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sparktrain.plain import storable
+from sparktrain.serialization import storable
 
 MOST_BINS = 2**15
 

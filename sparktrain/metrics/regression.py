@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from sparktrain.metrics.ranking import ScoreHistogram
-from sparktrain.plain import storable
+from sparktrain.serialization import storable
 
 _MOST_ERRORS_OF_A_BATCH = 10_000
 

@@ -11,7 +11,9 @@ from pyspark.ml.util import DefaultParamsReadable
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from sparktrain.data.schema import require_columns
+from sparktrain.api.fitted_model import FittedModel
+from sparktrain.api.named_options import make_master
+from sparktrain.data.encoding.schema import require_columns
 from sparktrain.errors import DataError
 from sparktrain.ml.models import SparkTrainClassifierModel, SparkTrainRegressorModel, warn_unless_indexed
 from sparktrain.ml.params import TrainParams, with_accessors
@@ -19,9 +21,7 @@ from sparktrain.ml.persistence import Writable
 from sparktrain.models.linear import LinearRegression, LogisticRegression
 from sparktrain.models.mlp import MLPClassifier, MLPRegressor
 from sparktrain.spark import frames
-from sparktrain.spark.fit import SparkMaster
-from sparktrain.spark.masters import make_master
-from sparktrain.training.fitted import FittedModel
+from sparktrain.spark.backend import SparkMaster
 
 _OF_FIT = "epochs normalize normalize_target categorical hash_features class_weight checkpoint_dir resume"
 _EITHER = [("model", "hiddenLayers"), ("validationIndicatorCol", "validationFraction")]

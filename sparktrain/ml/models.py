@@ -19,14 +19,14 @@ from pyspark.sql import functions as F
 from pyspark.sql.types import BooleanType, NumericType
 
 from sparktrain import checks
-from sparktrain.data.tables import local_batches
+from sparktrain.api.fitted_model import FittedModel
+from sparktrain.data.encoding.local_tables import local_batches
 from sparktrain.errors import DataError
+from sparktrain.inference.predictor import Predictor, signature_of
 from sparktrain.ml.params import TrainParams, with_accessors
 from sparktrain.ml.persistence import ReadableModel, Writable
 from sparktrain.spark import scoring
-from sparktrain.training.fitted import FittedModel
-from sparktrain.training.predictor import Predictor, signature_of
-from sparktrain.training.stats import SparkTrainingStats
+from sparktrain.training.observers.stats import SparkTrainingStats
 
 
 @dataclass(frozen=True)

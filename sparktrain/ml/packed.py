@@ -11,7 +11,7 @@ from pyspark import cloudpickle
 from pyspark.sql import SparkSession
 
 from sparktrain import unpickling
-from sparktrain.plain import from_plain, to_plain
+from sparktrain.serialization import deserialize, serialize
 
 TRUST = "spark.sparktrain.trust"
 _MARK = "sparktrain_param"
@@ -48,7 +48,7 @@ class Packed(dict[str, Any]):
             raise ValueError(f"The saved Param {name} is code: {self['text']}. {remedy} the Param again.")
         if not self._live and "plain" in self:
             tensors = {name: np.array(*each) for name, each in self["tensors"].items()}
-            self._live = [from_plain(self["plain"], tensors)]
+            self._live = [deserialize(self["plain"], tensors)]
         elif not self._live:
             self._live = [unpickling.loads(base64.b64decode(self["pickle"]))]
         return self._live[0]
@@ -79,7 +79,7 @@ def packed(value: Any) -> Any:
 def _described(value: Any) -> dict[str, Any]:
     try:
         tensors: dict[str, np.ndarray] = {}
-        plain = to_plain(value, tensors)
+        plain = serialize(value, tensors)
         return {"plain": plain, "tensors": {name: [each.tolist(), each.dtype.str] for name, each in tensors.items()}}
     except TypeError:
         text = f"{value!r:.200}"

@@ -6,13 +6,13 @@ from typing import Any
 
 from pyspark.ml.util import DefaultParamsReader, DefaultParamsWriter, MLReadable, MLReader, MLWritable
 
+from sparktrain.api.loading import from_stored
 from sparktrain.ml.packed import TRUST, is_trusted
 from sparktrain.models.stored import StoredTorchModel
-from sparktrain.spark.cluster import is_connect
-from sparktrain.spark.files import session_folder
-from sparktrain.spark.table_folder import TableFolder
-from sparktrain.training import saving
-from sparktrain.training.loading import from_stored
+from sparktrain.spark.session.cluster import is_connect
+from sparktrain.spark.session.files import session_folder
+from sparktrain.spark.session.table_folder import TableFolder
+from sparktrain.storage import model_format
 
 
 class Writable(MLWritable):
@@ -32,7 +32,7 @@ class _Writer(DefaultParamsWriter):
         files = {}
         if hasattr(self.instance, "to_local"):
             fitted = self.instance.to_local()
-            files = saving.files_of(*fitted.stored_contents(fitted.model.stored()))
+            files = model_format.files_of(*fitted.stored_contents(fitted.model.stored()))
         super().saveImpl(path)
         for name, data in files.items():
             session_folder(self.sparkSession, f"{path}/model").write(name, data)
@@ -56,7 +56,7 @@ class _ModelReader(MLReader[Any]):
             raise ValueError(
                 f"{path} holds a {metadata['class']}, not a {self._kind.__name__}. Load it with that class."
             )
-        parts, notes = saving.read(f"{path}/model", session_folder(session, f"{path}/model"))
+        parts, notes = model_format.read(f"{path}/model", session_folder(session, f"{path}/model"))
         if isinstance(parts["model"], StoredTorchModel) and not is_trusted():
             raise ValueError(
                 f"{path} holds a PyTorch module, which is code. If you trust it to run, call "

@@ -14,8 +14,8 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from sparktrain.data.dataset import Matrix, MultiDataSet, Rows
-from sparktrain.data.schema import Needs
-from sparktrain.data.shard import Shard
+from sparktrain.data.encoding.schema import Needs
+from sparktrain.data.shards.shard import Shard
 from sparktrain.models.losses import Loss, cross_entropy, squared_error
 from sparktrain.optim.base import Optimizer, Updater
 

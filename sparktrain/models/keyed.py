@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from sparktrain.data.dataset import DataSet, Matrix
-from sparktrain.data.keys import distinct
+from sparktrain.data.indexing import distinct
 from sparktrain.errors import DataError
 from sparktrain.models.base import Signature
 from sparktrain.models.layers import NumPyNetwork

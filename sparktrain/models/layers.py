@@ -11,7 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from sparktrain.data.dataset import DataSet, Matrix
-from sparktrain.data.keys import distinct
+from sparktrain.data.indexing import distinct
 from sparktrain.models.base import Network, named_views
 from sparktrain.models.losses import Loss
 from sparktrain.optim.base import SparseGradient

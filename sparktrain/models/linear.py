@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from sparktrain import checks
-from sparktrain.data.schema import Needs
+from sparktrain.data.encoding.schema import Needs
 from sparktrain.models import losses
 from sparktrain.models.base import Model, Network, Signature
 from sparktrain.models.layers import LayeredNetwork
-from sparktrain.plain import storable
+from sparktrain.serialization import storable
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ import numpy as np
 from sparktrain import checks
 from sparktrain.models.base import Model, Network, Signature
 from sparktrain.models.layers import ACTIVATIONS, LayeredNetwork
-from sparktrain.plain import storable
+from sparktrain.serialization import storable
 
 
 @dataclass(frozen=True, kw_only=True)

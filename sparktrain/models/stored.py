@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sparktrain.plain import storable
+from sparktrain.serialization import storable
 
 
 @storable

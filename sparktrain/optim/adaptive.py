@@ -10,7 +10,7 @@ import numpy as np
 from sparktrain import checks
 from sparktrain.optim.base import Optimizer, decayed_count, library_of
 from sparktrain.optim.schedules import Schedule
-from sparktrain.plain import storable
+from sparktrain.serialization import storable
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from sparktrain import checks
 from sparktrain.optim.base import Optimizer, library_of
-from sparktrain.plain import storable
+from sparktrain.serialization import storable
 
 
 @storable

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 
 from sparktrain import checks
-from sparktrain.plain import storable
+from sparktrain.serialization import storable
 
 Schedule = Callable[[int, int], float]
 

@@ -10,15 +10,15 @@ from itertools import chain, cycle
 from typing import Any
 
 from sparktrain.data.dataset import MultiDataSet
-from sparktrain.data.loader import Loader
-from sparktrain.data.shard import Shard
+from sparktrain.data.loader.base import Loader
+from sparktrain.data.shards.shard import Shard
 from sparktrain.parallel.trainer import Trainer
 from sparktrain.training.evaluation import Evaluation
 from sparktrain.training.loop import Commit
-from sparktrain.training.plan import Round
+from sparktrain.training.observers.stats import SparkTrainingStats
 from sparktrain.training.result import ParameterAveragingTrainingResult as Result
+from sparktrain.training.schedule import Round
 from sparktrain.training.state import State, commit
-from sparktrain.training.stats import SparkTrainingStats
 from sparktrain.training.worker import Job, Replica, timed
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from sparktrain.api.fitted_model import FittedModel
 from sparktrain.report.timing import Timing
-from sparktrain.training.fitted import FittedModel
 
 
 def advice(fitted: FittedModel, timing: Timing | None) -> list[str]:

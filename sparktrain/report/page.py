@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from sparktrain.api.fitted_model import FittedModel
 from sparktrain.report import plots, summary
 from sparktrain.report.advice import advice
 from sparktrain.report.markup import Markup, tag
 from sparktrain.report.timing import Timing
 from sparktrain.training.evaluation import Evaluation
-from sparktrain.training.fitted import FittedModel
 
 _MOST_CLASSES = 20
 _HEAD = """<meta charset="utf-8"><meta name="viewport" content="width=device-width">

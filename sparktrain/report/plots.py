@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from sparktrain.api.fitted_model import FittedModel
 from sparktrain.errors import needing
 from sparktrain.report.timing import DRIVER, Timing
-from sparktrain.training.fitted import FittedModel
 
 with needing("matplotlib", "A plot"):
     import matplotlib

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from sparktrain.api.fitted_model import FittedModel
 from sparktrain.report.markup import Markup, table, tag
-from sparktrain.training.fitted import FittedModel
 
 _MOST_ROWS = 50
 

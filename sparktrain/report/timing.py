@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from sparktrain.training.stats import SparkTrainingStats
+from sparktrain.training.observers.stats import SparkTrainingStats
 
 _INGEST = ["check_executors", "ingest", "fill_shards"]
 _BESIDE_ROUNDS = ["validate", "checkpoint"]

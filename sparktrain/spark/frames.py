@@ -13,8 +13,8 @@ from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import to_arrow_type
 from pyspark.sql.types import DataType, StructField, TimestampType
 
-from sparktrain.data.layouts import ML_ATTRIBUTES
-from sparktrain.data.tables import is_spark_frame
+from sparktrain.data.encoding.layouts import ML_ATTRIBUTES
+from sparktrain.data.encoding.local_tables import is_spark_frame
 
 Batches = Iterator[pa.RecordBatch]
 

@@ -14,14 +14,14 @@ from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import from_arrow_type
 from pyspark.sql.types import StructField, StructType
 
-from sparktrain.data.schema import require_like_training
-from sparktrain.data.tables import local_batches
+from sparktrain.data.encoding.local_tables import local_batches
+from sparktrain.data.encoding.schema import require_like_training
 from sparktrain.errors import DataError
+from sparktrain.inference.predictor import Predictor, Score
 from sparktrain.spark import frames, tasks, through_pandas
-from sparktrain.spark.cluster import cluster_of
-from sparktrain.spark.shipping import Shipment
+from sparktrain.spark.session.cluster import cluster_of
+from sparktrain.spark.session.shipping import Shipment
 from sparktrain.training.evaluation import Evaluation
-from sparktrain.training.predictor import Predictor, Score
 
 
 def transform(predictor: Predictor, frame: DataFrame, names: Mapping[str, str | None]) -> DataFrame:
@@ -91,7 +91,7 @@ def evaluate(predictor: Predictor, frame: DataFrame) -> Evaluation:
     cluster = cluster_of(frame)
     shared = cluster.share(_shipped(predictor, frame))
     try:
-        with tasks.plain_errors():
+        with tasks.readable_errors():
             parts = frames.map_to_bytes(frame, predictor.encoder.columns, partial(_evaluate_partition, shared))
             whole = cluster.fold(parts, _merged, Evaluation())
     finally:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from sparktrain.paramserver.fitting import ServerFitting
-from sparktrain.paramserver.options import ServerOptions
-from sparktrain.spark.cluster import Cluster
-from sparktrain.spark.fit import SparkMaster
-from sparktrain.spark.shards import Shards
-from sparktrain.spark.shipping import Shipment
-from sparktrain.spark.slots import Room
-from sparktrain.training.fitting import Fitting
+from sparktrain.algorithms.parameter_server.algorithm import ServerFitting
+from sparktrain.algorithms.parameter_server.options import ServerOptions
+from sparktrain.api.fit import Fitting
+from sparktrain.spark.backend import SparkMaster
+from sparktrain.spark.session.cluster import Cluster
+from sparktrain.spark.session.shipping import Shipment
+from sparktrain.spark.session.slots import SlotRequirement
+from sparktrain.spark.shards.base import Shards
 from sparktrain.training.loop import Exchange
 from sparktrain.training.worker import Job
 
@@ -38,9 +38,9 @@ class ParameterServerTrainingMaster(SparkMaster, ServerOptions):
         super().__post_init__()
         self.check_mesh_options()
 
-    def _room(self, cluster: Cluster) -> Room:
+    def _room(self, cluster: Cluster) -> SlotRequirement:
         remedy = 'Use ParameterAveragingTrainingMaster, whose "tree" exchange runs anywhere'
-        return Room(cluster, "The parameter server", remedy)
+        return SlotRequirement(cluster, "The parameter server", remedy)
 
     def _exchange(self, fitting: Fitting, job: Job, shards: Shards, shipment: Shipment) -> Exchange:
         assert isinstance(fitting, ServerFitting)

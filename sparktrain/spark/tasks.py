@@ -73,7 +73,7 @@ def _prepare_process(has_torch: bool) -> ThreadpoolController:
 
 
 @contextmanager
-def plain_errors() -> Iterator[None]:
+def readable_errors() -> Iterator[None]:
     """Raise a Python error from an executor with its own message first, and without the Java stack around it."""
     try:
         yield

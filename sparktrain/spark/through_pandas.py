@@ -11,7 +11,7 @@ import pyarrow as pa
 from pyspark.sql import Column
 from pyspark.sql import functions as F
 
-from sparktrain.data import vectors
+from sparktrain.data import arrow
 
 
 def packed(column: Column, kind: pa.DataType) -> Column:
@@ -28,7 +28,7 @@ def unpacked(values: Any, kind: pa.DataType) -> Any:
     """A struct comes as a pandas frame of its fields, and so does a Vector."""
     if values.ndim == 1:
         return pa.array(values, pa.string()).cast(kind) if pa.types.is_timestamp(kind) else values
-    if not vectors.is_vector(kind):
+    if not arrow.is_vector(kind):
         return pa.array(values["value"].to_numpy(), mask=values["is_null"].to_numpy()).cast(kind)
-    fields = [pa.array(values[field.name], field.type, from_pandas=True) for field in vectors.VECTOR]
-    return pa.StructArray.from_arrays(fields, fields=list(vectors.VECTOR), mask=fields[0].is_null())
+    fields = [pa.array(values[field.name], field.type, from_pandas=True) for field in arrow.VECTOR]
+    return pa.StructArray.from_arrays(fields, fields=list(arrow.VECTOR), mask=fields[0].is_null())

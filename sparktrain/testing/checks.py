@@ -15,9 +15,9 @@ from sparktrain.models.linear import LinearRegression, LogisticRegression
 from sparktrain.optim.base import Optimizer, SparseGradient
 from sparktrain.optim.sgd import SGD
 from sparktrain.randomness import generator
-from sparktrain.training.hooks import TrainingHook
+from sparktrain.training.observers.hooks import TrainingHook
 from sparktrain.training.options import TrainingOptions
-from sparktrain.training.plan import make_plan
+from sparktrain.training.schedule import make_plan
 from sparktrain.training.state import State
 from sparktrain.training.worker import Job, Replica
 

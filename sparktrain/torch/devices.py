@@ -13,7 +13,7 @@ import torch
 from scipy import sparse
 
 from sparktrain.data.dataset import Key, Rows, from_arrays, to_arrays
-from sparktrain.data.shard import Shard
+from sparktrain.data.shards.shard import Shard
 
 _ROWS_IN_A_COPY = 4096
 _LOCKS: dict[torch.device, threading.Lock] = defaultdict(threading.Lock)

@@ -17,7 +17,7 @@ from torch import nn
 
 from sparktrain import checks
 from sparktrain.data.dataset import MultiDataSet, Rows
-from sparktrain.data.schema import Needs, by_name
+from sparktrain.data.encoding.schema import Needs, by_name
 from sparktrain.errors import DataError
 from sparktrain.models.base import Model, Network, Signature, Values
 from sparktrain.randomness import generator

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from sparktrain.data.dataset import MultiDataSet, Rows
-from sparktrain.data.shard import Shard
+from sparktrain.data.shards.shard import Shard
 from sparktrain.models.base import Network, Outputs, Signature, Values, named_views
 from sparktrain.optim.base import Optimizer, Updater
 from sparktrain.torch import calling, copying, losses, modules

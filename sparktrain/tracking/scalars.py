@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from numbers import Real
 
-from sparktrain.training.callbacks import CallbackContext
+from sparktrain.training.observers.callbacks import CallbackContext
 
 
 def new_scalars(context: CallbackContext) -> list[tuple[str, float, int]]:

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sparktrain.errors import needing
-from sparktrain.plain import storable
+from sparktrain.serialization import storable
 from sparktrain.tracking.scalars import new_scalars
-from sparktrain.training.callbacks import Callback, CallbackContext
+from sparktrain.training.observers.callbacks import Callback, CallbackContext
 
 
 @storable

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from sparktrain.data.dataset import MultiDataSet, Rows
-from sparktrain.data.labels import Labels, Targets, TensorLabels
+from sparktrain.data.encoding.labels import Labels, Targets, TensorLabels
 from sparktrain.errors import DataError
 from sparktrain.metrics.classification import ClassificationTotals
 from sparktrain.metrics.regression import RegressionTotals
 from sparktrain.models.base import Network
 from sparktrain.models.losses import over_thresholds, probabilities
-from sparktrain.plain import storable
+from sparktrain.serialization import storable
 
 
 @storable

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from sparktrain.training.plan import Plan, Round
+from sparktrain.training.observers.routing import Routing
+from sparktrain.training.observers.stats import SparkTrainingStats
 from sparktrain.training.result import ParameterAveragingTrainingResult
-from sparktrain.training.routing import Routing
+from sparktrain.training.schedule import Plan, Round
 from sparktrain.training.state import State
-from sparktrain.training.stats import SparkTrainingStats
 
 
 @dataclass(kw_only=True)

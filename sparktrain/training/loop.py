@@ -7,14 +7,14 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from sparktrain.training.callbacks import Callbacks
-from sparktrain.training.checkpoints import Checkpoints
+from sparktrain.storage.checkpoints import Checkpoints
 from sparktrain.training.evaluation import Evaluation
 from sparktrain.training.journal import Journal
+from sparktrain.training.observers.callbacks import Callbacks
+from sparktrain.training.observers.progress import Progress
 from sparktrain.training.options import FitOptions
-from sparktrain.training.plan import Plan, Round
-from sparktrain.training.progress import Progress
 from sparktrain.training.result import ParameterAveragingTrainingResult
+from sparktrain.training.schedule import Plan, Round
 from sparktrain.training.state import State
 
 _MOST_ROUNDS_AT_ONCE = 256

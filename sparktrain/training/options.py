@@ -10,16 +10,16 @@ from datetime import timedelta
 from typing import Any, ClassVar, TypeVar
 
 from sparktrain import checks
+from sparktrain.algorithms.averaging import auto
 from sparktrain.checks import Auto
-from sparktrain.data.loader import ALWAYS_SHUFFLE
+from sparktrain.data.loader.base import ALWAYS_SHUFFLE
 from sparktrain.optim.base import Optimizer
-from sparktrain.plain import from_plain, to_plain
 from sparktrain.randomness import MAX_SEED
-from sparktrain.training import auto
-from sparktrain.training.callbacks import Callback
-from sparktrain.training.hooks import TrainingHook
-from sparktrain.training.listeners import TrainingListener
-from sparktrain.training.records import StatsStorageRouter
+from sparktrain.serialization import deserialize, serialize
+from sparktrain.training.observers.callbacks import Callback
+from sparktrain.training.observers.hooks import TrainingHook
+from sparktrain.training.observers.listeners import TrainingListener
+from sparktrain.training.observers.records import StatsStorageRouter
 
 Options = TypeVar("Options", bound="FitOptions")
 _CODE = ("hooks", "listeners", "callbacks", "router", "trainer")
@@ -83,7 +83,7 @@ class FitOptions:
         """The options as JSON. Hooks, listeners, callbacks and the router are code, and are left out with a warning."""
         if left_out := [name for name in _CODE if getattr(self, name, None)]:
             warnings.warn(f"JSON cannot hold {' or '.join(left_out)}. Pass them to from_json again.", stacklevel=2)
-        return json.dumps(to_plain(self.settings(), {}), indent=2)
+        return json.dumps(serialize(self.settings(), {}), indent=2)
 
     @classmethod
     def from_json(cls: type[Options], text: str, **overrides: Any) -> Options:
@@ -94,7 +94,7 @@ class FitOptions:
         known = [each.name for each in fields(cls)]
         if unknown := [name for name in options if name not in known]:
             raise ValueError(f"The JSON has the unknown option {unknown[0]!r}.{checks.closest(unknown[0], known)}")
-        return cls(**{**from_plain(options, {}), **overrides})
+        return cls(**{**deserialize(options, {}), **overrides})
 
 
 @dataclass(kw_only=True)

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from sparktrain.training.records import Persistable
-from sparktrain.training.stats import SparkTrainingStats
+from sparktrain.training.observers.records import Persistable
+from sparktrain.training.observers.stats import SparkTrainingStats
 
 _BLOCK = 2**15
 

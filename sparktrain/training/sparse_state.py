@@ -12,7 +12,7 @@ from scipy import sparse
 from sparktrain.models.base import Model, Network, Signature
 from sparktrain.models.keyed import StoredKeyedNetwork
 from sparktrain.models.linear import LinearModel
-from sparktrain.plain import storable
+from sparktrain.serialization import storable
 from sparktrain.training.state import State
 
 MOST_DENSE_VALUES = 2**27

@@ -12,10 +12,10 @@ from sparktrain.models.base import Model, Network, Signature, Values
 from sparktrain.optim.base import Updater
 from sparktrain.optim.schedules import rate_at
 from sparktrain.optim.sgd import SGD
-from sparktrain.plain import storable
 from sparktrain.randomness import generator
-from sparktrain.training.plan import Plan, Round
+from sparktrain.serialization import storable
 from sparktrain.training.result import ParameterAveragingTrainingResult
+from sparktrain.training.schedule import Plan, Round
 
 _PLAIN_AVERAGING = SGD(learning_rate=1.0)
 

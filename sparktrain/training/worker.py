@@ -13,20 +13,20 @@ from typing import Any
 import numpy as np
 
 from sparktrain.data.dataset import Rows
-from sparktrain.data.labels import Labels
-from sparktrain.data.loader import Loader, ShardLoader
-from sparktrain.data.shard import Shard
+from sparktrain.data.encoding.labels import Labels
+from sparktrain.data.loader.base import Loader, ShardLoader
+from sparktrain.data.shards.shard import Shard
 from sparktrain.models.base import Model, Network, Signature
 from sparktrain.optim.schedules import rate_at
 from sparktrain.randomness import generator
 from sparktrain.training.evaluation import Evaluation
-from sparktrain.training.hooks import TrainingHook
-from sparktrain.training.listeners import TrainingListener, WorkerContext
-from sparktrain.training.plan import Plan, Round
-from sparktrain.training.records import StatsStorage
+from sparktrain.training.observers.hooks import TrainingHook
+from sparktrain.training.observers.listeners import TrainingListener, WorkerContext
+from sparktrain.training.observers.records import StatsStorage
+from sparktrain.training.observers.stats import SparkTrainingStats
 from sparktrain.training.result import ParameterAveragingTrainingResult
+from sparktrain.training.schedule import Plan, Round
 from sparktrain.training.state import State
-from sparktrain.training.stats import SparkTrainingStats
 
 AroundUpdate = Callable[[Network], AbstractContextManager[Any]]
 

@@ -8,8 +8,8 @@ import pytest
 
 from sparktrain import DataError
 from sparktrain.cli.arguments import parse
+from sparktrain.cli.readers.tables import Table
 from sparktrain.cli.session import spark_session
-from sparktrain.cli.tables import Table
 
 ROWS = [
     (3, -1.5, "Oslo", date(2024, 1, 25), "007", "yes"),

@@ -78,7 +78,7 @@ def test_an_undisturbed_fit_fills_each_shard_once(cluster, undisturbed, exchange
 
 
 def test_rows_that_are_ranked_in_many_ranges_give_the_same_model(cluster, undisturbed, monkeypatch):
-    monkeypatch.setattr("sparktrain.data.hold_out.ROWS_IN_A_RANGE", len(X) // 3)
+    monkeypatch.setattr("sparktrain.data.shards.hold_out.ROWS_IN_A_RANGE", len(X) // 3)
     refit(cluster, undisturbed)
 
 

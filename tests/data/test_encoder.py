@@ -11,9 +11,9 @@ from scipy import sparse
 from support import fit_encoder
 
 import sparktrain as st
+from sparktrain.data.arrow import VECTOR
+from sparktrain.data.encoding.local_tables import local_batches
 from sparktrain.data.limits import MAX_CATEGORIES, MAX_CLASSES, MAX_WIDTH
-from sparktrain.data.tables import local_batches
-from sparktrain.data.vectors import VECTOR
 
 
 def fitted(columns, **options):

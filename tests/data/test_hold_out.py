@@ -7,10 +7,11 @@ import pytest
 from support import Crash, fit_encoder, wrapper
 
 import sparktrain as st
-from sparktrain.data import row_hashes, vectors
-from sparktrain.data.choices import plan_encoder
-from sparktrain.data.parcels import Packer, settled, tallies_of
-from sparktrain.data.schema import ColumnOptions, Needs
+from sparktrain.data import arrow
+from sparktrain.data.encoding.planning import plan_encoder
+from sparktrain.data.encoding.schema import ColumnOptions, Needs
+from sparktrain.data.shards import row_hashes
+from sparktrain.data.shards.chunks import Chunker, settled, tallies_of
 
 RANDOM = np.random.default_rng(0)
 # A third of the rows are unique, a third come in threes, and a third are copies of four rows.
@@ -45,13 +46,13 @@ def test_a_class_keeps_a_training_row_and_tiny_classes_add_up_to_the_ratio():
 
 def held_out(folder, tables, *, ranges=1, workers=2, seed=0, lose_picks=False):
     encoder, _ = fit_encoder(TABLE.to_dict("list"))
-    packer = Packer(encoder=encoder, workers=workers, seed=seed, held_out=0.2)
+    chunker = Chunker(encoder=encoder, workers=workers, seed=seed, held_out=0.2)
     batches = [pa.Table.from_pandas(table).to_batches() for table in tables]
-    parcels = [parcel for number, each in enumerate(batches) for parcel, _ in packer.parcels(each, number)]
-    tallies = [each for half in (parcels[::2], parcels[1::2]) for each in tallies_of(packer.hold_out, ranges, half)]
+    chunks = [chunk for number, each in enumerate(batches) for chunk, _ in chunker.chunks(each, number)]
+    tallies = [each for half in (chunks[::2], chunks[1::2]) for each in tallies_of(chunker.hold_out, ranges, half)]
     by_range = [[tally for at, tally in tallies if at == number] for number in range(ranges)]
-    picks = [each for own in by_range for each in packer.hold_out.picks(own)]
-    found = settled([*parcels, *picks[lose_picks:]], folder)
+    picks = [each for own in by_range for each in chunker.hold_out.picks(own)]
+    found = settled([*chunks, *picks[lose_picks:]], folder)
     return sorted(x for each in found if each.split == "validation" for x in each.block.inputs[0][0].to_pylist())
 
 
@@ -65,7 +66,7 @@ def test_the_same_rows_are_held_out_however_they_are_partitioned_ordered_and_ran
     assert copies[values < 400 / 7].max() == 1
 
 
-def test_parcels_that_lack_some_of_their_picks_give_no_rows(tmp_path):
+def test_chunks_that_lack_some_of_their_picks_give_no_rows(tmp_path):
     assert held_out(tmp_path, [TABLE], ranges=2, lose_picks=True) == []
 
 
@@ -79,7 +80,7 @@ def test_a_fit_resumes_on_other_partitions_in_another_order(tmp_path, model):
 
 
 DENSE = [{"type": 1, "values": [float(each), -0.0]} for each in (0, 1, 2)]
-VECTORS = pa.array([*DENSE, {"type": 0, "size": 2, "indices": [1], "values": [1.0]}], vectors.VECTOR)
+VECTORS = pa.array([*DENSE, {"type": 0, "size": 2, "indices": [1], "values": [1.0]}], arrow.VECTOR)
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ from scipy import sparse, special
 
 import sparktrain as st
 from sparktrain.data.normalize import NORMALIZERS
-from sparktrain.data.summaries import Moments
-from sparktrain.plain import from_plain, to_plain
+from sparktrain.data.statistics import Moments
+from sparktrain.serialization import deserialize, serialize
 
 X = np.array([[1.0, 5, -2], [3, 5, 0], [8, 5, 0], [5, 5, 5]])
 MEAN, LOW, HIGH = X.mean(axis=0), X.min(axis=0), X.max(axis=0)
@@ -42,7 +42,7 @@ def analyzed(name, *chunks):
 @pytest.mark.parametrize("name", NORMALIZERS)
 def test_follows_its_formula_whether_chunked_merged_or_saved(name):
     merged, tensors = analyzed(name, X[:1]).merge(analyzed(name)).merge(analyzed(name, X[1:])), {}
-    saved = from_plain(to_plain(merged, tensors), tensors)
+    saved = deserialize(serialize(merged, tensors), tensors)
     for normalizer in (analyzed(name, X), analyzed(name, X[:3], X[:0], X[3:]), merged, saved):
         np.testing.assert_allclose(normalizer.normalize(X), EXPECTED[name], atol=1e-12)
 

@@ -6,10 +6,10 @@ import pytest
 from scipy import sparse
 
 import sparktrain as st
-from sparktrain.data.loader import ShardLoader
-from sparktrain.data.order import WINDOW_ROWS, ShuffledOrder
-from sparktrain.data.shard import Shard, ShardWriter
-from sparktrain.data.splitting import Dealer, HoldOutByPlace
+from sparktrain.data.loader.base import ShardLoader
+from sparktrain.data.shards.order import WINDOW_ROWS, ShuffledOrder
+from sparktrain.data.shards.shard import Shard, ShardWriter
+from sparktrain.data.shards.splitting import Dealer, HoldOutByPlace
 
 
 @pytest.mark.parametrize("rows", [0, 1, 5, 513, WINDOW_ROWS, 3 * WINDOW_ROWS + 17])
@@ -32,8 +32,8 @@ def test_any_stretch_of_a_huge_sorted_shard_is_a_fair_sample():
 @pytest.fixture(params=["mapped", "streamed"])
 def reading(request, monkeypatch):
     if request.param == "streamed":
-        monkeypatch.setattr("sparktrain.data.files.LARGEST_MAPPED_BYTES", 0)
-        monkeypatch.setattr("sparktrain.data.files._LARGEST_GAP_BYTES", 30)
+        monkeypatch.setattr("sparktrain.data.shards.file_array.LARGEST_MAPPED_BYTES", 0)
+        monkeypatch.setattr("sparktrain.data.shards.file_array._LARGEST_GAP_BYTES", 30)
 
 
 def written(folder, whole, edges):
@@ -57,8 +57,8 @@ def test_any_rows_can_be_read(tmp_path, as_matrix, reading):
 
 
 def test_a_streamed_shard_is_asked_for_each_row_before_it_is_read(tmp_path, monkeypatch):
-    monkeypatch.setattr("sparktrain.data.files.LARGEST_MAPPED_BYTES", 0)
-    monkeypatch.setattr("sparktrain.data.loader._BYTES_AHEAD", 2**18)
+    monkeypatch.setattr("sparktrain.data.shards.file_array.LARGEST_MAPPED_BYTES", 0)
+    monkeypatch.setattr("sparktrain.data.loader.base._BYTES_AHEAD", 2**18)
     rows, hinted = 3 * WINDOW_ROWS, []
     shard = written(tmp_path / "shard", st.DataSet(np.ones((rows, 6), np.float32), np.arange(rows)), [0, rows])
     shard.prefetch, served = hinted.extend, 0

@@ -20,9 +20,9 @@ from support import Crash, blobs, master, server_master, wrapper
 
 import sparktrain as st
 from sparktrain.ml import SparkTrainClassifier, SparkTrainClassifierModel
-from sparktrain.spark import pieces
-from sparktrain.spark.ordering import in_repeatable_order
-from sparktrain.spark.table_folder import TableFolder
+from sparktrain.spark.session import value_rows
+from sparktrain.spark.session.table_folder import TableFolder
+from sparktrain.spark.shards.ordering import in_repeatable_order
 from sparktrain.torch import TorchModel
 
 pytestmark = pytest.mark.ecosystem
@@ -127,7 +127,7 @@ def test_a_validation_fraction_resumes_on_other_partitions_and_a_taken_folder_is
     class Resume(st.Callback):
         def on_epoch_end(self, context):
             if context.epoch == 2:
-                monkeypatch.setattr("sparktrain.data.hold_out.ROWS_IN_A_RANGE", 150)
+                monkeypatch.setattr("sparktrain.data.shards.hold_out.ROWS_IN_A_RANGE", 150)
                 self.fitted = master().fit(MLP, rows.repartition(3), **arguments)
 
     master(checkpoint_every=1, callbacks=[resume := Resume()]).fit(MLP, rows, **arguments)
@@ -180,7 +180,7 @@ def test_ctrl_c_frees_the_slots(frame):
 
 
 def test_each_worker_gets_a_partition_of_its_own(remote):
-    rows = pieces.dealt(remote.range(37), F.col("id"), 37).select("id", F.spark_partition_id()).collect()
+    rows = value_rows.dealt(remote.range(37), F.col("id"), 37).select("id", F.spark_partition_id()).collect()
     assert sorted(map(tuple, rows)) == [(each, each) for each in range(37)]
 
 

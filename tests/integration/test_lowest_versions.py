@@ -3,7 +3,7 @@ import subprocess
 
 from support import ROOT
 
-from sparktrain.spark.shipping import LOWEST_VERSIONS
+from sparktrain.spark.session.shipping import LOWEST_VERSIONS
 
 PROJECT = (ROOT / "pyproject.toml").read_text()
 FLOORS = dict(

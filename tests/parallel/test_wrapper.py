@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_info
 import sparktrain as st
 from sparktrain.models.base import Signature
 from sparktrain.training.options import TrainingOptions
-from sparktrain.training.plan import make_plan
+from sparktrain.training.schedule import make_plan
 from sparktrain.training.worker import Job, Replica
 
 X, Y = blobs(120)

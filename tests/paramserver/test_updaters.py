@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 import torch
 
-from sparktrain.data.keys import distinct, united
+from sparktrain.algorithms.parameter_server.key_table import KeyTable
+from sparktrain.algorithms.parameter_server.sharding import Sharding
+from sparktrain.data.indexing import distinct, united
 from sparktrain.mesh import wire
 from sparktrain.paramserver import FTRL, AdaGradUpdater, SGDUpdater
-from sparktrain.paramserver.sharding import Sharding
-from sparktrain.paramserver.table import KeyTable
 
 UPDATERS = [FTRL(l1=0.5, l2=0.1), AdaGradUpdater(), SGDUpdater()]
 

@@ -8,7 +8,7 @@ from support import ROOT, Crash, blobs, wrapper
 from torch import nn
 
 import sparktrain as st
-from sparktrain.data.shard import Shard, ShardWriter
+from sparktrain.data.shards.shard import Shard, ShardWriter
 from sparktrain.torch import TorchModel
 from sparktrain.torch.devices import StagedRows
 

@@ -11,8 +11,8 @@ from pyspark import InheritableThread
 from support import Crash, blobs, frame_of, leftovers, master, wait_until, wrapper
 
 import sparktrain as st
-from sparktrain.spark.aggregation import Tree
-from sparktrain.spark.placement import spread
+from sparktrain.spark.shards.merge_tree import Tree
+from sparktrain.spark.shards.placement import spread
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ from pyspark.sql import functions as F
 from support import master
 
 import sparktrain as st
-from sparktrain.spark.ordering import in_repeatable_order
+from sparktrain.spark.shards.ordering import in_repeatable_order
 
 SCHEMA = "a int, b int, `s.1 (day)` int, s int"
 ROWS = [(1, None, 0, None), (None, 1, 0, None), *((row, row, row % 3, row % 7) for row in range(40))]

@@ -13,7 +13,7 @@ from pyspark.sql import functions as F
 from support import master, wrapper
 
 import sparktrain as st
-from sparktrain.data.clock import on_the_clock
+from sparktrain.data.encoding.features.clock import on_the_clock
 from sparktrain.ml import SparkTrainClassifier
 
 

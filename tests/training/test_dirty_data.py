@@ -10,7 +10,7 @@ from support import fit_encoder, rare_positives
 
 import sparktrain as st
 from sparktrain.data.histograms import Histogram
-from sparktrain.data.summaries import Moments
+from sparktrain.data.statistics import Moments
 
 
 def fit(model, table, **options):

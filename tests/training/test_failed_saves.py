@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from sparktrain.training import saving
+from sparktrain.storage import model_format
 
 SMALL, LARGE = 10, 100_000
 
@@ -23,7 +23,7 @@ def files_of_at_most(size):
 
 
 def save(path, values=SMALL, notes=SMALL):
-    saving.write(path, {"array": np.ones(values)}, {"text": "x" * notes}, overwrite=True)
+    model_format.write(path, {"array": np.ones(values)}, {"text": "x" * notes}, overwrite=True)
 
 
 def contents(folder):

@@ -3,9 +3,9 @@ import re
 import sys
 
 import sparktrain as st
+from sparktrain.training.observers.progress import Progress
 from sparktrain.training.options import TrainingOptions
-from sparktrain.training.plan import make_plan
-from sparktrain.training.progress import Progress
+from sparktrain.training.schedule import make_plan
 
 LINE = r"epoch 2/2, loss 0.25, val_accuracy 0.9, [\d,]+ rows/s, 00:00 left"
 

@@ -7,7 +7,7 @@ import pytest
 import sparktrain as st
 from sparktrain import ParameterAveragingTrainingResult as Result
 from sparktrain.training.options import TrainingOptions
-from sparktrain.training.plan import make_plan
+from sparktrain.training.schedule import make_plan
 from sparktrain.training.state import State, commit
 
 KINDS = ("listener_meta_data", "listener_static_info", "listener_updates")

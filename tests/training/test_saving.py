@@ -7,7 +7,7 @@ import pytest
 from support import ROOT
 
 import sparktrain as st
-from sparktrain.training import saving
+from sparktrain.storage import model_format
 
 FIXTURES = ROOT / "tests/fixtures/format-1"
 
@@ -82,7 +82,7 @@ def test_overwriting_replaces_the_model_and_nothing_else(folder):
 
 
 def test_a_failed_save_leaves_the_earlier_model(folder):
-    (folder / f".{saving.MANIFEST}.partial").mkdir()  # The manifest cannot be written, but the tensors can.
+    (folder / f".{model_format.MANIFEST}.partial").mkdir()  # The manifest cannot be written, but the tensors can.
     with pytest.raises(OSError):
         st.load(FIXTURES / "regressor").save(folder, overwrite=True)
     assert st.load(folder).classes == ["no", "yes"]
@@ -90,5 +90,5 @@ def test_a_failed_save_leaves_the_earlier_model(folder):
 
 def test_strided_arrays_are_saved_by_value(tmp_path):
     array = np.arange(12.0).reshape(3, 4).T
-    saving.write(tmp_path, {"array": array}, {}, overwrite=False)
-    np.testing.assert_array_equal(saving.read(tmp_path)[0]["array"], array)
+    model_format.write(tmp_path, {"array": array}, {}, overwrite=False)
+    np.testing.assert_array_equal(model_format.read(tmp_path)[0]["array"], array)

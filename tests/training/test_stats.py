@@ -1,6 +1,6 @@
 import pytest
 
-from sparktrain.training.stats import MOST_EVENTS, Event, SparkTrainingStats
+from sparktrain.training.observers.stats import MOST_EVENTS, Event, SparkTrainingStats
 
 
 def test_a_long_fit_keeps_its_totals_in_few_events():

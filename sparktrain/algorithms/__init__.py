@@ -1,0 +1,1 @@
+"""What workers do in a round, how their results merge, and what is committed."""

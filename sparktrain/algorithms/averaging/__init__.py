@@ -1,0 +1,1 @@
+"""Parameter averaging: workers train apart, and each round commits their mean."""

@@ -1,0 +1,140 @@
+"""What the built-in updaters share: a few numbers for each key that was pushed, and none for the others."""
+
+from __future__ import annotations
+
+import copy
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from sparktrain import checks
+from sparktrain.algorithms.parameter_server.key_table import KeyTable
+from sparktrain.algorithms.parameter_server.updater import ModelUpdater
+
+_LARGEST_GAP = 256  # Inside a segment.
+
+
+@dataclass(kw_only=True)
+class KeyedUpdater(ModelUpdater):
+    """A rule sees ``state`` of the shape (slots, keys, values_per_key)."""
+
+    reduction: str = "sum"
+
+    slots: ClassVar[int]
+    penalties_of_a_step = (0.0, 0.0)  # The model's own l1 and l2 are on the mean loss, and so count again in each step.
+
+    def __post_init__(self) -> None:
+        checks.one_of("reduction", self.reduction, ["sum", "mean"])
+
+    @abstractmethod
+    def weights(self, keys: np.ndarray, state: np.ndarray) -> np.ndarray: ...
+
+    @abstractmethod
+    def advance(self, state: np.ndarray, weights: np.ndarray, gradient: np.ndarray) -> None:
+        """Change ``state`` in place."""
+
+    def set_weights(self, keys: np.ndarray, state: np.ndarray, weights: np.ndarray) -> None:
+        """Change ``state`` in place so that it gives those weights, and keeps the rest of its history."""
+        state[0] = weights
+
+    def open(self, start: int, end: int) -> None:
+        self._start, self._end, self._steps = start, end, 0
+        self._penalties_so_far = np.zeros(2)
+        self._table = KeyTable(self.slots * self.values_per_key)
+        self._pulled: tuple[np.ndarray, ...] | None = None  # A push mostly has the keys of the pull before it.
+
+    def handle_pull(self, keys: Any) -> np.ndarray:
+        self._pulled = self._look_up(self._checked(keys))
+        return self._shaped(self._pulled[-1].copy())
+
+    def handle_push(self, keys: Any, values: Any) -> None:
+        keys = self._checked(keys)
+        if np.ndim(values) == 2 and np.shape(values)[1] != self.values_per_key and not self._steps:
+            self.values_per_key = np.shape(values)[1]
+            self.open(self._start, self._end)
+        gradient = self.as_rows("handle_push", np.asarray(values, np.float64), len(keys))
+        if not (keys[1:] > keys[:-1]).all():
+            keys, places = np.unique(keys, return_inverse=True)
+            gradient = np.stack([np.bincount(places, column) for column in gradient.T], axis=1)
+        pulled, self._pulled = self._pulled, None
+        _, numbers, state, weights = pulled if pulled and np.array_equal(pulled[0], keys) else self._look_up(keys)
+        self.advance(state, weights, gradient)
+        self._table.write(keys, numbers, _as_table_rows(state))
+        self._steps += 1
+        self._penalties_so_far = self._penalties_so_far + self.penalties_of_a_step
+
+    def model_segments(self) -> Iterator[tuple[int, int, np.ndarray]]:
+        keys = np.sort(self._table.keys)
+        for run in np.split(keys, np.flatnonzero(np.diff(keys) > _LARGEST_GAP) + 1) if len(keys) else [[self._start]]:
+            start = self._start if run[0] - self._start < _LARGEST_GAP else int(run[0])
+            end = self._end if self._end - run[-1] < _LARGEST_GAP else int(run[-1]) + 1
+            yield start, end, self._shaped(self._look_up(np.arange(start, end))[-1])
+
+    def nonzero_weights(self) -> tuple[np.ndarray, np.ndarray]:
+        weights = self.weights(self._table.keys, self._as_state(self._table.rows))
+        kept = np.flatnonzero(weights.any(axis=1))
+        return self._table.keys.take(kept), weights.take(kept, axis=0)
+
+    def snapshot(self) -> dict[str, Any]:
+        counts = {"start": self._start, "end": self._end, "steps": self._steps, "penalties": self._penalties_so_far}
+        return {**counts, "keys": self._table.keys.copy(), "rows": self._table.rows.copy()}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.values_per_key = state["rows"].shape[1] // self.slots
+        self.open(state["start"], state["end"])
+        self._steps, self._penalties_so_far = state["steps"], state["penalties"]
+        self._table.write(state["keys"], np.full(len(state["keys"]), -1), state["rows"])
+
+    def pooled(self, snapshots: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        """One snapshot with the keys of all."""
+        return snapshots[0] | {name: np.concatenate([each[name] for each in snapshots]) for name in ("keys", "rows")}
+
+    def with_weights(self, snapshot: dict[str, Any] | None, keys: np.ndarray, weights: np.ndarray) -> dict[str, Any]:
+        """A snapshot in which only those keys have weights, which another rule or other settings gave them."""
+        own = copy.copy(self)
+        own.open(0, 0) if snapshot is None else own.restore(snapshot)
+        numbers = own._table.find(keys)
+        own._table.write(keys, numbers, own._table.read(numbers))
+        state, wanted = own._as_state(own._table.rows), np.zeros((len(own._table.keys), self.values_per_key))
+        wanted[numbers] = weights
+        own.set_weights(own._table.keys, state, wanted)
+        own._table.rows[:] = _as_table_rows(state)
+        return own.snapshot()
+
+    def part(self, snapshot: dict[str, Any], start: int, end: int, is_own: np.ndarray) -> dict[str, Any]:
+        return snapshot | {
+            "start": start,
+            "end": end,
+            "keys": snapshot["keys"][is_own],
+            "rows": snapshot["rows"][is_own],
+        }
+
+    def _look_up(self, keys: np.ndarray) -> tuple[np.ndarray, ...]:
+        numbers = self._table.find(keys)
+        state = self._as_state(self._table.read(numbers))
+        return keys, numbers, state, self.weights(keys, state)
+
+    def _as_state(self, rows: np.ndarray) -> np.ndarray:
+        return rows.reshape(len(rows), self.slots, self.values_per_key).transpose(1, 0, 2).copy()
+
+    def _shaped(self, weights: np.ndarray) -> np.ndarray:
+        return weights[:, 0] if self.values_per_key == 1 else weights
+
+    def _checked(self, given: Any) -> np.ndarray:
+        keys = np.array(given, np.int64)
+        if not hasattr(self, "_table"):
+            raise RuntimeError(f"This {type(self).__name__} holds no keys yet. Call open(start, end) first.")
+        if len(keys) and not self._start <= keys.min() <= keys.max() < self._end:
+            outside = keys[(keys < self._start) | (keys >= self._end)][0]
+            raise ValueError(
+                f"The key {outside} is outside this updater's range, [{self._start}, {self._end}). "
+                "Open it with a range that has every key."
+            )
+        return keys
+
+
+def _as_table_rows(state: np.ndarray) -> np.ndarray:
+    return np.concatenate(list(state), axis=1)

@@ -1,0 +1,64 @@
+"""One server: it answers all workers' pulls together, and sums their pushes in the workers' order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from sparktrain.algorithms.parameter_server.sharding import Sharding
+from sparktrain.algorithms.parameter_server.updater import ModelUpdater
+from sparktrain.data.indexing import united
+from sparktrain.serialization import serialize
+
+
+class Server:
+    def __init__(self, number: int, updater: ModelUpdater, sharding: Sharding, snapshot: Any) -> None:
+        self.number, self._updater, self._sharding = number, updater, sharding
+        updater.open(*sharding.range_of(number))
+        if snapshot is not None:
+            updater.restore(snapshot)
+        else:
+            try:
+                serialize(updater.snapshot(), {}, "The snapshot")
+            except TypeError as error:
+                cause = f"{type(updater).__name__}: {str(error).split('. ')[0]}"
+                raise TypeError(f"{cause}. Make it of arrays, bytes and JSON's types.") from None
+        self._keys = np.zeros(0, np.int64)
+
+    def pull(self, requests: Sequence[np.ndarray]) -> list[np.ndarray]:
+        keys, places = united(requests)
+        self._keys, self._places = keys.astype(np.int64), places
+        weights = self._weights().astype(np.float32).take(places, axis=0)
+        return np.split(weights, np.cumsum([len(each) for each in requests[:-1]], dtype=int))
+
+    def push(self, gradients: Sequence[np.ndarray], weight: float) -> None:
+        """Each worker's gradient is for the keys that it last pulled. ``weight`` is that of all the step's rows."""
+        columns = [np.bincount(self._places, each, len(self._keys)) for each in np.concatenate(gradients).T]
+        total = columns[0] if len(columns) == 1 else np.stack(columns, axis=1)
+        self._updater.handle_push(
+            self._keys.copy(), total / weight if self._updater.reduction == "mean" and weight else total
+        )
+
+    @property
+    def is_finite(self) -> bool:
+        """For the keys of the latest step. The workers see all the others when they next pull them."""
+        return bool(np.isfinite(self._weights().astype(np.float32)).all())
+
+    def _weights(self) -> np.ndarray:
+        values: Any = self._updater.handle_pull(self._keys.copy()) if len(self._keys) else []
+        return self._updater.as_rows("handle_pull", values, len(self._keys))
+
+    def snapshot(self) -> dict[str, Any]:
+        keys, weights = self._updater.nonzero_weights()
+        start, end = self._sharding.range_of(self.number)
+        if len(keys) and not start <= keys.min() <= keys.max() < end:
+            raise ValueError(
+                f"{type(self._updater).__name__}.model_segments has weights outside its range, [{start}, {end}). "
+                "Give each segment's start and end as keys, and not as places in the updater's own array."
+            )
+        order = np.flatnonzero(self._sharding.owners(keys) == self.number)
+        order = order.take(np.argsort(keys.take(order)))
+        own = {"keys": keys.take(order).astype(np.int32), "weights": weights.take(order, axis=0).astype(np.float32)}
+        return {"number": self.number, "updater": self._updater.snapshot(), **own}

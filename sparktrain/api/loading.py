@@ -1,0 +1,38 @@
+"""From a saved folder back to a fitted model."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from sparktrain import checks
+from sparktrain.api.fitted_model import NOTES, FittedModel
+from sparktrain.inference.predictor import signature_of
+from sparktrain.models.stored import StoredTorchModel
+from sparktrain.storage import model_format
+from sparktrain.training.observers.stats import Event, SparkTrainingStats
+
+
+def load(path: str | os.PathLike[str], *, module: Any = None, trust: bool = False) -> FittedModel:
+    """Open a model that ``FittedModel.save`` wrote, or a checkpoint. A local path needs no Spark.
+
+    Args:
+        module: For a ``TorchModel``: a module built like the trained one, a function that builds it, or a
+            ``TorchModel`` that also brings the loss. All its weights come from the file.
+        trust: Unpickle the saved module in place of ``module``. This runs the file's code; nothing else ever does.
+    """
+    return from_stored(*model_format.read(path), module, trust=trust)
+
+
+def from_stored(parts: dict[str, Any], notes: dict[str, Any], module: Any, *, trust: bool) -> FittedModel:
+    if isinstance(parts["model"], StoredTorchModel):
+        from sparktrain.torch.saving import restore
+
+        parts["model"] = restore(
+            parts["model"], signature_of(parts["encoder"]), module, trust=checks.flag("trust", trust)
+        )
+    elif module is not None:
+        raise ValueError(f"module= is for a saved TorchModel, but this is {parts['model']!r}. Leave it out.")
+    stats = SparkTrainingStats(Event(*event) for event in notes["stats"])
+    parts.pop("resume", None)
+    return FittedModel(**parts, **{name: notes[name] for name in NOTES if name in notes}, stats=stats)

@@ -1,0 +1,122 @@
+"""A CSV file as a frame of text, without its title, header and empty rows."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import functions as F
+
+from sparktrain.cli.messages import say
+from sparktrain.cli.readers.layout import Layout, find_layout
+from sparktrain.errors import DataError
+
+_SAMPLE_LINES = 200
+_QUOTE_REMEDY = "Fix it, or pass --quote none if quotes are ordinary text, or --escape '\\' if a backslash marks them."
+
+
+class Source(NamedTuple):
+    frame: DataFrame
+    format: str
+    sep: str | None = None
+
+
+def first_lines(spark: SparkSession, path: str, encoding: str) -> list[str]:
+    options: dict[str, Any] = {"sep": "\x01", "quote": "", "encoding": encoding, "multiLine": True}
+    rows = spark.read.csv(path, "line string", **options).take(_SAMPLE_LINES)
+    return [line.lstrip("\ufeff") for row in rows for line in (row.line or "").splitlines()]
+
+
+def not_text(path: str, encoding: str) -> DataError:
+    return DataError(
+        f"{path} is not {encoding} text. Pass --encoding, such as windows-1252 or UTF-16, or save it as UTF-8 CSV."
+    )
+
+
+def read_csv(spark: SparkSession, path: str, lines: list[str], expected: Sequence[str], args: Namespace) -> Source:
+    if any("\x00" in line or "\ufffd" in line for line in lines):
+        raise not_text(args.shown, args.encoding)
+    layout = find_layout(args.shown, lines, expected, args)
+    if layout.titles:
+        say(f"{args.shown}: skipping {len(layout.titles)} row(s) at the top, from {layout.titles[0][0][:60]!r}")
+
+    # Spark can split a file among tasks only if no quoted value holds a line break.
+    marks = F.length("value") - F.length(F.replace(F.col("value"), F.lit(args.quote), F.lit("")))
+    odd_lines = spark.read.text(path).where(marks % 2 == 1).count() if args.quote else 0
+    own = [f"c{at}" for at in range(len(layout.names))]
+    frame = spark.read.csv(
+        path,
+        ", ".join(f"{name} string" for name in [*own, "ragged"]),
+        sep=layout.sep.replace("\\", "\\\\"),
+        quote=args.quote,
+        escape=args.escape or args.quote,
+        encoding=args.encoding,
+        multiLine=odd_lines > 0 or args.encoding.upper() != "UTF-8",
+        ignoreLeadingWhiteSpace=True,
+        ignoreTrailingWhiteSpace=True,
+        unescapedQuoteHandling="RAISE_ERROR",
+        columnNameOfCorruptRecord="ragged",
+        maxColumns=max(20_480, 2 * len(own)),
+    )
+    frame = frame.where(~reduce(Column.__or__, [_is_row(own, row) for row in [[], layout.names, *layout.titles]]))
+    unnamed = [each for each, name in zip(own, layout.names, strict=True) if not name]
+    used = _check_rows(frame, own, unnamed, layout, odd_lines % 2 == 1, args)
+    names = {each: name or f"column_{at + 1}" for at, (each, name) in enumerate(zip(own, layout.names, strict=True))}
+    kept = [each for each in own if each not in unnamed or each in used]
+    return Source(frame.select(*kept).toDF(*(names[each] for each in kept)), "csv", layout.sep)
+
+
+def _joined(own: Sequence[str]) -> Column:
+    return F.expr(f"array_join(array({', '.join(own)}), '\x01', '')")
+
+
+def _is_row(own: Sequence[str], row: Sequence[str]) -> Column:
+    """Rows are left out by their text and not by their place, so a header may recur, as in a folder of files."""
+    cells = [*row, *[""] * len(own)][: len(own)]
+    starts_alike = F.lower(F.coalesce(own[0], F.lit(""))) == cells[0].lower()
+    return starts_alike & (F.lower(_joined(own)) == "\x01".join(cells).lower())
+
+
+def _check_rows(
+    frame: DataFrame, own: list[str], unnamed: list[str], layout: Layout, has_odd_quotes: bool, args: Namespace
+) -> list[str]:
+    """Refuse rows that Spark would misread. Gives those of the unnamed columns that hold values."""
+    text, names = _joined(own), sorted(name.lower() for name in layout.names)
+    is_reordered = F.array_join(F.array_sort(F.split(F.lower(text), "\x01")), "\x01") == "\x01".join(names)
+    try:
+        found = frame.agg(
+            F.min(F.substring("ragged", 1, 200)).alias("ragged"),
+            F.max(text.contains("\ufffd")).alias("is_garbled"),
+            F.min(F.when(text.contains("\n"), F.substring(text, 1, 80))).alias("broken"),
+            F.max((F.length(text) == len("\x01".join(names))) & is_reordered).alias("is_reordered"),
+            F.count("*").alias("rows"),
+            *(F.count(name).alias(name) for name in unnamed),
+        ).collect()[0]
+    except Exception as error:
+        if "Unescaped quote" not in str(error):
+            raise
+        raise DataError(f"{args.shown} has a stray quote inside a quoted value. {_QUOTE_REMEDY}") from None
+    if not found.rows:
+        raise DataError(f"{args.shown} is empty but for its header. Give a file with rows.")
+    if found.is_garbled:
+        raise not_text(args.shown, args.encoding)
+    if found.broken and has_odd_quotes:
+        start = found.broken.replace("\x01", layout.sep)
+        raise DataError(f"{args.shown} has a quote that is never closed, near {start!r}. {_QUOTE_REMEDY}")
+    if found.ragged:
+        raise DataError(
+            f"{args.shown} has {len(own)} columns when split at {layout.sep!r}, but this row has more or fewer: "
+            f"{found.ragged.strip()!r}. Fix or remove it, put quotes around values that hold the separator, "
+            "or pass --sep."
+        )
+    if found.is_reordered:
+        raise DataError(f"The files in {args.shown} have their columns in different orders. Save them alike.")
+    if any(found[name] for name in own[layout.header_width :]):
+        raise DataError(
+            f"The header of {args.shown} has {layout.header_width} names, but its rows have {len(own)} values. Put "
+            "quotes around values that hold the separator, or name them all with --skip-rows 1 and --columns."
+        )
+    return [name for name in unnamed if found[name]]

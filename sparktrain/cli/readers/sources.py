@@ -1,0 +1,47 @@
+"""DATA as a frame, by Spark's own reader for its format."""
+
+from __future__ import annotations
+
+import re
+from argparse import Namespace
+from collections.abc import Sequence
+
+from pyspark.sql import SparkSession
+
+from sparktrain.cli.messages import spark_cause
+from sparktrain.cli.paths import SparkPath
+from sparktrain.cli.readers.delimited import Source, first_lines, read_csv
+from sparktrain.errors import DataError
+
+ENDINGS = {"csv": "csv", "tsv": "csv", "json": "json", "jsonl": "json", "ndjson": "json", "parquet": "parquet"}
+
+
+def read_source(spark: SparkSession, data: str, expected: Sequence[str], args: Namespace) -> Source:
+    """``expected`` has names that a header should hold."""
+    place = None if args.format == "table" else SparkPath(spark, data)
+    if place is None or next(place.matches(), None) is None:
+        if not (re.fullmatch(r"(\w+|`[^`]+`)(\.(\w+|`[^`]+`)){0,2}", data) and spark.catalog.tableExists(data)):
+            raise FileNotFoundError(f"{data} is not a file, a folder or a catalog table. Check its spelling.")
+        return Source(spark.table(data), "table")
+
+    path = place.pattern()
+    if not (files := sorted(spark.read.format("binaryFile").load(path).inputFiles())):
+        raise DataError(f"{data} has no files to read. Spark skips those whose names start with _ or a dot.")
+    kind = args.format or ENDINGS.get(files[0].lower().removesuffix(".gz").rpartition(".")[2])
+    lines = first_lines(spark, path, args.encoding) if kind in (None, "csv") else []
+    kind = kind or _format_of(next(filter(str.strip, lines), ""))
+    if kind == "csv":
+        return read_csv(spark, path, lines, expected, args)
+    try:
+        return Source(spark.read.load(path, kind, mode="FAILFAST"), kind)
+    except Exception as error:
+        remedy = "It needs one object on each line" if kind == "json" else "Check the file, or pass --format"
+        raise DataError(f"{data} cannot be read as {kind}. {remedy}. Spark says: {spark_cause(error)}") from None
+
+
+def _format_of(line: str) -> str:
+    if line.startswith("PAR1"):
+        return "parquet"
+    if line.lstrip().startswith("{"):
+        return "json"
+    return "libsvm" if re.fullmatch(r"[-+.\de]+( +\d+:[-+.\deE]+)+\s*", line) else "csv"

@@ -1,0 +1,110 @@
+"""DATA with the names and types that a fit or a model needs."""
+
+from __future__ import annotations
+
+import re
+from argparse import Namespace
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import functions as F
+from pyspark.sql.types import NumericType, StringType
+
+from sparktrain import checks
+from sparktrain.cli.messages import say
+from sparktrain.cli.readers.column_types import TextColumns, Wanted
+from sparktrain.cli.readers.layout import name_key
+from sparktrain.cli.readers.sources import read_source
+from sparktrain.cli.readers.spellings import commonest, unified
+from sparktrain.data.arrow import is_text
+from sparktrain.data.encoding.encoder import Encoder
+from sparktrain.errors import DataError
+from sparktrain.spark.frames import column
+
+
+class Table:
+    """``frame`` is the data as it was read. Only CSV and JSON lines have text whose type is still open."""
+
+    def __init__(self, spark: SparkSession, data: str, expected: Sequence[str], args: Namespace) -> None:
+        self._args = Namespace(**vars(args), shown=data)
+        self.frame, self.format, self._args.sep = read_source(spark, data, expected, self._args)
+        is_open = self.format in ("csv", "json")
+        for name in ("columns", "sep", "skip_rows", *(() if is_open else ("decimal", "date_format"))):
+            if self.format != "csv" and getattr(args, name):
+                say(f"warning: --{name.replace('_', '-')} does not apply to {data}, which is read as {self.format}")
+        self._open = [each.name for each in self.frame.schema if is_open and isinstance(each.dataType, StringType)]
+
+    @cached_property
+    def _texts(self) -> TextColumns:
+        return TextColumns(self.frame, self._open, self._args)
+
+    def own_name(self, name: str, role: str) -> str:
+        """The table's spelling of a column, which may differ in letter case and spaces."""
+        present = self.frame.columns
+        found = [name] if name in present else [each for each in present if name_key(each) == name_key(name)]
+        if len(found) != 1:
+            remedy = " If those are not its names, pass --columns or --sep." if self.format == "csv" else ""
+            raise DataError(
+                f"{role} {name!r} is not in {self._args.shown}.{checks.closest(name, present)} "
+                f"Its columns are {checks.listing(present)}.{remedy}"
+            )
+        return found[0]
+
+    def typed(self, name: str, wanted: Wanted) -> Column:
+        if name in self._open:
+            return self._texts.typed(name, wanted)
+        kind, nulls = self.frame.schema[name].dataType, self._args.null_value
+        if isinstance(kind, NumericType):
+            nulls = [float(each) for each in nulls if re.fullmatch(r"-?\d+\.?\d*", each)]
+        is_marked = nulls and isinstance(kind, NumericType | StringType)
+        return F.when(~column(name).isin(nulls), column(name)) if is_marked else column(name)
+
+    def select(
+        self,
+        columns: Mapping[str, tuple[str, Wanted]],
+        known: Mapping[str, Sequence[str] | None],
+        extra: Sequence[Column] = (),
+    ) -> DataFrame:
+        """``columns`` has each one's name here and its type. ``known`` is as in ``unified``."""
+        frame = self.frame.select(*(self.typed(*source).alias(name) for name, source in columns.items()), *extra)
+        if self._args.keep_case:
+            return frame
+        schema = frame.schema
+        texts = [name for name in known if columns[name][0] in self._open and schema[name].dataType == StringType()]
+        return unified(frame, {name: known[name] for name in texts}, self._args.shown)
+
+    def for_model(self, encoder: Encoder, *, labelled: bool, extra: Sequence[Column] = ()) -> DataFrame:
+        """The model's columns, read as they were in training."""
+        wanted: dict[str, Wanted] = {}
+        values: dict[str, Any] = {}
+        for feature in encoder.features:
+            takes_text = getattr(feature, "holds_text", False)
+            values[feature.column] = getattr(feature, "categories", None)
+            kinds: dict[str, Wanted] = {"time": "time", "category": "any"}
+            wanted[feature.column] = "text" if takes_text else kinds.get(feature.kind, "number")
+        for labels in encoder.heads.values() if labelled else ():
+            for name in labels.columns:
+                values[name] = classes = getattr(labels, "classes", None)
+                wanted[name] = "number" if classes is None else "text" if is_text(classes.type) else "infer"
+        columns = {name: (self.own_name(name, "The model's column"), kind) for name, kind in wanted.items()}
+        known = {
+            name: each.drop_null().to_pylist()
+            for name, each in values.items()
+            if each is not None and wanted[name] == "text"
+        }
+        return self.select(columns, known, extra)
+
+    def like(self, training: DataFrame, optional: str | None) -> DataFrame:
+        """The columns of a frame that is about to be trained on, with its types and spellings."""
+        kinds: dict[str, Wanted] = {"string": "text", "date": "time", "timestamp": "time"}
+        present = set(map(name_key, self.frame.columns))
+        columns = {
+            name: (self.own_name(name, "The training column"), kinds.get(kind, "number"))
+            for name, kind in training.dtypes
+            if name != optional or name_key(name) in present
+        }
+        texts = [name for name, (own, kind) in columns.items() if kind == "text" and own in self._open]
+        values = commonest(training, [name for name in texts if name not in self._args.hash_features])
+        return self.select(columns, values)

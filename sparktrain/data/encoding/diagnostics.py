@@ -1,0 +1,55 @@
+"""What the training rows show that is allowed, but is likely to give a poor model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from sparktrain.data.encoding.encoder import Encoder, Summary
+from sparktrain.data.encoding.features.numbers import VectorFeature
+from sparktrain.data.encoding.features.outliers import apart_from_bulk
+from sparktrain.data.histograms import Histogram, moments_of
+
+_LARGE_TARGET = 100
+_FEWEST_FLOATS = 64  # In the range of a vector's element.
+
+
+def of_features(encoder: Encoder, summary: Summary) -> Iterator[str]:
+    summaries = (each for _, of_input in summary.parts[: len(encoder.inputs)] for each in of_input)
+    for feature, seen in zip(encoder.features, summaries, strict=True):
+        if feature.looks_like_id:
+            yield (
+                f"Column {feature.column!r} looks like a row id: its values do not repeat. "
+                "A model can only memorize such a column, so leave it out of features if it is one."
+            )
+        if isinstance(feature, VectorFeature) and not feature.is_sparse:
+            moments = moments_of(seen)
+            step = np.spacing(np.abs(moments.mean).astype(np.float32))
+            for at in np.flatnonzero(((step > 1) | (moments.range > 0)) & (moments.range < _FEWEST_FLOATS * step))[:1]:
+                yield (
+                    f"Element {at} of column {feature.column!r} varies little around {moments.mean[at]:.7g}, and loses "
+                    "those digits, as vectors are kept in float32. Subtract an offset from it, or give it a column."
+                )
+
+
+def of_targets(encoder: Encoder, summary: Summary, *, is_left_unscaled: bool) -> Iterator[str]:
+    """``is_left_unscaled`` says that ``"auto"`` could not scale the targets."""
+    for targets, seen in encoder.targets_with(summary):
+        name, moments = ", ".join(targets.columns), moments_of(seen)
+        size = float(np.sqrt(moments.variance + moments.mean**2).max())
+        if is_left_unscaled and size > _LARGE_TARGET:
+            yield (
+                f"Label column {name!r} is around {size:,.0f}, and is not scaled, since the loss may depend on its "
+                "units. A module learns such large outputs poorly. If the loss suits any scale, pass "
+                'normalize_target="standard". If the module is made for these values, pass normalize_target="none".'
+            )
+        for target in range(len(seen)) if isinstance(seen, Histogram) else ():
+            apart = apart_from_bulk(seen, target)[1].pooled()
+            rest = moments.count[target] - apart.count[0]
+            if 0 < apart.count[0] < rest / 4 and apart.low[0] * apart.high[0] != 0:
+                shown = " to ".join(dict.fromkeys(f"{each[0]:,.10g}" for each in (apart.low, apart.high)))
+                yield (
+                    f"Label column {name!r} has {shown} in {apart.count[0]:,.0f} of its rows, far from all the others. "
+                    "Targets are learned as they are, so if that stands for a missing value, filter out those rows."
+                )

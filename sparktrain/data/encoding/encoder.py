@@ -1,0 +1,230 @@
+"""The one encoder from raw columns to minibatches, used alike for training, scoring and serving.
+
+Its inputs and labels are parts with the same methods: ``read`` checks a batch, ``summarize`` and ``merge`` gather the
+training rows' statistics, ``fit`` gives the finished part, and ``encode`` gives arrays.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from sparktrain.data import arrow
+from sparktrain.data.dataset import DataSet, Matrix, MultiDataSet, Rows
+from sparktrain.data.encoding.features.base import Feature
+from sparktrain.data.encoding.features.tensors import Padded
+from sparktrain.data.encoding.inputs import Input
+from sparktrain.data.encoding.labels import ClassLabels, Labels, Targets
+from sparktrain.errors import DataError
+from sparktrain.serialization import storable
+
+ClassWeight = str | Mapping[Any, float] | None
+_SAMPLE_ROWS = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Rows that have been read and checked, but not yet encoded: what each part's ``read`` gave."""
+
+    rows: int
+    inputs: list[Any]
+    labels: list[Any]
+    weights: np.ndarray | None
+
+    def __len__(self) -> int:
+        return self.rows
+
+    def take(self, rows: np.ndarray) -> Block:
+        def taken(values: Any) -> Any:
+            if isinstance(values, list):
+                return [taken(each) for each in values]
+            if isinstance(values, pa.DictionaryArray) and len(values.dictionary) > len(rows):
+                return values.dictionary.take(values.indices.take(rows)).dictionary_encode("encode")
+            return values.take(rows) if isinstance(values, pa.Array) else values[rows]
+
+        return Block(
+            len(rows), taken(self.inputs), taken(self.labels), None if self.weights is None else self.weights[rows]
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Summary:
+    """All that fitting an encoder needs to know of some training rows, and two of them to try a model on."""
+
+    rows: int
+    weight: float
+    parts: list[Any]
+    sample: Block
+
+
+@storable
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Encoder:
+    """With ``input_names`` or ``label_names`` it gives a ``MultiDataSet``. Without, it has one input and one label."""
+
+    inputs: Sequence[Input]
+    labels: Sequence[Labels]
+    input_names: Sequence[str] | None = None
+    label_names: Sequence[str] | None = None
+    weight_column: str | None = None
+    class_weights: np.ndarray | None = None
+    mean_weight: float = 1.0
+    layouts: Mapping[str, pa.Array] | None = None  # By column, where its metadata gave one.
+
+    @property
+    def features(self) -> list[Feature]:
+        return [feature for each in self.inputs for feature in each.features]
+
+    @property
+    def feature_columns(self) -> list[str]:
+        return list(dict.fromkeys(feature.column for feature in self.features))
+
+    @property
+    def label_columns(self) -> list[str]:
+        return [name for each in self.labels for name in each.columns]
+
+    @property
+    def columns(self) -> list[str]:
+        weight = [] if self.weight_column is None else [self.weight_column]
+        return list(dict.fromkeys([*self.feature_columns, *self.label_columns, *weight]))
+
+    @property
+    def is_multi(self) -> bool:
+        return self.input_names is not None or self.label_names is not None
+
+    @property
+    def heads(self) -> dict[str, Labels]:
+        """The labels under their names in a ``MultiDataSet``."""
+        return dict(zip(self.label_names or self.label_columns[:1], self.labels, strict=True))
+
+    @property
+    def class_labels(self) -> ClassLabels | None:
+        """The label, if there is just one and it is a class for each row."""
+        return self.labels[0] if len(self.labels) == 1 and isinstance(self.labels[0], ClassLabels) else None
+
+    @property
+    def _parts(self) -> list[Any]:
+        return [*self.inputs, *self.labels]
+
+    def for_columns(self, present: Sequence[str]) -> Encoder:
+        """Validation rows are weighted only if they have the weight column too."""
+        return self if self.weight_column in present else replace(self, weight_column=None)
+
+    def read(self, table: pa.RecordBatch) -> Block:
+        weights = None if self.weight_column is None else _read_weights(self.weight_column, table)
+        inputs, labels = ([part.read(table) for part in parts] for parts in (self.inputs, self.labels))
+        return Block(len(table), inputs, labels, weights)
+
+    def summarize(self, block: Block) -> Summary:
+        pairs = zip(self._parts, block.inputs + block.labels, strict=True)
+        parts = [part.summarize(values, block.weights) for part, values in pairs]
+        weight = len(block) if block.weights is None else float(block.weights.sum())
+        return Summary(len(block), weight, parts, block.take(np.arange(_SAMPLE_ROWS) % len(block)))
+
+    def merge(self, one: Summary, other: Summary) -> Summary:
+        parts = [part.merge(a, b) for part, a, b in zip(self._parts, one.parts, other.parts, strict=True)]
+        return Summary(one.rows + other.rows, one.weight + other.weight, parts, one.sample)
+
+    def fit(self, summary: Summary, class_weight: ClassWeight = None) -> Encoder:
+        """A feature's far value may be what explains a far target, so features may reach twice as far as those do."""
+        far = 2 * max((part.reach(each) for part, each in self.targets_with(summary)), default=0.0)
+        inputs = [part.fit(each, far) for part, each in zip(self.inputs, summary.parts, strict=False)]
+        labels = [part.fit(each) for part, each in zip(self.labels, summary.parts[len(inputs) :], strict=True)]
+        return replace(self, inputs=inputs, labels=labels).reweighted(summary, class_weight)
+
+    def refit(self, summary: Summary, class_weight: ClassWeight = None) -> Encoder:
+        """For a warm start on those rows. Every feature keeps its meaning."""
+        inputs = [part.widened(each) for part, each in zip(self.inputs, summary.parts, strict=False)]
+        return replace(self, inputs=inputs).reweighted(summary, class_weight)
+
+    def targets_with(self, summary: Summary) -> list[tuple[Targets, Any]]:
+        pairs = zip(self._parts, summary.parts, strict=True)
+        return [(part, each) for part, each in pairs if isinstance(part, Targets)]
+
+    def reweighted(self, summary: Summary, class_weight: ClassWeight = None) -> Encoder:
+        """The fitted encoder with the weights of those training rows, which need not be the ones it was fitted on."""
+        class_weights, weight = None, summary.weight
+        if self.class_labels is not None:
+            by_class = self.class_labels.totals(summary.parts[-1])
+            if class_weight is not None:
+                class_weights = self.class_labels.weights_of_classes(class_weight, by_class)
+                weight = float(class_weights @ by_class)
+        if not weight > 0:
+            source = "class_weight" if summary.weight > 0 else f"Column {self.weight_column!r}"
+            raise DataError(f"{source} gives every training row a weight of zero. Give some rows a positive weight.")
+        return replace(self, class_weights=class_weights, mean_weight=weight / summary.rows)
+
+    def class_shares(self, summary: Summary) -> np.ndarray | None:
+        """Each class's share of those rows' weight in the loss."""
+        if self.class_labels is None:
+            return None
+        totals = self.class_labels.totals(summary.parts[-1]) * (1 if self.class_weights is None else self.class_weights)
+        return totals / totals.sum()
+
+    def encode_inputs(self, table: pa.RecordBatch) -> Matrix | MultiDataSet:
+        """What a network's ``forward`` takes."""
+        return self._inputs([part.read(table) for part in self.inputs])
+
+    def _inputs(self, values: list[Any]) -> Matrix | MultiDataSet:
+        encoded = [part.encode(each) for part, each in zip(self.inputs, values, strict=True)]
+        if not self.is_multi:
+            return encoded[0]
+        features, masks = _named(self.input_names or ["features"], encoded)
+        return MultiDataSet(features, features_masks=masks)
+
+    def encode(self, block: Block, *, for_training: bool) -> Rows:
+        """Class weights shape the training loss only. Rows for scoring keep their targets in float64."""
+        labels = [part.encode(values) for part, values in zip(self.labels, block.labels, strict=True)]
+        weights = block.weights
+        if for_training:
+            if self.class_weights is not None:
+                weights = self.class_weights[labels[0]] * (1 if weights is None else weights)
+            weights = None if weights is None else (weights / self.mean_weight).astype(np.float32)
+            labels = [each.astype(np.float32) if getattr(each, "dtype", None) == "float64" else each for each in labels]
+        inputs = self._inputs(block.inputs)
+        if not isinstance(inputs, MultiDataSet):
+            return DataSet(inputs, labels[0], weights)
+        named, masks = _named(list(self.heads), labels)
+        return replace(inputs, labels=named, labels_masks=masks, weights=weights)
+
+    def count_by_class(self, rows: Rows | None = None) -> np.ndarray:
+        """The rows of each class or, without classes, just one count."""
+        if self.class_labels is None:
+            return np.array([0 if rows is None else len(rows)])
+        labels = np.zeros(0, int) if rows is None else rows.labels
+        codes = next(iter(labels.values())) if isinstance(labels, dict) else labels
+        return np.bincount(codes, minlength=len(self.class_labels.values))
+
+    def describe(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "column": feature.column,
+                "kind": feature.kind,
+                "width": feature.width,
+                "nulls": feature.missing,
+                "looks_like_id": feature.looks_like_id,
+                "treatment": feature.treatment(),
+            }
+            for feature in self.features
+        ]
+
+
+def _named(names: Sequence[str], encoded: list[Any]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The arrays by name, and the masks of those that are padded."""
+    pairs = list(zip(names, encoded, strict=True))
+    arrays = {name: each.values if isinstance(each, Padded) else each for name, each in pairs}
+    return arrays, {name: each.mask for name, each in pairs if isinstance(each, Padded)}
+
+
+def _read_weights(name: str, table: pa.RecordBatch) -> np.ndarray:
+    weights = arrow.to_float64(table.column(name))
+    if (bad := ~(np.isfinite(weights) & (weights >= 0))).any():
+        found = "a null or NaN" if np.isnan(weights[bad][0]) else f"the value {weights[bad][0]}"
+        raise DataError(
+            f"Weight column {name!r} has {found}. Weights must be finite and not negative: fix or filter those rows."
+        )
+    return weights

@@ -1,0 +1,1 @@
+"""One class for each type of column."""

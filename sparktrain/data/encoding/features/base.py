@@ -1,0 +1,118 @@
+"""How one column becomes features: what every kind of column has in common."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+from scipy import sparse
+
+from sparktrain.data.limits import MAX_WIDTH
+from sparktrain.data.normalize import Normalizer
+from sparktrain.data.statistics import Moments
+from sparktrain.errors import DataError
+
+FEWEST_ROWS_OF_AN_ID = 20
+
+
+def is_worth_sparse(width: int, values_in_a_row: float) -> bool:
+    """Narrow or well-filled rows train faster dense. How they were stored plays no part."""
+    return width >= 256 and values_in_a_row <= width / 10
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Feature(ABC):
+    """One column's encoding. ``read`` and ``summarize`` see the training rows, and ``fit`` gives the finished copy.
+
+    A column yields ``numbers``, which are normalized together with the other columns', and then ``entries``, which
+    are mostly zero and are used as they are.
+    """
+
+    column: str
+    missing: int = 0  # Nulls among the training rows.
+    looks_like_id: bool = False
+
+    kind: ClassVar[str]
+    most_width: ClassVar[int] = MAX_WIDTH
+
+    @abstractmethod
+    def accepts(self, kind: pa.DataType) -> bool:
+        """Whether values of that type can be read, which need not be the very type that training had."""
+
+    @property
+    def rank(self) -> int:
+        """How many levels of lists one row's value has."""
+        return 0
+
+    @property
+    def may_be_empty(self) -> bool:
+        """Whether an empty list is a value of one row."""
+        return False
+
+    def require_type(self, kind: pa.DataType) -> None:
+        if not (self.accepts(kind) or pa.types.is_null(kind)):
+            raise self._wrong_type(kind)
+
+    @abstractmethod
+    def read(self, array: pa.Array) -> Any:
+        """Check the values and give them a compact form: an Arrow array or a matrix."""
+
+    @abstractmethod
+    def summarize(self, values: Any) -> Any: ...
+
+    def merge(self, one: Any, other: Any) -> Any:
+        return one.merge(other)
+
+    @abstractmethod
+    def fit(self, summary: Any, rows: int, normalizer: Normalizer) -> tuple[Feature, Moments | None]:
+        """The fitted feature, and the statistics of its ``numbers``."""
+
+    def allowing(self, far: float) -> Feature:
+        """Before ``fit``: no value within that many standard deviations is to be taken for an outlier."""
+        return self
+
+    def widened(self, summary: Any) -> Feature:
+        """The fitted feature for a warm start on those rows."""
+        return self
+
+    def numbers(self, values: Any) -> np.ndarray | None:
+        return None
+
+    def entries(self, values: Any) -> sparse.coo_array | None:
+        return None
+
+    @property
+    @abstractmethod
+    def width(self) -> int: ...
+
+    @property
+    def values_in_a_row(self) -> float:
+        """About how many of a row's features are not zero."""
+        return self.width
+
+    @property
+    def flags_seen(self) -> int:
+        """How many of its features are mostly zero, and were not in some training row."""
+        return 0
+
+    @abstractmethod
+    def names(self) -> list[str]: ...
+
+    @abstractmethod
+    def treatment(self) -> str:
+        """What is done with the column, in words."""
+
+    def _wrong_type(self, kind: pa.DataType) -> DataError:
+        return DataError(
+            f"Column {self.column!r} is {kind} here, which does not match the {self.kind} column of the training rows. "
+            "Convert it to the type that it had in training."
+        )
+
+
+def one_hot(codes: np.ndarray, width: int) -> sparse.coo_array:
+    """A 1 in each row at its code; nothing for a negative code."""
+    rows = np.flatnonzero(codes >= 0).astype(np.int32)
+    return sparse.coo_array((np.ones(len(rows), np.float32), (rows, codes[rows])), shape=(len(codes), width))

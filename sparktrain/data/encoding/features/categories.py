@@ -1,0 +1,149 @@
+"""Columns of categories as features."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from scipy import sparse
+
+from sparktrain.data.arrow import is_binary, is_text
+from sparktrain.data.encoding.features.base import FEWEST_ROWS_OF_AN_ID, Feature, one_hot
+from sparktrain.data.encoding.features.clock import INSTANT, is_time, on_the_clock
+from sparktrain.data.limits import MAX_CATEGORIES, MAX_CATEGORY_BYTES
+from sparktrain.data.normalize import Normalizer
+from sparktrain.data.statistics import Counts
+from sparktrain.errors import DataError
+from sparktrain.serialization import storable
+
+
+def comparable(column: str, array: pa.Array, kind: pa.DataType | None = None) -> pa.Array:
+    """Values that are equal when a person would call them so, as ``kind``: NaN is null, and -0.0 is 0.0.
+
+    pandas turns whole numbers with gaps into floats, so numbers convert. Text never does: "007" is not 7.
+
+    Raises:
+        pyarrow.ArrowException: When the values are of another sort than ``kind``.
+    """
+    if pa.types.is_floating(array.type):
+        array = pc.if_else(pc.is_nan(array), None, pc.add(array, pa.scalar(0, array.type)))
+    if getattr(array.type, "tz", None):
+        array = array.cast(INSTANT, safe=False)
+    if kind is None or array.type == kind:
+        return array
+    if array.null_count == len(array):
+        return pa.nulls(len(array), kind)
+    if is_text(array.type) != is_text(kind):
+        raise pa.ArrowTypeError("text and other values do not compare")
+    if pa.types.is_floating(array.type) and not pa.types.is_floating(kind):
+        require_every_digit(column, array)
+    return array.cast(kind)
+
+
+def require_every_digit(column: str, floats: pa.Array) -> None:
+    """Above some size, a float stands for several whole numbers, and so cannot tell ids apart."""
+    largest = pc.max(pc.abs(floats)).as_py() or 0
+    if np.inf > largest >= 2 ** (24 if floats.type == pa.float32() else 53):
+        raise DataError(
+            f"Column {column!r} has codes as large as {largest:.6g} in {floats.type}, which has lost their last "
+            'digits. Keep them whole numbers from their source on: in pandas, the dtype "Int64" allows gaps.'
+        )
+
+
+def require_short(column: str, values: pa.Array, remedy: str) -> None:
+    """A category or a class is saved with the model, and goes to every task."""
+    if is_text(values.type) or is_binary(values.type):
+        longest = pc.max(pc.binary_length(values)).as_py() or 0
+        if longest > MAX_CATEGORY_BYTES:
+            raise DataError(
+                f"Column {column!r} has a value of {longest:,} bytes, but the limit for a category or a class is "
+                f"{MAX_CATEGORY_BYTES:,}. {remedy}."
+            )
+
+
+@storable
+@dataclass(frozen=True, kw_only=True, eq=False)
+class CategoryFeature(Feature):
+    """One flag for each value seen in training, null included. Any other value sets no flag."""
+
+    holds_text: bool = True
+    categories: pa.Array | None = None
+    time_zone: str | None = None  # For dates and timestamps, which are compared by that zone's clock.
+
+    kind = "category"
+
+    def accepts(self, kind: pa.DataType) -> bool:
+        if self.time_zone is not None:
+            return is_time(kind) or is_text(kind)
+        return not pa.types.is_nested(kind) and is_text(kind) == self.holds_text
+
+    def read(self, array: pa.Array) -> pa.DictionaryArray:
+        """Codes into the batch's own distinct values, which are far cheaper than strings to deal and to shuffle."""
+        if pa.types.is_integer(array.type):
+            array = array.cast(pa.int64())  # So that a code too large for the training column's type is just unseen.
+        if self.time_zone is not None:
+            array = on_the_clock(self.column, array, self.time_zone)
+        return pc.dictionary_encode(comparable(self.column, array), null_encoding="encode")
+
+    def summarize(self, values: pa.DictionaryArray) -> Counts:
+        remedy = (
+            f"If it is text, pass hash_features=[{self.column!r}]" if self.holds_text else "Leave it out of features"
+        )
+        require_short(self.column, values.dictionary, f"{remedy}, or filter out such rows")
+        rows = np.bincount(values.indices, minlength=len(values.dictionary))
+        return self._within_limit(Counts.of(values.dictionary.filter(rows > 0), rows[rows > 0], rows[rows > 0]))
+
+    def merge(self, one: Counts, other: Counts) -> Counts:
+        return self._within_limit(one.merge(other))
+
+    def _within_limit(self, counts: Counts) -> Counts:
+        if len(counts) > MAX_CATEGORIES:
+            raise DataError(
+                f"Column {self.column!r} has more than {MAX_CATEGORIES:,} different values, the limit for categories. "
+                f"If it is text or has very many values, pass hash_features=[{self.column!r}]. "
+                "If it is a row id, leave it out of features. If it holds numbers or dates, cast it."
+            )
+        return counts
+
+    def fit(self, summary: Counts, rows: int, normalizer: Normalizer) -> tuple[Feature, None]:
+        if pa.types.is_floating(summary.values.type):
+            require_every_digit(self.column, summary.values)
+        missing = int(summary.rows[-1]) if summary.values.null_count else 0
+        is_id = rows >= FEWEST_ROWS_OF_AN_ID and len(summary) >= 0.95 * rows
+        return replace(self, categories=summary.values, missing=missing, looks_like_id=is_id), None
+
+    def entries(self, values: pa.DictionaryArray) -> sparse.coo_array:
+        assert self.categories is not None
+        known = self.categories
+        if values.dictionary.type == pa.float32() and known.type == pa.float64():
+            known = known.cast(pa.float32(), safe=False)  # 0.1 in float32 is not the 0.1 of float64.
+        try:
+            distinct = comparable(self.column, values.dictionary, known.type)
+        except pa.ArrowException:
+            raise self._wrong_type(values.dictionary.type) from None
+        return one_hot(pc.index_in(distinct, known).fill_null(-1).to_numpy()[values.indices], self.width)
+
+    @property
+    def width(self) -> int:
+        assert self.categories is not None
+        return len(self.categories)
+
+    @property
+    def values_in_a_row(self) -> float:
+        return 1
+
+    @property
+    def flags_seen(self) -> int:
+        return self.width
+
+    def names(self) -> list[str]:
+        assert self.categories is not None
+        values = self.categories.to_pylist()
+        if self.time_zone is not None:
+            values = [value and str(value).removesuffix(" 00:00:00") for value in values]
+        return [f"{self.column} is null" if value is None else f"{self.column}={value}" for value in values]
+
+    def treatment(self) -> str:
+        return f"a flag for each of {self.width:,} categories; one not seen in training sets no flag"

@@ -1,0 +1,232 @@
+"""Columns of numbers, and of vectors of numbers, as features."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from scipy import sparse
+
+from sparktrain.data import arrow
+from sparktrain.data.dataset import Matrix
+from sparktrain.data.encoding.features.base import FEWEST_ROWS_OF_AN_ID, Feature, is_worth_sparse
+from sparktrain.data.encoding.features.outliers import Outliers, Placeholder
+from sparktrain.data.histograms import Histogram, moments_of, summary_of
+from sparktrain.data.normalize import Normalizer
+from sparktrain.data.statistics import Moments
+from sparktrain.errors import DataError
+from sparktrain.serialization import storable
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _Numeric(Feature):
+    outliers: Outliers | None = None  # Only normalize="auto" treats them.
+
+    def allowing(self, far: float) -> Feature:
+        if self.outliers is None:
+            return self
+        return replace(self, outliers=replace(self.outliers, far=max(far, self.outliers.far)))
+
+    def _summary(self, matrix: Matrix) -> Histogram | Moments:
+        return Moments.of(matrix) if self.outliers is None else summary_of(matrix)
+
+    def _treated(self, matrix: np.ndarray) -> np.ndarray:
+        return matrix if self.outliers is None else self.outliers.treated(matrix)
+
+    @property
+    def _flagged(self) -> tuple[Placeholder, ...]:
+        return () if self.outliers is None else self.outliers.flagged
+
+    def _flags(self, matrix: np.ndarray) -> list[np.ndarray]:
+        return [each.matches(matrix) for each in self._flagged]
+
+
+def _entries(flags: list[np.ndarray]) -> sparse.coo_array:
+    return sparse.coo_array(np.stack(flags, axis=1), dtype=np.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class _ScalarSummary:
+    values: Any  # A histogram, or just the moments.
+    distinct: bool  # Whole numbers, with no repeat in any batch's sample.
+    rising: bool
+
+    def merge(self, other: _ScalarSummary) -> _ScalarSummary:
+        values = self.values.merge(other.values)
+        return _ScalarSummary(values, self.distinct and other.distinct, self.rising and other.rising)
+
+
+@storable
+@dataclass(frozen=True, kw_only=True, eq=False)
+class NumberFeature(_Numeric):
+    """A number, decimal or boolean. Null or NaN becomes the training mean and, if training had any, sets a flag."""
+
+    fill: np.ndarray | None = None
+
+    kind = "number"
+
+    def accepts(self, kind: pa.DataType) -> bool:
+        return arrow.is_number(kind)
+
+    def read(self, array: pa.Array) -> pa.Array:
+        if pa.types.is_floating(array.type) and (np.abs(arrow.to_float64(array)) > np.finfo(np.float32).max).any():
+            raise DataError(
+                f"Column {self.column!r} has an infinite value, or one too large for float32. "
+                "Replace it with a number or a null, or filter out its row."
+            )
+        return array
+
+    def _measures(self, values: pa.Array) -> np.ndarray:
+        """float64, with NaN in the rows that have no value. The first is the value itself."""
+        return arrow.to_float64(values)[:, None]
+
+    def summarize(self, values: pa.Array) -> _ScalarSummary:
+        distinct = rising = False
+        if pa.types.is_integer(values.type) and not values.null_count:
+            sample = values[:2000].to_numpy()
+            distinct, rising = len(np.unique(sample)) == len(sample), bool((sample[1:] > sample[:-1]).all())
+        return _ScalarSummary(self._summary(self._measures(values)), distinct, rising)
+
+    def fit(self, summary: _ScalarSummary, rows: int, normalizer: Normalizer) -> tuple[Feature, Moments]:
+        seen = moments_of(summary.values)
+        named_so = re.search(r"(?i:(^|[\W_])(id|key|index))$|[a-z]I[dD]$", self.column) is not None
+        is_id = summary.distinct and rows >= FEWEST_ROWS_OF_AN_ID and seen.range[0] >= rows - 1
+        is_id = is_id and (summary.rising or named_so or seen.range[0] < 2 * rows)
+        outliers, moments = (None, seen) if self.outliers is None else self.outliers.fit(summary.values, searched=1)
+        found: dict[str, Any] = {"missing": rows - int(seen.count[0]), "looks_like_id": bool(is_id)}
+        return replace(self, fill=moments.mean, outliers=outliers, **found), moments
+
+    def widened(self, summary: _ScalarSummary) -> Feature:
+        return replace(self, outliers=self.outliers and self.outliers.widened(summary.values, searched=1))
+
+    def numbers(self, values: pa.Array) -> np.ndarray:
+        assert self.fill is not None
+        measures = self._treated(self._measures(values))
+        return np.where(np.isnan(measures), self.fill, measures)
+
+    def entries(self, values: pa.Array) -> sparse.coo_array | None:
+        return _entries(self._all_flags(arrow.to_float64(values))) if self.width > len(self._number_names()) else None
+
+    def _all_flags(self, values: np.ndarray) -> list[np.ndarray]:
+        return [np.isnan(values)] * bool(self.missing) + self._flags(values[:, None])
+
+    @property
+    def width(self) -> int:
+        return len(self.names())
+
+    def names(self) -> list[str]:
+        return [*self._number_names(), *(f"{self.column} is {each}" for each in self._flag_names())]
+
+    def _number_names(self) -> list[str]:
+        return [self.column]
+
+    def _flag_names(self) -> list[str]:
+        return ["null"] * bool(self.missing) + [each.words(self._shown) for each in self._flagged]
+
+    def _shown(self, value: float) -> str:
+        return f"{value:,.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:,.6g}"
+
+    def treatment(self) -> str:
+        assert self.fill is not None
+        null = f"a null becomes the mean, {self.fill[0]:.6g}" + (", and is flagged" if self.missing else "")
+        return "; ".join(["a number", null, *(self.outliers.words(self._shown) if self.outliers else ())])
+
+
+@storable
+@dataclass(frozen=True, kw_only=True, eq=False)
+class VectorFeature(_Numeric):
+    """An array of numbers or a Spark Vector. A wide one that is mostly zeros stays sparse: scaled, never shifted."""
+
+    size: int | None = None
+    is_sparse: bool = False
+    density: float = 1.0
+    divisors: np.ndarray | None = None
+    used: int = 0  # How many of a sparse one's elements were not zero in some training row.
+
+    kind = "vector"
+    rank = 1
+
+    def accepts(self, kind: pa.DataType) -> bool:
+        return arrow.is_vector(kind)
+
+    def read(self, array: pa.Array) -> Matrix:
+        return arrow.read_vectors(self.column, array, self.size, most=self.most_width)
+
+    def summarize(self, values: Matrix) -> Any:
+        return self._summary(values)
+
+    def merge(self, one: Any, other: Any) -> Any:
+        if len(one) != len(other):
+            raise arrow.unequal_widths(self.column, len(one), len(other))
+        return one.merge(other)
+
+    def fit(self, summary: Any, rows: int, normalizer: Normalizer) -> tuple[Feature, Moments | None]:
+        moments = moments_of(summary)
+        size, filled = len(moments), float(moments.nonzero.sum()) / rows
+        fitted = replace(self, size=size, density=filled / size, is_sparse=is_worth_sparse(size, filled))
+        if not fitted.is_sparse:
+            outliers, moments = (None, moments) if self.outliers is None else self.outliers.fit(summary)
+            return replace(fitted, outliers=outliers), moments
+        divisors = normalizer.sparse_divisors(self.column, moments)
+        divisors = None if divisors is None else divisors.astype(np.float32)
+        return replace(fitted, divisors=divisors, outliers=None, used=int(np.count_nonzero(moments.nonzero))), None
+
+    def widened(self, summary: Any) -> Feature:
+        return replace(self, outliers=self.outliers and self.outliers.widened(summary))
+
+    def numbers(self, values: Matrix) -> np.ndarray | None:
+        return None if self.is_sparse else self._treated(self._dense(values))
+
+    def entries(self, values: Matrix) -> sparse.coo_array | None:
+        if not self.is_sparse:
+            return _entries(self._flags(self._dense(values))) if self._flagged else None
+        entries = sparse.coo_array(self._padded(values))
+        if self.divisors is not None:
+            entries.data = entries.data / self.divisors[entries.col]
+        return entries
+
+    def _dense(self, values: Matrix) -> np.ndarray:
+        return self._padded(values) if isinstance(values, np.ndarray) else self._padded(values).toarray()
+
+    def _padded(self, values: Matrix) -> Matrix:
+        """Validation rows are read before the training width is known, so their width is checked here."""
+        if values.shape[1] == self.length:
+            return values
+        if isinstance(values, np.ndarray) or values.shape[1] > self.length:
+            raise arrow.wrong_width(self.column, values.shape[1], self.length)
+        return sparse.csr_array((values.data, values.indices, values.indptr), shape=(values.shape[0], self.length))
+
+    @property
+    def length(self) -> int:
+        assert self.size is not None
+        return self.size
+
+    @property
+    def width(self) -> int:
+        return self.length + len(self._flagged)
+
+    @property
+    def values_in_a_row(self) -> float:
+        return self.width * self.density if self.is_sparse else self.width
+
+    @property
+    def flags_seen(self) -> int:
+        return self.used
+
+    def names(self) -> list[str]:
+        flags = [f"{self.column}[{each.feature}] is {each.words(_in_float32)}" for each in self._flagged]
+        return [*(f"{self.column}[{index}]" for index in range(self.length)), *flags]
+
+    def treatment(self) -> str:
+        if not self.is_sparse:
+            outliers = self.outliers.words(_in_float32, is_vector=True) if self.outliers else []
+            return "; ".join([f"a dense vector of {self.length:,} numbers", *outliers])
+        scaled = "" if self.divisors is None else ", scaled but not centred"
+        return f"a sparse vector of {self.width:,} numbers{scaled}"
+
+
+def _in_float32(value: float) -> str:
+    return f"{value:,.7g}"

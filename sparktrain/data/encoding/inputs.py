@@ -1,0 +1,123 @@
+"""One input of a model: a matrix that is encoded from any columns, or a tensor that is one column as it is."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from scipy import sparse
+
+from sparktrain.data.dataset import Matrix
+from sparktrain.data.encoding.features.base import Feature, is_worth_sparse
+from sparktrain.data.encoding.features.tensors import TensorFeature
+from sparktrain.data.limits import server_hint
+from sparktrain.data.normalize import AutoNormalizer, Normalizer
+from sparktrain.data.statistics import Moments
+from sparktrain.errors import DataError
+from sparktrain.serialization import storable
+
+_Summary = tuple[int, list[Any]]  # The rows, and a summary for each feature.
+
+
+@storable
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Input:
+    """Features come in the order of their columns."""
+
+    features: Sequence[Feature]
+    normalizer: Normalizer
+    constant: np.ndarray | None = None  # Numbers that never varied in training, and so are always encoded as 0.
+
+    @property
+    def columns(self) -> list[str]:
+        return [feature.column for feature in self.features]
+
+    @property
+    def width(self) -> int:
+        return sum(feature.width for feature in self.features)
+
+    @property
+    def is_sparse(self) -> bool:
+        return is_worth_sparse(self.width, sum(feature.values_in_a_row for feature in self.features))
+
+    def read(self, table: pa.RecordBatch) -> list[Any]:
+        columns = []
+        for feature in self.features:
+            array = table.column(feature.column)
+            if array.null_count == len(array) and not feature.accepts(array.type):
+                array = pa.nulls(len(array))  # pandas calls a column of nothing but gaps a float column.
+            feature.require_type(array.type)
+            columns.append(feature.read(array))
+        return columns
+
+    def summarize(self, columns: list[Any], weights: np.ndarray | None = None) -> _Summary:
+        first = columns[0][0] if isinstance(columns[0], list) else columns[0]
+        rows = first.shape[0] if sparse.issparse(first) else len(first)
+        return rows, [feature.summarize(values) for feature, values in zip(self.features, columns, strict=True)]
+
+    def merge(self, one: _Summary, other: _Summary) -> _Summary:
+        triples = zip(self.features, one[1], other[1], strict=True)
+        return one[0] + other[0], [feature.merge(mine, theirs) for feature, mine, theirs in triples]
+
+    def fit(self, summary: _Summary, far: float = 0.0) -> Input:
+        """No value within ``far`` standard deviations is taken for an outlier."""
+        rows, summaries = summary
+        pairs = [
+            feature.allowing(far).fit(each, rows, self.normalizer)
+            for feature, each in zip(self.features, summaries, strict=True)
+        ]
+        moments = [each for _, each in pairs if each is not None]
+        normalizer = replace(self.normalizer, state=Moments.side_by_side(moments) if moments else None)
+        constant = None
+        if isinstance(normalizer, AutoNormalizer) and normalizer.centre and normalizer.state is not None:
+            constant = np.flatnonzero(normalizer.state.range == 0)  # Their weights stay at the random start.
+        fitted = Input(features=[feature for feature, _ in pairs], normalizer=normalizer, constant=constant)
+        if fitted.width > (most := max(feature.most_width for feature in self.features)):
+            widest = max(fitted.features, key=lambda feature: feature.width)
+            raise DataError(
+                f"The columns give {fitted.width:,} features, above the limit of {most:,}. "
+                f"{widest.column!r} gives {widest.width:,} of them. "
+                f"Leave columns out, or hash them into fewer buckets with hash_features=.{server_hint(most)}"
+            )
+        return fitted
+
+    def widened(self, summary: _Summary) -> Input:
+        pairs = zip(self.features, summary[1], strict=True)
+        return replace(self, features=[feature.widened(each) for feature, each in pairs])
+
+    def encode(self, columns: list[Any]) -> Matrix:
+        if isinstance(self.features[0], TensorFeature):
+            return self.features[0].tensor(columns[0])
+        pairs = list(zip(self.features, columns, strict=True))
+        numbers = self._normalized([feature.numbers(values) for feature, values in pairs])
+        entries = [feature.entries(values) for feature, values in pairs]
+        pieces = [piece for pair in zip(numbers, entries, strict=True) for piece in pair if piece is not None]
+        if self.is_sparse and len(pieces) == 1:
+            return sparse.csr_array(pieces[0], dtype=np.float32)
+        if self.is_sparse:
+            return sparse.csr_array(sparse.hstack([sparse.coo_array(piece) for piece in pieces], dtype=np.float32))
+        if len(pieces) == 1 and isinstance(pieces[0], np.ndarray):
+            return pieces[0].astype(np.float32, copy=False)
+        matrix, start = np.zeros((pieces[0].shape[0], self.width), np.float32), 0
+        for piece in pieces:
+            if isinstance(piece, np.ndarray):
+                matrix[:, start : start + piece.shape[1]] = piece
+            else:
+                listed = piece.tocoo()
+                matrix[listed.row, start + listed.col] = listed.data
+            start += piece.shape[1]
+        return matrix
+
+    def _normalized(self, parts: list[np.ndarray | None]) -> list[np.ndarray | None]:
+        """The parts are normalized side by side, because some normalizers work along the row."""
+        present = [part for part in parts if part is not None]
+        if not present:
+            return parts
+        joined = self.normalizer.normalize(np.hstack(present) if len(present) > 1 else present[0])
+        if self.constant is not None:
+            joined[:, self.constant] = 0
+        normalized = iter(np.hsplit(joined, np.cumsum([part.shape[1] for part in present[:-1]], dtype=int)))
+        return [None if part is None else next(normalized) for part in parts]

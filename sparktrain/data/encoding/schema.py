@@ -1,0 +1,103 @@
+"""The arguments that name columns, and checks of a table's schema against them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from sparktrain import checks
+from sparktrain.data import arrow
+from sparktrain.data.encoding.encoder import ClassWeight, Encoder
+from sparktrain.data.encoding.layouts import require_same_layouts
+from sparktrain.data.normalize import Normalizer
+from sparktrain.errors import DataError
+
+Names = str | Sequence[str]
+NamedColumns = Mapping[str, Names]
+HashFeatures = bool | int | Names | Mapping[str, int] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ColumnOptions:
+    """The arguments of ``fit`` that say how to read the table."""
+
+    features: Names | NamedColumns | None
+    label: Names | NamedColumns
+    sample_weight: str | None = None
+    class_weight: ClassWeight = None
+    normalize: str | Normalizer = "auto"
+    normalize_target: str | Normalizer = "auto"
+    categorical: Names | None = None
+    hash_features: HashFeatures = None
+
+    def named_columns(self) -> list[str] | None:
+        """The columns that the fit will read; ``None`` if that is all of them."""
+        features, labels = (list(by_name(each).values()) for each in (self.features, self.label))
+        if any(each is None for each in features):
+            return None
+        names = [name for each in features for name in column_names("features", each)]
+        names += [name for each in labels for name in column_names("label", each)]
+        return names if self.sample_weight is None else [*names, self.sample_weight]
+
+
+def by_name(option: Any) -> Mapping[Any, Any]:
+    """``features`` or ``label`` as a dict, in which an input or output without a name is under ``None``."""
+    return option if isinstance(option, Mapping) else {None: option}
+
+
+class Needs(NamedTuple):
+    """What the model asks of the encoding."""
+
+    task: str | Mapping[str, str]
+    has_intercept: bool = True
+    takes_named_tensors: bool = False  # It is the user's own module.
+    is_task_a_guess: bool = False
+    may_scale_targets: bool = True
+    extrapolates: bool = False  # Values beyond the training range must reach it unchanged.
+    is_keyed: bool = False  # Its weights are on a parameter server, and so may be very many.
+
+
+def require_columns(present: Sequence[str], wanted: Iterable[str], role: str, frame: str = "the frame") -> None:
+    counts = Counter(present)
+    for name in wanted:
+        if name not in counts:
+            raise DataError(
+                f"{role} {name!r} is not in {frame}.{checks.closest(name, present)} "
+                f"Its columns are {checks.listing(present)}."
+            )
+        if counts[name] > 1:
+            raise DataError(f"{role} {name!r} is in {frame} {counts[name]} times. Rename or drop the others.")
+
+
+def require_like_training(encoder: Encoder, schema: pa.Schema, frame: str, *, labelled: bool) -> None:
+    """Check a frame for scoring by its schema: it has the encoder's columns, with types that they can be read from."""
+    require_columns(schema.names, encoder.feature_columns, "The feature column", frame)
+    for feature in encoder.features:
+        feature.require_type(schema.field(feature.column).type)
+    used = encoder.columns if labelled else encoder.feature_columns
+    require_same_layouts({name: each for name, each in (encoder.layouts or {}).items() if name in used}, schema, frame)
+    if labelled:
+        require_columns(schema.names, encoder.label_columns, "The label column", frame)
+        if encoder.weight_column is not None:
+            require_weights(schema, encoder.weight_column)
+
+
+def require_weights(schema: pa.Schema, name: str) -> None:
+    checks.instance("sample_weight", name, str, "the name of a column")
+    require_columns(schema.names, [name], "The sample_weight column")
+    if not arrow.is_number(kind := schema.field(name).type):
+        raise DataError(f"The sample_weight column {name!r} is {kind}, but weights must be numbers. Cast it.")
+
+
+def column_names(option: str, value: Names, *, may_be_empty: bool = False) -> list[str]:
+    is_listed = isinstance(value, Iterable) and not isinstance(value, str | Mapping) and hasattr(type(value), "__len__")
+    names: list[Any] = list(value) if is_listed else [value]
+    if not all(isinstance(name, str) for name in names) or not (names or may_be_empty):
+        raise TypeError(f"{option} must be a column's name or a list of names, but it is {value!r:.80}.")
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(f"{option} names {repeated[0]!r} more than once. Name each column once.")
+    return list(map(str, names))

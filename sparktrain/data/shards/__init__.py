@@ -1,0 +1,1 @@
+"""Dealing rows to workers, and keeping them on disk."""

@@ -1,0 +1,176 @@
+"""From a partition's batches to chunks for the workers, and from a worker's chunks to its shard."""
+
+from __future__ import annotations
+
+import pickle
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial, reduce
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from sparktrain.data.encoding.encoder import Block, Encoder, Summary
+from sparktrain.data.shards.checksums import Checksums
+from sparktrain.data.shards.hold_out import HoldOut, Picks, Tally, by_chunk, held, tallies
+from sparktrain.data.shards.shard import Shard, ShardWriter
+from sparktrain.data.shards.splitting import Dealer, HoldOutByPlace
+from sparktrain.errors import DataError
+
+SPLITS = ("train", "validation")
+_BYTES_FOR_EACH_WORKER = 2**20
+_MOST_BYTES_AT_ONCE = 32 * 2**20
+
+
+class Chunk(NamedTuple):
+    """Rows for one shard. Sorting by ``key`` restores their order, however they are delivered."""
+
+    shard: int
+    split: str
+    key: tuple[int, int, int]
+    block: Block
+    hashes: np.ndarray | None = None  # Of rows among which some are yet to be held out.
+
+    @property
+    def batch(self) -> int:
+        return self.key[0] << 32 | self.key[1]
+
+
+class Contents(NamedTuple):
+    """What one worker's shards hold, by split. ``rows`` has a count for each class, or just one."""
+
+    rows: dict[str, np.ndarray]
+    checksums: dict[str, Checksums]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chunker:
+    encoder: Encoder
+    workers: int | None  # None keeps each partition as one shard.
+    seed: int
+    split: str = "train"
+    held_out: float = 0.0
+    holds_out_by_place: bool = False
+
+    @property
+    def hold_out(self) -> HoldOut | None:
+        """If there is one, the chunks come without summaries, and need its picks beside them."""
+        return (
+            HoldOut(self.encoder, self.held_out, self.seed) if self.held_out and not self.holds_out_by_place else None
+        )
+
+    def chunks(self, batches: Iterable[pa.RecordBatch], partition: int) -> Iterator[tuple[Chunk, Summary | None]]:
+        """The chunks. The summaries beside them together cover each training row once."""
+        workers, by_hash = self.workers or 1, self.hold_out
+        dealers = {split: Dealer(workers, seed=self.seed, partition=partition) for split in SPLITS}
+        by_place = HoldOutByPlace(self.held_out, seed=self.seed, partition=partition)
+        size = min(max(workers, 4) * _BYTES_FOR_EACH_WORKER, _MOST_BYTES_AT_ONCE)
+        for number, batch in enumerate(_regrouped(batches, size)):
+            try:
+                block = self.encoder.read(batch)
+            except DataError as error:
+                raise _in_split(self.split, error) from None
+            splits, hashes = {self.split: block}, by_hash.hashes(batch, block) if by_hash else None
+            if self.held_out and not by_hash:
+                classes = None if self.encoder.class_labels is None else block.labels[0]
+                splits = _split(block, by_place.pick(classes, len(block)))
+            for split, rows in splits.items():
+                summary = self.encoder.summarize(rows) if split == "train" and not by_hash else None
+                for worker, chosen in dealers[split].deal(len(rows)):
+                    shard = partition if self.workers is None else worker
+                    own = None if hashes is None else hashes[chosen]
+                    yield Chunk(shard, split, (partition, number, worker), rows.take(chosen), own), summary
+                    summary = None
+
+
+def tallies_of(hold_out: HoldOut, ranges: int, chunks: Iterable[Chunk]) -> Iterator[tuple[int, Tally]]:
+    pending = ((each, each.hashes) for each in chunks if each.hashes is not None)
+    return tallies((hold_out.copies(each.block, hashes, each.shard, each.batch) for each, hashes in pending), ranges)
+
+
+def settled(records: Iterable[Chunk | Picks], scratch: Path) -> Iterator[Chunk]:
+    """The chunks, each of one split. Those that need picks wait in a file for them, and then come in order."""
+    picks, waiting, unranked = [], [], 0
+    with tempfile.TemporaryFile(dir=scratch) as spool:
+        for record in records:
+            if isinstance(record, Picks):
+                picks.append(record)
+                unranked -= record.rows
+            elif record.hashes is None:
+                yield record
+            else:
+                waiting.append((record.key, spool.tell()))
+                pickle.dump(record, spool, pickle.HIGHEST_PROTOCOL)
+                unranked += len(record.block)
+        if unranked:  # A fetch failed or the source changed. Whoever counts the rows finds that out.
+            return
+        picked = by_chunk(picks)
+        for _, start in sorted(waiting):
+            spool.seek(start)
+            chunk = pickle.load(spool)
+            mask = held(chunk.hashes, picked.get((chunk.shard, chunk.batch), []))
+            for split, block in _split(chunk.block, mask).items():
+                yield Chunk(chunk.shard, split, chunk.key, block)
+
+
+def _split(block: Block, is_held: np.ndarray) -> dict[str, Block]:
+    masks = zip(SPLITS, (~is_held, is_held), strict=True)
+    return {split: block.take(np.flatnonzero(mask)) for split, mask in masks if mask.any()}
+
+
+def training_summary(encoder: Encoder, records: Iterable[Chunk | Picks], scratch: Path) -> Summary | None:
+    summaries = (encoder.summarize(each.block) for each in settled(records, scratch) if each.split == "train")
+    return reduce(partial(joined_summary, encoder), summaries, None)
+
+
+def joined_summary(encoder: Encoder, one: Summary | None, other: Summary | None) -> Summary | None:
+    return encoder.merge(one, other) if one and other else one or other
+
+
+def write_shards(folder: Path, encoder: Encoder, records: Iterable[Chunk | Picks]) -> Contents:
+    """Encode one worker's chunks into a new folder."""
+    folder.mkdir()
+    writers = {split: ShardWriter(folder / split) for split in SPLITS}
+    counts = {split: encoder.count_by_class() for split in SPLITS}
+    for _, split, key, block, _ in settled(records, folder):
+        try:
+            encoded = encoder.encode(block, for_training=split == "train")
+        except DataError as error:
+            raise _in_split(split, error) from None
+        writers[split].add(key, encoded)
+        counts[split] += encoder.count_by_class(encoded)
+    for writer in writers.values():
+        writer.close()
+    return Contents(counts, {split: writer.checksums for split, writer in writers.items()})
+
+
+def open_shards(folder: Path) -> dict[str, Shard]:
+    return {split: Shard(folder / split) for split in SPLITS}
+
+
+def _in_split(split: str, error: DataError) -> DataError:
+    return error if split == "train" else DataError(f"In the validation rows: {error}")
+
+
+def _regrouped(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:
+    """The same rows, in batches of about ``size`` bytes."""
+    waiting: list[pa.RecordBatch] = []
+    held = 0.0
+    for batch in batches:
+        row_size = max(batch.nbytes / batch.num_rows, 16)
+        step = max(int(size / row_size), 1)
+        for start in range(0, batch.num_rows, step):
+            waiting.append(batch.slice(start, step))
+            held += waiting[-1].num_rows * row_size
+            if held >= size / 2:
+                yield _joined(waiting)
+                waiting, held = [], 0
+    if waiting:
+        yield _joined(waiting)
+
+
+def _joined(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
+    return pa.Table.from_batches(batches).combine_chunks().to_batches()[0]

@@ -1,0 +1,126 @@
+"""One worker's encoded rows in files, so that reading a minibatch costs only that minibatch."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from sparktrain.data.dataset import Key, Rows, from_arrays, to_arrays
+from sparktrain.data.encoding.features.tensors import Sequences
+from sparktrain.data.shards import checksums
+from sparktrain.data.shards.file_array import FileArray
+
+
+class ShardWriter:
+    """Takes blocks in any order. The shard serves their rows in the order of the blocks' keys.
+
+    Sparse and padded arrays are stored as their values, with each row's offset into them.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir()
+        self._folder = folder
+        self._blocks: list[tuple[tuple[int, ...], int, int]] = []  # Key, first row in the files, rows.
+        self._checksums: dict[tuple[int, ...], checksums.Checksums] = {}
+        self._files: dict[str, tuple[str, tuple[int, ...]]] = {}
+        self._lengths: dict[str, int] = {}
+        self._arrays: list[tuple[Key, int]] = []  # Each array's key and, if it is sparse, its width.
+        self.rows = 0
+
+    def add(self, key: tuple[int, ...], block: Rows) -> None:
+        arrays = to_arrays(block)
+        stored = {key: array for key, array in arrays.items() if not key[0].endswith("_masks")}
+        self._arrays = [(key, array.shape[1] if sparse.issparse(array) else 0) for key, array in stored.items()]
+        for index, ((attribute, name), array) in enumerate(stored.items()):
+            mask = arrays.get((f"{attribute}_masks", name))
+            if sparse.issparse(array):
+                self._append(f"{index}.indices", array.indices.astype(np.int32, copy=False))
+                self._append_sequences(index, Sequences(array.data, array.indptr.astype(np.int64)))
+            elif mask is not None:
+                self._append_sequences(index, Sequences.of(array[mask], mask.sum(axis=1)))
+            else:
+                self._append(f"{index}.values", array)
+        self._blocks.append((key, self.rows, len(block)))
+        self._checksums[key] = checksums.of_block(block)
+        self.rows += len(block)
+
+    def _append_sequences(self, index: int, sequences: Sequences) -> None:
+        offsets = sequences.offsets + self._lengths.get(f"{index}.values", 0)
+        self._append(f"{index}.offsets", offsets[1:] if self.rows else offsets)
+        self._append(f"{index}.values", sequences.values)
+
+    def _append(self, name: str, array: np.ndarray) -> None:
+        self._files[name] = array.dtype.str, array.shape[1:]
+        self._lengths[name] = self._lengths.get(name, 0) + len(array)
+        with open(self._folder / name, "ab") as file:
+            file.write(np.ascontiguousarray(array).ravel().data)
+
+    def close(self) -> None:
+        np.save(self._folder / "blocks.npy", np.array([entry[1:] for entry in sorted(self._blocks)], np.int64))
+        files = {name: (dtype, (self._lengths[name], *shape)) for name, (dtype, shape) in self._files.items()}
+        self.checksums = checksums.joined((rows, self._checksums[key]) for key, _, rows in sorted(self._blocks))
+        layout = {"arrays": self._arrays, "files": files, "checksums": self.checksums}
+        (self._folder / "layout.json").write_text(json.dumps(layout))
+
+
+class Shard:
+    """The rows that a ``ShardWriter`` left in ``folder``."""
+
+    def __init__(self, folder: Path) -> None:
+        layout = json.loads((folder / "layout.json").read_text())
+        self._arrays, self.checksums = layout["arrays"], layout["checksums"]
+        self._files = {name: FileArray(folder / name, *form) for name, form in layout["files"].items()}
+        firsts, counts = np.load(folder / "blocks.npy").reshape(-1, 2).T
+        self._ends = np.cumsum(counts)
+        self._shifts = firsts - (self._ends - counts)
+
+    def __len__(self) -> int:
+        return int(self._ends[-1]) if len(self._ends) else 0
+
+    @property
+    def dense_bytes(self) -> int | None:
+        """The size of all rows; ``None`` if any array is sparse or of unequal lengths."""
+        is_dense = len(self._files) == len(self._arrays)
+        return sum(array.nbytes for array in self._files.values()) if is_dense else None
+
+    @property
+    def streamed_bytes(self) -> int:
+        """The size of the files that are too large to be mapped, and are read a piece at a time."""
+        return sum(array.nbytes for array in self._files.values() if array.is_streamed)
+
+    def __getitem__(self, rows: np.ndarray) -> Rows:
+        """A copy of the rows."""
+        arrays: dict[Key, Any] = {}
+        for index, (((attribute, name), width), starts, lengths) in enumerate(self._runs(rows)):
+            values = self._files[f"{index}.values"].take(starts, lengths)
+            if lengths is None:
+                arrays[attribute, name] = values
+                continue
+            taken = Sequences.of(values, lengths)
+            if width:
+                parts = values, self._files[f"{index}.indices"].take(starts, lengths), taken.offsets.astype(np.int32)
+                arrays[attribute, name] = sparse.csr_array(parts, shape=(len(rows), width))
+            else:
+                arrays[attribute, name], arrays[f"{attribute}_masks", name] = taken.padded()
+        return from_arrays(arrays)
+
+    def prefetch(self, rows: np.ndarray) -> None:
+        """Say that those rows will soon be read."""
+        for index, ((_, width), starts, lengths) in enumerate(self._runs(rows)):
+            for part in ("values", "indices") if width else ("values",):
+                self._files[f"{index}.{part}"].prefetch(starts, lengths)
+
+    def _runs(self, rows: np.ndarray) -> Iterator[tuple[Any, np.ndarray, np.ndarray | None]]:
+        """Each array, with where the rows start in its files and, if that varies, how long they are."""
+        rows = rows + self._shifts[np.searchsorted(self._ends, rows, side="right")]
+        for index, array in enumerate(self._arrays):
+            if (offsets := self._files.get(f"{index}.offsets")) is None:
+                yield array, rows, None
+            else:
+                starts, stops = offsets.take(np.concatenate([rows, rows + 1])).reshape(2, -1)
+                yield array, starts, stops - starts

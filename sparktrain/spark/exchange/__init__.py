@@ -1,0 +1,1 @@
+"""How a round travels between the driver and the executors."""

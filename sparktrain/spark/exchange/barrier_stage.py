@@ -1,0 +1,158 @@
+"""One meeting of the workers in a barrier stage, from the driver's side."""
+
+from __future__ import annotations
+
+import re
+import threading
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import fields
+from functools import partial
+from typing import Any
+
+from pyspark import Accumulator, AccumulatorParam, SparkContext
+
+from sparktrain import checks
+from sparktrain.algorithms.peers import Member, PeerContext, Rendezvous, Scheme, attend
+from sparktrain.data.shards.shard import Shard
+from sparktrain.mesh.access import Access, Address, address_within, is_wildcard
+from sparktrain.mesh.node import DRIVER, LostError, Node
+from sparktrain.mesh.options import MeshOptions
+from sparktrain.spark import jvm, shortages, tasks
+from sparktrain.spark.session.cluster import Shared
+from sparktrain.spark.shards.classic import RddShards
+from sparktrain.spark.shards.executor_files import checksum_of
+from sparktrain.training.worker import Job
+
+_ENCRYPTION = ("spark.network.crypto.enabled", "spark.authenticate.enableSaslEncryption", "spark.ssl.rpc.enabled")
+_BYTES_BESIDES_ARRAYS = 256 * 2**20  # For listeners' records and validation's totals.
+_SECONDS_TO_LEAVE = 2
+_ENDED = "the driver ended the meeting"
+
+
+class MissedError(LostError):
+    """Spark placed a worker away from its shard."""
+
+
+class _FirstText(AccumulatorParam[str]):
+    def zero(self, value: str) -> str:
+        return ""
+
+    def addInPlace(self, one: str, other: str) -> str:
+        return one or other
+
+
+class BarrierStage:
+    """Its methods raise ``LostError`` once any worker or link has failed. It cannot be used after that."""
+
+    def __init__(self, shards: RddShards, options: MeshOptions, array_bytes: int) -> None:
+        context = shards.context
+        self._context, self._shards, self._tag = context, shards, f"sparktrain-gang-{uuid.uuid4().hex}"
+        self._ranks, self._met = range(len(shards.workers)), set[int]()
+        self._thread: threading.Thread | None = None
+        self._left = context.accumulator("", _FirstText())  # Why a task ended, which is known before the job ends.
+        self.cancellation: str | None = None
+        options = MeshOptions(**{each.name: getattr(options, each.name) for each in fields(MeshOptions)})
+        access = Access.new(tls=any(jvm.is_set(context, name) for name in _ENCRYPTION))
+        host, bound = _driver_address(context, options.bind_address)
+        self._node = Node(DRIVER, bound, access, options, array_bytes + _BYTES_BESIDES_ARRAYS)
+        self._rendezvous = Rendezvous(
+            driver=Address(host, self._node.port),
+            access=access,
+            options=options,
+            largest_message=self._node.largest_message,
+        )
+
+    def meet(self, work: Shared[tuple[Job, Scheme]], parts: Sequence[Any], *, brings_rows: bool) -> None:
+        """Start the workers, each with its part of the state. ``brings_rows`` lets them run away from their shards."""
+        stage = self._shards.barrier(partial(_attend, self._rendezvous, work, self._left), brings_rows=brings_rows)
+        properties = jvm.local_properties(self._context)
+        self._thread = threading.Thread(
+            target=self._hold, args=(stage, properties), name="sparktrain-gang", daemon=True
+        )
+        self._thread.start()
+        self._had_slots, greetings = time.monotonic(), {}
+        while len(self._met) < len(self._ranks):
+            rank, greetings[rank] = self._node.receive_any(self._ranks, self._check_meeting)
+            if rank in self._met:
+                raise LostError("Spark started the workers again as they were meeting")
+            self._met.add(rank)
+            self._node.connect(rank, Address(*greetings[rank]["address"]))
+        if any(each["checksum"] is None for each in greetings.values()):
+            raise MissedError("a worker ran on an executor without its shard")
+        self._shards.require_unchanged({self._shards.workers[rank]: greetings[rank]["checksum"] for rank in greetings})
+        self._node.send(self._ranks, [greetings[rank]["address"] for rank in self._ranks])
+        for rank, part in zip(self._ranks, parts, strict=True):
+            self._node.send([rank], part)
+
+    def _hold(self, stage: Any, properties: Any) -> None:
+        """Wait for the job. Its tasks return why they ended, as Spark would run a failed barrier stage again."""
+        try:
+            jvm.adopt_properties(self._context, properties)
+            self._context.addJobTag(self._tag)
+            cause = next(each for each in [*stage.collect(), "the workers ended"] if each != _ENDED)
+        except Exception as error:
+            failure = str(getattr(error, "java_exception", error))
+            cause = shortages.in_the_jvm(failure) or failure.strip().splitlines()[0]
+            if re.search(r"Job \d+ cancelled", cause):
+                self.cancellation = cause
+        finally:
+            jvm.end_thread(self._context)
+        self._node.lose(cause)
+
+    def _check_meeting(self) -> None:
+        if self._left.value:
+            raise LostError(self._left.value)
+        if jvm.task_slots(self._context) >= len(self._ranks):
+            self._had_slots = time.monotonic()
+        elif time.monotonic() - self._had_slots > self._node.timeout:
+            raise LostError("an executor went away as the workers were meeting")
+
+    def ask(self, order: str, argument: Any = None) -> list[Any]:
+        self._node.send(self._ranks, (order, argument))
+        return [self._node.receive(rank) for rank in self._ranks]
+
+    def close(self, *, is_orderly: bool) -> None:
+        """Workers that are idle leave by themselves, which keeps their Python processes for the next job."""
+        self._node.send(self._met, (_ENDED, False), is_alarm=True)
+        self._node.hang_up()
+        if self._thread is not None:
+            self._thread.join(_SECONDS_TO_LEAVE if is_orderly else 0.3)
+            while self._thread.is_alive():  # The job may not have been submitted yet.
+                with suppress(Exception):
+                    self._context.cancelJobsWithTag(self._tag)
+                self._thread.join(0.2)
+        self._node.close()
+
+
+def _driver_address(context: SparkContext, option: str) -> tuple[str, str]:
+    """The address that the workers call, and the one to listen on."""
+    if not (checks.is_auto(option) or is_wildcard(option)) and (found := address_within(option)):
+        return found, found
+    settings = context.getConf()
+    host = "127.0.0.1" if jvm.is_local(context) else str(settings.get("spark.driver.host")).strip("[]")
+    bound = host if jvm.is_local(context) else settings.get("spark.driver.bindAddress") or host
+    return host, option if is_wildcard(option) else bound
+
+
+def _attend(
+    rendezvous: Rendezvous,
+    work: Shared[tuple[Job, Scheme]],
+    left: Accumulator[str],
+    rank: int,
+    worker: int,
+    shards: Mapping[str, Shard] | None,
+) -> str:
+    job, scheme = work.value
+
+    def join(node: Node, size: int, part: Any) -> Member:
+        assert shards is not None
+        seat = PeerContext(node=node, size=size, job=job, worker=worker, shards=shards, gpu=tasks.task_gpu())
+        return scheme.member(seat, part)
+
+    with tasks.task_threads(job.model):
+        cause = attend(rendezvous, rank, None if shards is None else checksum_of(shards), join)
+    left.add(cause)
+    return cause

@@ -1,0 +1,94 @@
+"""The tree exchange: each round is one Spark job of broadcast, ``mapPartitions`` and a tree of merges."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from sparktrain.data.shards.shard import Shard
+from sparktrain.spark import tasks
+from sparktrain.spark.session import connect_heap
+from sparktrain.spark.session.broadcasts import Pickled
+from sparktrain.spark.session.cluster import Shared, is_connect
+from sparktrain.spark.session.shipping import Shipment
+from sparktrain.spark.shards.base import Shards
+from sparktrain.spark.shards.merge_tree import Tree
+from sparktrain.training.evaluation import Evaluation
+from sparktrain.training.loop import Commit
+from sparktrain.training.observers.stats import SparkTrainingStats
+from sparktrain.training.result import ParameterAveragingTrainingResult as Result
+from sparktrain.training.schedule import Round
+from sparktrain.training.state import State, commit
+from sparktrain.training.worker import Job, Replica, train_round
+
+
+class TreeExchange:
+    is_stopped = False
+
+    def __init__(self, shards: Shards, job: Job, shipment: Shipment, depth: int) -> None:
+        self._cluster, self._shards, self._plan, self._depth = shards.cluster, shards, job.plan, depth
+        data = shipment.dumps(job)
+        self._job: Shared[Any] = shards.cluster.share(Pickled(data))
+        self._job_bytes = len(data)
+
+    def start(self, state: State) -> None:
+        own, optimizers = len(state.parameters) + len(state.buffers), len(state.parameters) * self._plan.averaged_slots
+        workers, (limit, _) = len(self._shards.workers), self._cluster.driver_limits
+        if is_connect(self._cluster.session):
+            connect_heap.require_room(self._cluster, self._job_bytes + 4 * (own + optimizers), workers)
+        self._tree = Tree.within_limit(limit, self._depth, workers, own + 2 * len(state.counters), optimizers)
+        self.state = state
+
+    def advance(self, rounds: Sequence[Round]) -> list[Commit]:
+        round, stats = rounds[0], SparkTrainingStats()
+        self._shards.spread(stats, round.number)
+        began = time.time()
+        with self._broadcast(self.state.for_workers()) as shared:
+            sent = time.time()
+            result = self._shards.aggregate(
+                partial(_train, self._job, shared, round), Result(), Result.merge, self._tree
+            )
+        # Spark is lazy, so one job holds both the training and the aggregation. The workers' timings part them.
+        job_seconds, workers = time.time() - sent, result.training_stats or SparkTrainingStats()
+        busy = min(workers.busy_seconds(), job_seconds)
+        stats.add("broadcast", began, sent - began, round.number)
+        stats.add("map_partitions", sent, busy, round.number, rows=result.rows)
+        stats.add("aggregate", sent + busy, job_seconds - busy, round.number)
+        with stats.timed("process_params", round.number):
+            self.state = commit(self.state, result, self._plan, round)
+        result.set_stats(stats.merge(workers))
+        return [Commit(round, result)]
+
+    def validate(self) -> Evaluation:
+        with self._broadcast(self.state.for_scoring()) as shared:
+            task = partial(_validate, self._job, shared)
+            return self._shards.aggregate(task, Evaluation(), Evaluation.merge, Tree(self._depth))
+
+    def close(self) -> None:
+        self._job.destroy()
+
+    @contextmanager
+    def _broadcast(self, state: State) -> Iterator[Shared[State]]:
+        shared = self._cluster.share(state)
+        try:
+            yield shared
+        finally:
+            shared.destroy()
+
+
+def _train(job: Shared[Job], shared: Shared[State], round: Round, worker: int, shards: Mapping[str, Shard]) -> Result:
+    stats = SparkTrainingStats()
+    with stats.timed("total", round.number, worker):
+        with stats.timed("broadcast_get", round.number, worker):
+            model, state = job.value.model, shared.value
+        with tasks.task_threads(model):
+            result = train_round(job.value, state, round, worker, shards, tasks.task_gpu())
+    return result.merge(Result(training_stats=stats))
+
+
+def _validate(job: Shared[Job], shared: Shared[State], worker: int, shards: Mapping[str, Shard]) -> Evaluation:
+    with tasks.task_threads(job.value.model):
+        return Replica(job.value, worker, tasks.task_gpu()).validate(shared.value, shards)

@@ -1,0 +1,1 @@
+"""What a classic or a Connect session is asked for."""

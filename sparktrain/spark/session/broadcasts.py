@@ -1,0 +1,74 @@
+"""Broadcasts of any size. A JVM needs room on its heap for all of one broadcast, but spills earlier ones to disk."""
+
+from __future__ import annotations
+
+import os
+import pickle
+from contextlib import ExitStack, suppress
+from itertools import chain
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from sparktrain.spark import shortages
+from sparktrain.spark.session.cluster import Shared
+
+if TYPE_CHECKING:
+    from pyspark import SparkContext  # A Connect client may have none.
+
+R = TypeVar("R")
+_PIECE_BYTES = 32 * 2**20
+
+
+class Pickled:
+    """Plain pickle turns it into the value that ``data`` holds."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._data,)
+
+
+def share(context: SparkContext, value: R) -> Shared[R]:
+    data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+    if len(data) <= _PIECE_BYTES:
+        return _broadcast(context, Pickled(data))
+
+    class InPieces:  # Nested, so that it travels by value to executors that cannot import sparktrain.
+        def __init__(self, pieces: list[Any]) -> None:
+            self._pieces = pieces
+
+        @property
+        def value(self) -> Any:
+            """A Python worker keeps each broadcast's list for later tasks. The first takes the value of them all."""
+            kept = self._pieces[0].value
+            if not kept:
+                kept.append(pickle.loads(b"".join(piece.value.pop() for piece in self._pieces[1:])))
+            return kept[0]
+
+        def destroy(self) -> None:
+            for piece in self._pieces:
+                piece.destroy()
+
+    with ExitStack() as undo:
+        pieces = []
+        for content in chain([[]], ([data[at : at + _PIECE_BYTES]] for at in range(0, len(data), _PIECE_BYTES))):
+            pieces.append(_broadcast(context, content))
+            undo.callback(pieces[-1].destroy)
+        undo.pop_all()
+    return InPieces(pieces)
+
+
+def _broadcast(context: SparkContext, value: Any) -> Any:
+    """``context.broadcast``, which would leave its file behind when it fails."""
+    from pyspark import Broadcast
+
+    made: Any = Broadcast.__new__(Broadcast)
+    try:
+        with shortages.writing_to(context._temp_dir):
+            made.__init__(context, value, context._pickled_broadcast_vars)
+    except Exception:
+        with suppress(AttributeError, OSError):
+            os.truncate(made._path, 0)  # The exception keeps the file open.
+            os.remove(made._path)
+        raise
+    return made

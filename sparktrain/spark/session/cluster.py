@@ -1,0 +1,78 @@
+"""What sparktrain asks of a Spark session. A classic one answers with RDDs, and a Connect one with DataFrames."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+
+from pyspark.sql import DataFrame
+
+if TYPE_CHECKING:
+    from sparktrain.spark.shards.base import Shards
+    from sparktrain.spark.shards.ingest import Ingested
+
+R = TypeVar("R")
+V = TypeVar("V", covariant=True)
+
+
+class Shared(Protocol, Generic[V]):
+    """A value that tasks can read."""
+
+    @property
+    def value(self) -> V: ...
+
+    def destroy(self) -> None: ...
+
+
+class Cluster(ABC):
+    ingested: type[Ingested]
+    shards: type[Shards]
+    how_to_ship: str
+
+    def __init__(self, session: Any) -> None:
+        self.session = session
+
+    @property
+    @abstractmethod
+    def slots(self) -> int:
+        """Spark's default parallelism."""
+
+    @property
+    @abstractmethod
+    def driver_limits(self) -> tuple[float, float]:
+        """In bytes: what one job may return, and the driver's heap."""
+
+    @abstractmethod
+    def add_package(self, name: str, archive: bytes) -> None:
+        """Put a zip file on the path of every executor, present or future, unless it is there."""
+
+    @abstractmethod
+    def share(self, value: R) -> Shared[R]: ...
+
+    @abstractmethod
+    def run_tasks(self, function: Callable[[], R], tasks: int) -> list[R]:
+        """It must work where sparktrain cannot be imported, if ``function`` does."""
+
+    @abstractmethod
+    def fold(self, records: DataFrame, merge: Callable[[R, R], R], empty: R) -> R:
+        """Merge the values that are pickled in a frame's one column."""
+
+    @abstractmethod
+    def own_jobs(self, run_id: str) -> AbstractContextManager[None]:
+        """Cancels the jobs that this thread starts inside it, and no others, on an interrupt."""
+
+
+def is_connect(frame_or_session: Any) -> bool:
+    return any(each.__module__.startswith("pyspark.sql.connect") for each in type(frame_or_session).__mro__)
+
+
+def cluster_of(frame: DataFrame) -> Cluster:
+    if is_connect(frame):
+        from sparktrain.spark.session.connect import ConnectCluster
+
+        return ConnectCluster(frame.sparkSession)
+    from sparktrain.spark.session.classic import ClassicCluster
+
+    return ClassicCluster(frame.sparkSession)

@@ -1,0 +1,93 @@
+"""Ctrl-C cancels a fit's own jobs, and no others. PySpark's own handler would cancel every job of the session."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from types import FrameType
+
+from pyspark import SparkContext
+
+from sparktrain.spark.session import driver_watch
+
+_SECONDS_TO_LEAVE_THE_JVM = 5
+
+
+@contextmanager
+def own_jobs(context: SparkContext, run_id: str) -> Iterator[None]:
+    """Tag the jobs that this thread starts, and cancel them on an interrupt or when the driver loses a result."""
+    interrupt = _Interrupt(context, f"sparktrain-{run_id}")
+    with ExitStack() as restore:
+        handler = signal.getsignal(signal.SIGINT)
+        is_usual = handler is signal.default_int_handler or getattr(handler, "__module__", "").startswith("pyspark")
+        if is_usual and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGINT, interrupt.handle)
+            restore.callback(signal.signal, signal.SIGINT, handler)
+        context.addJobTag(interrupt.tag)
+        try:
+            with driver_watch.watching(context, interrupt.cancel_jobs):
+                yield
+        except (KeyboardInterrupt, SystemExit):
+            interrupt.cancel_jobs()
+            raise
+        except Exception:
+            if not interrupt.is_waiting:  # Otherwise this is the cancelled job's error.
+                raise
+        finally:
+            was_waiting = interrupt.settle()
+            with suppress(Exception):  # The session may be gone.
+                context.removeJobTag(interrupt.tag)
+    if was_waiting:
+        raise KeyboardInterrupt
+
+
+class _Interrupt:
+    """An exception inside a Py4J call leaves the thread's connection stuck. So an interrupt waits for the call to end,
+    while another thread cancels the job that the call is waiting for.
+    """
+
+    def __init__(self, context: SparkContext, tag: str) -> None:
+        self._context, self.tag = context, tag
+        self._thread: threading.Thread | None = None
+        self._settled = threading.Event()
+        self._deadline = 0.0
+        self._is_raised = False
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._thread is not None and not self._is_raised
+
+    def handle(self, number: int, frame: FrameType | None) -> None:
+        if self._settled.is_set() or (self._is_raised and time.monotonic() < self._deadline):
+            return
+        if not self.is_waiting:
+            self._is_raised, self._deadline = False, time.monotonic() + _SECONDS_TO_LEAVE_THE_JVM
+        modules = (each.f_globals.get("__name__", "") for each, _ in traceback.walk_stack(frame))
+        if time.monotonic() >= self._deadline or not any(name.startswith("py4j") for name in modules):
+            self._is_raised = True
+            raise KeyboardInterrupt
+        if self._thread is None or not self._thread.is_alive():
+            self._thread = threading.Thread(target=self._insist, daemon=True)
+            self._thread.start()
+
+    def _insist(self) -> None:
+        self.cancel_jobs()
+        while not (self._settled.wait(0.1) or self._is_raised):
+            self.cancel_jobs()
+            os.kill(os.getpid(), signal.SIGINT)
+
+    def cancel_jobs(self) -> None:
+        with suppress(Exception):
+            self._context.cancelJobsWithTag(self.tag)
+
+    def settle(self) -> bool:
+        """Stop insisting, and say whether an interrupt has yet to be raised."""
+        self._settled.set()
+        if self._thread is not None:
+            self._thread.join()
+        return self.is_waiting

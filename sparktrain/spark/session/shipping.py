@@ -1,0 +1,154 @@
+"""Gets sparktrain and the user's code to the executors, and proves that they can run it before any data is read."""
+
+from __future__ import annotations
+
+import copyreg
+import dataclasses
+import hashlib
+import inspect
+import io
+import pickle
+import sys
+import sysconfig
+import threading
+import zipfile
+from collections.abc import Iterator, Mapping
+from functools import cache
+from importlib import resources
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import threadpoolctl
+from pyspark import cloudpickle
+
+from sparktrain.errors import TrainingError
+from sparktrain.spark.session.broadcasts import Pickled
+from sparktrain.spark.session.cluster import Cluster
+
+# Spark 3.5's cloudpickle copies the mark on a dataclass's fields, so one from a notebook would arrive with no fields.
+copyreg.pickle(type(dataclasses._FIELD), lambda mark: mark.name)  # type: ignore[attr-defined]
+
+LOWEST_VERSIONS = {"numpy": "1.25", "scipy": "1.11.1", "pyarrow": "17", "pandas": "2.0"}  # As in pyproject.toml.
+_lock = threading.Lock()  # Two fits may share a session, and cloudpickle's list of by-value modules is global.
+
+
+@cache
+def _package() -> tuple[str, bytes]:
+    """The driver's own sparktrain as a zip file, named by its content."""
+
+    def walk(folder: Any, prefix: str) -> Iterator[tuple[str, bytes]]:
+        for entry in folder.iterdir():
+            if entry.is_dir():
+                yield from walk(entry, f"{prefix}{entry.name}/")
+            elif entry.name.endswith(".py"):
+                yield prefix + entry.name, entry.read_bytes()
+
+    sources = dict(sorted(walk(resources.files("sparktrain"), "sparktrain/")))
+    sources["threadpoolctl.py"] = inspect.getsource(threadpoolctl).encode()  # One file, and rare on clusters.
+    with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
+        for member, text in sources.items():
+            archive.writestr(zipfile.ZipInfo(member), text)  # With no date, so that it is the same in each process.
+    return f"sparktrain-{hashlib.sha256(data.getvalue()).hexdigest()[:12]}.zip", data.getvalue()
+
+
+class Shipment:
+    """Pickles the user's objects so that the executors can load them.
+
+    Code from the user's own modules that the executors cannot import, such as a test file, is sent by value.
+    """
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._by_value: list[ModuleType] = []
+        with _lock:
+            cluster.add_package(*_package())
+
+    def check(self, objects: Mapping[str, Any]) -> None:
+        """Prove in one job that the executors can load the objects, each under the words that name it in an error."""
+        while problem := _probe(self._cluster, {name: self._checked(name, value) for name, value in objects.items()}):
+            self._solve(*problem)
+
+    def wrap(self, value: Any) -> Any:
+        """Something that plain pickle, which broadcasts use, turns into ``value`` on the executors."""
+        return Pickled(self.dumps(value))
+
+    def dumps(self, value: Any) -> bytes:
+        with _lock:
+            added = [
+                each for each in self._by_value if each.__name__ not in cloudpickle.list_registry_pickle_by_value()
+            ]
+            for module in added:
+                cloudpickle.register_pickle_by_value(module)
+            try:
+                return cloudpickle.dumps(value)
+            finally:
+                for module in added:
+                    cloudpickle.unregister_pickle_by_value(module)
+
+    def _checked(self, name: str, value: Any) -> bytes:
+        try:
+            return self.dumps(value)
+        except Exception as error:
+            remedy = "Keep locks, files, connections and Spark objects out of it, or create them in its methods."
+            if self._by_value:
+                remedy += (
+                    f" Or, as the executors cannot import {self._by_value[-1].__name__!r}, {self._cluster.how_to_ship}"
+                )
+            raise TypeError(
+                f"{name} cannot be pickled, and so cannot go to the executors: {error}. {remedy}"
+            ) from error
+
+    def _solve(self, needed_by: str, missing: str | None, cause: str, python: str) -> None:
+        module = sys.modules.get(missing or "")
+        if needed_by != "sparktrain" and module is not None and module not in self._by_value and _is_users_own(module):
+            self._by_value.append(module)
+        elif missing is None:
+            raise TrainingError(f"{needed_by} cannot be loaded by the executors' Python, {python}: {cause}")
+        else:
+            raise TrainingError(
+                f"{needed_by} needs the module {missing!r}, which the executors' Python, {python}, cannot import. "
+                "Install it there, or point PYSPARK_PYTHON to an environment that has it. "
+                f"If it is pure Python, {self._cluster.how_to_ship}"
+            )
+
+
+def _is_users_own(module: ModuleType) -> bool:
+    """An installed library may hold compiled code or global state, and is never sent by value."""
+    file = getattr(module, "__file__", None) or "namespace.py"
+    is_installed = "-packages" in file or file.startswith(sysconfig.get_path("stdlib"))
+    return file.endswith(".py") and not is_installed
+
+
+def _probe(cluster: Cluster, pickles: Mapping[str, bytes]) -> tuple[str, str | None, str, str] | None:
+    """What an executor fails to load, the module that it lacks, the error, and its Python."""
+    libraries, numpy_version, shared = LOWEST_VERSIONS, np.__version__, cluster.share(pickles)
+
+    def load() -> Any:  # Nested, so that it travels by value and needs none of what it checks.
+        import importlib
+        import re
+        import sys
+
+        def numbers(version: str) -> list[int]:
+            return [int(each) for each in re.findall(r"\d+", version)[:3]]
+
+        name = "sparktrain"
+        try:
+            for library, lowest in libraries.items():
+                if numbers(theirs := importlib.import_module(library).__version__) < numbers(lowest):
+                    remedy = f"Install '{library}>={lowest}' there, or point PYSPARK_PYTHON to an environment with it."
+                    return name, None, f"it has {library} {theirs}, which is too old. {remedy}", sys.executable
+            importlib.import_module("sparktrain.spark.exchange.tree")
+            if (theirs := sys.modules["numpy"].__version__).split(".")[0] != numpy_version.split(".")[0]:
+                return name, None, f"it has NumPy {theirs}, and the driver {numpy_version}. Match them.", sys.executable
+            for name in shared.value:
+                pickle.loads(shared.value[name])
+        except Exception as error:
+            missing = error.name if isinstance(error, ModuleNotFoundError) else None
+            return name, missing, f"{type(error).__name__}: {error}", sys.executable
+        return None
+
+    try:
+        return next(filter(None, cluster.run_tasks(load, cluster.slots)), None)
+    finally:
+        shared.destroy()

@@ -1,0 +1,1 @@
+"""From a DataFrame to shards on the executors, and jobs that run where the shards are."""

@@ -1,0 +1,109 @@
+"""Shards in a classic session, where tasks can be placed, and held in a barrier stage."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any, TypeVar
+
+from pyspark import RDD, SparkContext, StorageLevel
+
+from sparktrain.data.shards.shard import Shard
+from sparktrain.spark import frames, jvm, tasks
+from sparktrain.spark.shards import placement, rdd_merges
+from sparktrain.spark.shards.base import UNKNOWN_EXECUTOR, Shards
+from sparktrain.spark.shards.executor_files import (
+    Files,
+    Handle,
+    Outcome,
+    ShardTask,
+    drain,
+)
+from sparktrain.spark.shards.merge_tree import Tree
+from sparktrain.training.observers.stats import SparkTrainingStats
+
+logger = logging.getLogger("sparktrain")
+R = TypeVar("R")
+_TRIES = 3  # A task waits only so long for the executor that it prefers.
+_HEAP_FOR_RESULTS = 1 / 32  # Executor and driver each make three copies of a result, and Spark's cache takes half.
+
+
+class RddShards(Shards):
+    _spread_over, _tries = "", 0
+    _copy: RDD[bytes] | None = None
+
+    @property
+    def context(self) -> SparkContext:
+        return self._chunks.context
+
+    def _handles_of(self, chunks: RDD[bytes]) -> RDD[Handle]:
+        return chunks.mapPartitionsWithIndex(self._files.fill).persist(StorageLevel.MEMORY_AND_DISK)
+
+    def _read_handles(self) -> list[Handle]:
+        return self._handles.collect()
+
+    def _run(self, visit: ShardTask[R], workers: list[int], merge: Callable[..., Outcome[R]], tree: Tree) -> Outcome[R]:
+        source = self._chunks if visit.has_chunks else self._handles
+        chosen = source if len(workers) == len(self._contents) else jvm.only(source, workers)
+        return rdd_merges.aggregate(tree, chosen, lambda part, rows: visit(workers[part], rows), merge, self._room)
+
+    @cached_property
+    def _room(self) -> float:
+        """The bytes that one job may return."""
+        limit, heap = self.cluster.driver_limits
+        return min(limit, min(heap, jvm.executor_heap(self.context)) * _HEAP_FOR_RESULTS)
+
+    def spread(self, stats: SparkTrainingStats, round: int, *, is_needed: bool = False) -> None:
+        context = self.context
+        if (present := jvm.executor_ids(context)) != self._spread_over or is_needed:
+            self._spread_over, self._tries = present, _TRIES
+        slots = jvm.executor_slots(context) if self._tries and present else {}
+        if len(slots) != len(present.split()) or not slots:  # Spark has not yet noted the newest executor.
+            return
+        homes = jvm.cached_on(self._handles)
+        wanted = placement.spread([homes[worker] for worker in self.workers], slots)
+        moved = {worker: home for worker, home in zip(self.workers, wanted, strict=True) if home != homes[worker]}
+        self._tries = self._tries - 1 if moved else 0
+        if moved:
+            logger.info("Moving the shards of workers %s to other executors", list(moved))
+            earlier = self._handles
+            with stats.timed("spread_shards", round):
+                placed = jvm.preferring(self._chunks, [moved.get(worker, home) for worker, home in enumerate(homes)])
+                self._handles = self._handles_of(placed)
+                earlier.unpersist()
+                self._collect()
+
+    def barrier(self, task: Callable[[int, int, Mapping[str, Shard] | None], R], *, brings_rows: bool) -> RDD[R]:
+        """A stage that runs ``task`` for all workers at once, with the rank, the worker and any shards that it finds.
+
+        Spark refuses a barrier over pruned or joined partitions, so rows that are brought go through another shuffle.
+        """
+        homes = jvm.cached_on(self._handles)
+        source = jvm.located(self.context, [homes[worker] for worker in self.workers])
+        if brings_rows:
+            if self._copy is None:
+                addressed = jvm.map_to_bytes(jvm.only(self._chunks, self.workers), _to_own_partition)
+                self._copy = jvm.shuffle(addressed, len(self.workers))
+            source, self._executors = self._copy, self._executors | {UNKNOWN_EXECUTOR}
+        return source.barrier().mapPartitionsWithIndex(partial(_stay, self._files, task, self.workers, brings_rows))
+
+    def close(self) -> None:
+        if self._copy is not None:
+            jvm.delete_shuffle(self._copy)
+        super().close()
+
+
+def _stay(
+    files: Files, task: Callable[..., R], workers: Sequence[int], has_chunks: bool, rank: int, records: Iterable[Any]
+) -> list[R]:
+    shards = files.open(workers[rank], records if has_chunks else None)
+    value = task(rank, workers[rank], shards)
+    drain(records)
+    return [value]
+
+
+def _to_own_partition(partition: int, chunks: Iterable[bytes]) -> Iterator[bytes]:
+    for chunk in tasks.spooled(chunks):
+        yield frames.address(partition)
+        yield chunk

@@ -1,0 +1,150 @@
+"""A worker's shard files, as the tasks on an executor see them."""
+
+from __future__ import annotations
+
+import pickle
+import shutil
+import socket
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from sparktrain.data.encoding.encoder import Encoder
+from sparktrain.data.shards.checksums import Checksums
+from sparktrain.data.shards.chunks import SPLITS, Contents, open_shards, write_shards
+from sparktrain.data.shards.shard import Shard
+from sparktrain.errors import DataError
+from sparktrain.spark import shortages, tasks
+from sparktrain.spark.session.cluster import Shared
+
+R = TypeVar("R")
+Task = Callable[[int, Mapping[str, Shard]], R]
+
+
+@dataclass(frozen=True, eq=False)
+class Handle:
+    """What one worker's files hold, and on which executor."""
+
+    executor: str
+    contents: Contents | None = None
+    error: DataError | None = None
+
+
+@dataclass(frozen=True)
+class Files:
+    """A fit's files, as an executor sees them."""
+
+    run_id: str
+    encoder: Shared[Encoder]
+    expected_rows: Sequence[int]
+
+    def folder(self, worker: int) -> Path:
+        return tasks.local_folder(worker) / f"sparktrain-{self.run_id}" / str(worker)
+
+    def fill(self, worker: int, chunks: Iterable[bytes]) -> list[Handle]:
+        folder = self.folder(worker)
+        if folder.exists():
+            drain(chunks)
+            return [Handle(_executor(), pickle.loads((folder / "contents").read_bytes()))]
+        with shortages.writing_to(tasks.local_folder(worker)):
+            return [self._write(worker, folder, chunks)]
+
+    def _write(self, worker: int, folder: Path, chunks: Iterable[bytes]) -> Handle:
+        folder.parent.mkdir(exist_ok=True)
+        # The files appear whole or not at all, also when two attempts run at once.
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, tasks.task_threads():
+            staged = Path(scratch, "shard")
+            try:
+                contents = write_shards(staged, self.encoder.value, map(pickle.loads, chunks))
+            except DataError as error:
+                return Handle(_executor(), error=error)
+            # When a shuffle's fetch fails, PySpark just ends the input. Such a part must not pass for the whole.
+            if (found := sum(int(counts.sum()) for counts in contents.rows.values())) != self.expected_rows[worker]:
+                raise DataError(changed(worker, f"{found:,} where there were {self.expected_rows[worker]:,}"))
+            (staged / "contents").write_bytes(pickle.dumps(contents))
+            try:
+                staged.rename(folder)
+            except OSError:
+                if not folder.exists():
+                    raise
+        return Handle(_executor(), contents)
+
+    def no_contents(self) -> Contents:
+        """What the files of a worker with no rows would hold."""
+        rows = {split: self.encoder.value.count_by_class() for split in SPLITS}
+        return Contents(rows, {split: {} for split in SPLITS})
+
+    def open(self, worker: int, chunks: Iterable[bytes] | None) -> dict[str, Shard] | None:
+        if chunks is not None:
+            (handle,) = self.fill(worker, chunks)
+            if handle.error is not None:
+                raise handle.error
+        folder = self.folder(worker)
+        return open_shards(folder) if folder.exists() else None
+
+
+@dataclass(frozen=True)
+class Outcome(Generic[R]):
+    value: R
+    executors: frozenset[str] = frozenset()
+    missed: frozenset[int] = frozenset()
+    checksums: Mapping[int, int] = field(default_factory=dict)  # Of the rows that each worker used.
+
+
+@dataclass(frozen=True)
+class ShardTask(Generic[R]):
+    """Runs a task on each worker's files. Its input is that worker's handle or, after a miss, its chunks."""
+
+    files: Files
+    task: Task[R]
+    empty: R
+    has_chunks: bool
+
+    def __call__(self, worker: int, records: Iterable[Any]) -> Outcome[R]:
+        shards = self.files.open(worker, records if self.has_chunks else None)
+        outcome = Outcome(self.empty, missed=frozenset([worker]))
+        if shards is not None:
+            checksums = {worker: checksum_of(shards)}
+            outcome = Outcome(self.task(worker, shards), frozenset([_executor()]), checksums=checksums)
+        # Unread input would cost the Python worker. Read first, it would cost a wait for TCP's delayed ACK.
+        drain(records)
+        return outcome
+
+
+def combined(merge: Callable[[R, R], R], one: Outcome[R], other: Outcome[R]) -> Outcome[R]:
+    checksums = {**one.checksums, **other.checksums}
+    return Outcome(merge(one.value, other.value), one.executors | other.executors, one.missed | other.missed, checksums)
+
+
+def checksum_of(shards: Mapping[str, Shard]) -> int:
+    return total_checksum({split: shard.checksums for split, shard in shards.items()})
+
+
+def total_checksum(by_split: Mapping[str, Checksums]) -> int:
+    return sum(each.get("order", 0) + each.get("rows", 0) for each in by_split.values())
+
+
+def changed(worker: int, found: str) -> str:
+    return (
+        f"Spark rebuilt worker {worker}'s lost rows, and got {found}. The query's source changed, or the query is not "
+        "deterministic. Write the frame to a table or checkpoint it, and fit on that."
+    )
+
+
+def drain(records: Iterable[Any]) -> None:
+    for _ in records:
+        pass
+
+
+def _executor() -> str:
+    return f"{socket.gethostname()}:{tasks.local_folder()}"
+
+
+def delete_files(run_id: str, linger: float) -> str:
+    for folder in tasks.local_folders():
+        shutil.rmtree(folder / f"sparktrain-{run_id}", ignore_errors=True)
+    time.sleep(linger)  # Holding the slot sends the job's other tasks to other executors.
+    return _executor()

@@ -1,0 +1,162 @@
+"""The one pass over the user's query: check and summarize the rows, and deal them to the workers.
+
+The rows leave it still unencoded, each chunk addressed to its shard, and the summaries go to addresses of their own.
+What Spark keeps of them is the truth from which the shards are filled, and it rebuilds that when an executor is lost.
+With a validation fraction, later jobs pick the rows to hold out from the chunks, and summarize the others.
+"""
+
+from __future__ import annotations
+
+import math
+import pickle
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import pyarrow as pa
+from pyspark.sql import DataFrame
+
+from sparktrain.data.encoding.encoder import Encoder, Summary
+from sparktrain.data.shards.chunks import Chunker, joined_summary, tallies_of, training_summary
+from sparktrain.data.shards.hold_out import HoldOut, Tally, ranges_for
+from sparktrain.errors import DataError
+from sparktrain.spark import frames, tasks
+from sparktrain.spark.session.cluster import Cluster
+from sparktrain.spark.shards import ordering
+
+Pack = Callable[[Iterator[pa.RecordBatch]], Iterator[list[bytes]]]
+Step = Callable[[Iterator[Any]], Iterable[tuple[int, Any]]]  # From a partition's values to others, with addresses.
+_SLOTS_FOR_EACH_SUMMARY_PARTITION = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Report:
+    """A bad value comes back as ``error`` and is not raised on the executor, where Spark would retry and bury it."""
+
+    summary: Summary | None = None
+    rows: Counter[int] = field(default_factory=Counter)  # By shard.
+    error: DataError | None = None
+
+
+def _pack(chunker: Chunker, first_shard: int, batches: Iterator[pa.RecordBatch]) -> Iterator[list[bytes]]:
+    """Pairs of an address and a record. The addresses before ``first_shard`` take the reports."""
+    partition = tasks.task_context().partitionId()
+
+    def records() -> Iterator[bytes]:
+        summary, rows = None, Counter[int]()
+        try:
+            for chunk, more in chunker.chunks(batches, partition):
+                yield frames.address(first_shard + chunk.shard)
+                yield pickle.dumps(chunk, pickle.HIGHEST_PROTOCOL)
+                rows[chunk.shard] += len(chunk.block)
+                summary = joined_summary(chunker.encoder, summary, more)
+            report = Report(summary, rows)
+        except DataError as error:
+            report = Report(error=error)
+        yield frames.address(partition % first_shard)
+        yield pickle.dumps(report)
+
+    with tasks.task_threads():
+        spool = tasks.spooled(records())
+        yield from map(list, zip(spool, spool, strict=True))
+
+
+def stepped(step: Step, records: Iterable[bytes]) -> Iterator[list[bytes]]:
+    """Pairs of an address and a record."""
+    sent = step(map(pickle.loads, records))
+    pairs = ((frames.address(address), pickle.dumps(value, pickle.HIGHEST_PROTOCOL)) for address, value in sent)
+    with tasks.task_threads():
+        spool = tasks.spooled(chain.from_iterable(pairs))
+        yield from map(list, zip(spool, spool, strict=True))
+
+
+def _pick(hold_out: HoldOut, first_shard: int, tallies: Iterator[Tally]) -> Iterator[tuple[int, Any]]:
+    return ((first_shard + picks.shard, picks) for picks in hold_out.picks(tallies))
+
+
+def _summarize(encoder: Encoder, first_shard: int, records: Iterator[Any]) -> Iterator[tuple[int, Report]]:
+    partition = tasks.task_context().partitionId()
+    try:
+        report = Report(training_summary(encoder, records, tasks.local_folder(partition)))
+    except DataError as error:
+        report = Report(error=error)
+    yield partition % first_shard, report
+
+
+class Ingested(ABC):
+    """The rows of a fit, dealt to ``shards`` shards. No job runs until ``summary`` is asked for."""
+
+    shards: int
+
+    def __init__(
+        self, cluster: Cluster, chunker: Chunker, frame: DataFrame, validation: DataFrame | None, *, keeps_order: bool
+    ) -> None:
+        self.cluster, self._frame, self._validation, self._keeps_order = cluster, frame, validation, keeps_order
+        self._chunker = chunker
+        self._first_shard = math.ceil(cluster.slots / _SLOTS_FOR_EACH_SUMMARY_PARTITION)
+
+    def _packed(self, split: str) -> DataFrame | None:
+        """Records that alternate between an address and what goes there. Validation needs ``shards`` to be known."""
+        frame, chunker = self._frame, self._chunker
+        if split == "validation":
+            if self._validation is None:
+                return None
+            frame = self._validation
+            encoder = chunker.encoder.for_columns(frame.columns)
+            chunker = replace(chunker, encoder=encoder, split="validation", workers=self.shards)
+        names = chunker.encoder.columns
+        ordered = ordering.in_repeatable_order(frame, names, keeps_order=self._keeps_order)
+        return self._as_frame(ordered, names, partial(_pack, chunker, self._first_shard))
+
+    @abstractmethod
+    def _as_frame(self, frame: DataFrame, names: list[str], pack: Pack) -> DataFrame: ...
+
+    @abstractmethod
+    def _deal(self, merge: Callable[[Report, Report], Report]) -> Report:
+        """Run the query, and set ``shards``."""
+
+    @abstractmethod
+    def _add_picks(self, tally: Step, ranges: int, pick: Step) -> None:
+        """Run ``tally`` on the chunks and ``pick`` on each of its ``ranges`` addresses. The picks join the chunks."""
+
+    @abstractmethod
+    def _report(self, step: Step, merge: Callable[[Report, Report], Report]) -> Report:
+        """Run ``step`` on each shard's chunks and picks."""
+
+    @abstractmethod
+    def chunks(self, workers: int) -> Any:
+        """A partition of pickled chunks and picks for each worker. With fewer workers, each takes several shards."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def summary(self) -> Summary:
+        """Run the query, and return the summary of its training rows."""
+        encoder, hold_out = self._chunker.encoder, self._chunker.hold_out
+        report = self._deal(merge := partial(_merged, encoder))
+        if hold_out and (ranges := ranges_for(report.rows.total())):
+            self._add_picks(partial(tallies_of, hold_out, ranges), ranges, partial(_pick, hold_out, self._first_shard))
+            report = merge(report, self._report(partial(_summarize, encoder, self._first_shard), merge))
+        if report.error is not None:
+            raise report.error
+        if report.summary is None:
+            raise DataError("The training frame is empty. Check the filters and joins that made it.")
+        self._rows = [report.rows[shard] for shard in range(self.shards)]
+        return report.summary
+
+    def rows(self, workers: int) -> list[int]:
+        """How many rows each worker's ``chunks`` hold."""
+        return [sum(self._rows[worker::workers]) for worker in range(workers)]
+
+
+def _merged(encoder: Encoder, one: Report, other: Report) -> Report:
+    if one.error or other.error:
+        return one if one.error else other
+    try:
+        return Report(joined_summary(encoder, one.summary, other.summary), one.rows + other.rows)
+    except DataError as error:
+        return Report(error=error)

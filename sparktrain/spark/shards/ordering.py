@@ -1,0 +1,88 @@
+"""After a shuffle, a partition's rows come in the order in which they were fetched. Here they get a fixed one."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from pyspark.errors import AnalysisException, ParseException
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+
+from sparktrain.spark import frames
+from sparktrain.spark.session.cluster import is_connect
+
+_STEP = re.compile(r"^[\s:|+-]*(Sort|Re(?:partition|balance)\w*|Join|Aggregate|Deduplicate|Union)\b(.*)", re.M)
+_KEY = re.compile(r"(?:^ \[|, )(.+?) (ASC|DESC) NULLS (FIRST|LAST)(?=, |\], \w+$)")
+_HASH = "_sparktrain_hash"
+
+
+class _Key(NamedTuple):
+    """A sort's key as a plan prints it, such as ``(day#12 % 7)``, ``ASC`` and ``FIRST``."""
+
+    value: str
+    direction: str
+    nulls: str
+
+    @property
+    def name(self) -> str:
+        return re.sub(r"#\d+L?$", "", self.value)
+
+    def column(self, columns: Sequence[str]) -> Column:
+        is_column = self.name in columns or re.fullmatch(r"\w[\w .]*", self.name)
+        value = frames.column(self.name) if is_column else F.expr(re.sub(r"(\w+)#\d+L?", r"`\1`", self.value))
+        return getattr(value, f"{self.direction}_nulls_{self.nulls}".lower())()
+
+
+def in_repeatable_order(frame: DataFrame, names: Sequence[str], *, keeps_order: bool = False) -> DataFrame:
+    """Sort each partition by the user's own keys, if the query ends in a sort, and then by a hash of those columns.
+
+    Where the keys cannot be sorted by again, the hash alone decides, unless the fit ``keeps_order``.
+    """
+    written, running = _plans(frame)
+    if not re.search(r"\bExchange\b", running):
+        return frame
+    if (last := _STEP.search(written)) and last[1] == "Sort":
+        keys = _keys(last[2])
+        # A plan prints only the first keys of very many. They come from randomSplit, which sorts by every column.
+        if "more fields]" in last[2] or {key.name for key in keys}.issuperset(names):
+            return frame
+        if (untied := _untied(frame, names, keys)) is not None:
+            return untied
+    return frame if keeps_order else _sorted(frame, names, [])
+
+
+def _untied(frame: DataFrame, names: Sequence[str], keys: Sequence[_Key]) -> DataFrame | None:
+    """The keys are read from a plan's text, so they count only if the new plan prints them as it does the user's."""
+    try:
+        untied = _sorted(frame, names, [key.column(frame.columns) for key in keys])
+        ours, theirs, *_ = (_keys(rest) for _, rest in _STEP.findall(_plans(untied)[0]))
+    except (AnalysisException, ParseException):
+        return None
+    return untied if ours[: len(theirs)] == theirs else None
+
+
+def _sorted(frame: DataFrame, names: Sequence[str], keys: Sequence[Column]) -> DataFrame:
+    """The hash is a column of its own. As a key, Spark would search it for each renamed column, and overflow."""
+    plain = frames.plainly_named(frame, names)
+    nullable = {field.name for field in frame.schema if field.nullable}
+    columns = plain.columns
+    nulls = [f"{column} IS NULL" for column, name in zip(columns, names, strict=True) if name in nullable]
+    hashed = plain.selectExpr("*", f"xxhash64({', '.join(columns + nulls)}) AS {_HASH}")  # The hash skips nulls.
+    return hashed.sortWithinPartitions(*keys, _HASH).drop(_HASH).toDF(*names)
+
+
+def _keys(step: str) -> list[_Key]:
+    return [_Key(*found) for found in _KEY.findall(step)]
+
+
+def _plans(frame: Any) -> tuple[str, str]:
+    """The query as it was written, and as it will run."""
+    if is_connect(frame):
+        written, _, rest = frame._explain_string(extended=True).partition("== Optimized Logical Plan ==")
+        return written.partition("== Analyzed Logical Plan ==")[2], rest.partition("== Physical Plan ==")[2]
+    execution, sessions = frame._jdf.queryExecution(), frame.sparkSession._jvm.org.apache.spark.sql.SparkSession
+    if sessions.getActiveSession().isEmpty():  # On such a thread, Spark 3.5.0 fails to print a cached frame's plan.
+        sessions.setActiveSession(frame._jdf.sparkSession())
+    return execution.analyzed().toString(), execution.executedPlan().toString()

@@ -1,0 +1,94 @@
+"""A tree of merges over an RDD, in which no JVM ever holds a large value whole.
+
+PySpark's own ``treeAggregate`` cannot be told how many values may reach the driver, and leaves each of its shuffles on
+the executors' disks until the driver next collects garbage.
+"""
+
+from __future__ import annotations
+
+import math
+import pickle
+import struct
+import uuid
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from functools import partial, reduce
+from typing import Any, TypeVar
+
+from pyspark import RDD
+
+from sparktrain.errors import TrainingError
+from sparktrain.spark import frames, jvm
+from sparktrain.spark.shards.merge_tree import Tree
+
+R = TypeVar("R")
+ValueOf = Callable[[int, Iterable[Any]], R]
+_HEADER = struct.Struct("!16sqq")  # Which pickle a piece is of, where in it the piece starts, and the pickle's size.
+_PIECE_BYTES = 2**18  # A JVM collects much larger arrays slowly.
+_FETCHES = 4
+
+
+def aggregate(tree: Tree, rdd: RDD[Any], value_of: ValueOf[R], merge: Callable[[R, R], R], room: float) -> R:
+    """Merge what ``value_of`` gives for each partition's number and records. A job returns at most ``room`` bytes."""
+    with ExitStack() as shuffles:
+
+        def shuffled(partitions: int, parts: int) -> RDD[bytes]:
+            pieces = jvm.shuffle(jvm.map_to_bytes(rdd, partial(_addressed, value_of, partitions, parts)), partitions)
+            shuffles.callback(jvm.delete_shuffle, pieces, wait=False)
+            return pieces
+
+        width, size = rdd.getNumPartitions(), tree.leaf_bytes
+        for width in tree.widths(rdd.getNumPartitions()):
+            rdd = shuffled(width, 1)
+            value_of, size = partial(_merged, merge), tree.root_bytes
+        if width * size <= room:
+            return reduce(merge, rdd.mapPartitionsWithIndex(partial(_listed, value_of)).collect())
+        # The values wait in a shuffle's files, and the driver fetches them a part at a time.
+        parts = math.ceil(size / room)
+        waiting = shuffled(width * parts, parts)
+        return reduce(merge, (_fetched(waiting, range(root * parts, (root + 1) * parts)) for root in range(width)))
+
+
+def _listed(value_of: ValueOf[R], partition: int, records: Iterable[Any]) -> list[R]:
+    return [value_of(partition, records)]
+
+
+def _addressed(
+    value_of: ValueOf[Any], partitions: int, parts: int, partition: int, records: Iterable[Any]
+) -> Iterator[bytes]:
+    """The value's pickle in pieces, which are dealt to ``parts`` neighbouring partitions."""
+    data, name = pickle.dumps(value_of(partition, records), pickle.HIGHEST_PROTOCOL), uuid.uuid4().bytes
+    for number, start in enumerate(range(0, len(data), _PIECE_BYTES)):
+        yield frames.address((partition * parts + number % parts) % partitions)
+        yield _HEADER.pack(name, start, len(data)) + data[start : start + _PIECE_BYTES]
+
+
+def _whole_values(pieces: Iterable[bytes]) -> Iterator[Any]:
+    """Each value, once all of its pieces have come."""
+    pickles, found = dict[bytes, bytearray](), Counter[bytes]()
+    for piece in pieces:
+        (name, start, size), data = _HEADER.unpack_from(piece), memoryview(piece)[_HEADER.size :]
+        if name not in pickles:
+            pickles[name] = bytearray(size)
+        pickles[name][start : start + len(data)] = data
+        found[name] += len(data)
+        if found[name] == size:
+            yield pickle.loads(pickles.pop(name))
+
+
+def _merged(merge: Callable[[R, R], R], partition: int, pieces: Iterable[bytes]) -> Any:
+    """When a fetch fails, the input just ends and Spark discards the task. Raising here would hide why it failed."""
+    values = _whole_values(pieces)
+    first = next(values, None)
+    return None if first is None else reduce(merge, values, first)
+
+
+def _fetched(pieces: RDD[bytes], parts: range) -> Any:
+    """A task that Spark runs again between two parts makes another pickle, so the driver then starts afresh."""
+    for _ in range(_FETCHES):
+        for value in _whole_values(piece for part in parts for piece in jvm.only(pieces, [part]).collect()):
+            return value
+    raise TrainingError(
+        f"Executors were lost {_FETCHES} times as the driver fetched one round's result. See their logs for why."
+    )

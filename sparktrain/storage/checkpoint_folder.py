@@ -1,0 +1,118 @@
+"""The folder that checkpoints go to, which belongs to one fit at a time.
+
+Object stores have no locks, and a killed fit could not give one back. So the latest fit to start takes the folder by
+leaving its marker there, and a fit that no longer finds its own marker touches nothing.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from sparktrain.storage import model_format
+
+logger = logging.getLogger("sparktrain")
+_ROUND = re.compile(r"round-\d{8,}")
+_MARKER = re.compile(r"fit-[0-9a-f]{32}")
+_ROUTED = "routed"
+
+
+class CheckpointFolder:
+    """``found`` names the rounds that it held when it was opened, oldest first. Add the unusable to ``damaged``."""
+
+    def __init__(self, path: Any, run_id: str) -> None:
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+            raise TypeError(f"checkpoint_dir must be a folder's path or URI, but it is {path!r:.80}.")
+        self.path = str(os.fspath(path)).rstrip("/") or "/"
+        self.damaged: set[str] = set()
+        self._marker, self._is_lost = f"fit-{run_id}", False
+        with self._explained():
+            self._files = model_format.open_folder(self.path)
+            self._before = self._names()
+            self._files.write(f"writable-{run_id}", b"")
+            self._files.delete(f"writable-{run_id}")
+        self.found = sorted(filter(_ROUND.fullmatch, self._before))
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            cause = str(getattr(error, "java_exception", error)).rstrip(".")
+            raise OSError(f"checkpoint_dir {self.path} cannot be written: {cause}. Choose another folder.") from None
+
+    def _names(self) -> set[str]:
+        return {name for name in self._files.names() if _ROUND.fullmatch(name) or _MARKER.fullmatch(name)}
+
+    @contextmanager
+    def taken(self, *, is_resumed: bool) -> Iterator[None]:
+        """Make it this fit's, unless another has been at work there since it was opened."""
+        try:
+            with self._explained():
+                self._files.write(self._marker, b"1")
+                others = self._names() - {self._marker}
+            if others - self._before:
+                raise FileExistsError(
+                    f"checkpoint_dir {self.path} is in use: another fit wrote there while this one read its rows. "
+                    "Give each fit a folder of its own."
+                )
+            with self._explained():
+                for name in filter(_MARKER.fullmatch, others):
+                    self._files.delete(name)
+                if not is_resumed and self.routed():
+                    self._files.delete(_ROUTED)
+            yield
+        finally:
+            with suppress(Exception):
+                self._files.delete(self._marker)
+
+    def _own_rounds(self) -> list[str] | None:
+        """``None`` once another fit has taken the folder."""
+        if self._is_lost:
+            return None
+        if not (names := self._names()):  # It was emptied.
+            self._files.write(self._marker, b"1")
+        elif self._marker not in names:
+            self._is_lost = True
+            logger.warning(
+                "Another fit has taken checkpoint_dir %s, so this one goes on without checkpoints and cannot be "
+                "resumed. Give each fit a folder of its own.",
+                self.path,
+            )
+            return None
+        return sorted(filter(_ROUND.fullmatch, names))
+
+    def routed(self) -> int:
+        """The round that ``note_routed`` was last given, or 0."""
+        try:
+            return int(self._files.read(_ROUTED)) if _ROUTED in self._files.names() else 0
+        except ValueError:  # A kill cut its write short.
+            return 0
+
+    def note_routed(self, round: int) -> None:
+        if self._own_rounds() is not None:
+            self._files.write(_ROUTED, str(round).encode())
+
+    def add(self, round: int, files: dict[str, bytes], keep: int) -> None:
+        """Write a round's files wholly or not at all, and then delete all but the latest ``keep`` rounds."""
+        name = f"round-{round:08}"
+        if (present := self._own_rounds()) is None:
+            return
+        self.damaged.add(name)
+        for each in self.damaged.intersection(present):  # First, as they may be what fills the disk.
+            self._files.delete(each)
+        try:
+            folder = model_format.open_folder(f"{self.path}/{name}")
+            for file, data in files.items():
+                folder.write(file, data)
+        except BaseException:
+            with suppress(Exception):
+                self._files.delete(name)
+            raise
+        self.damaged.clear()
+        for each in (self._own_rounds() or [])[:-keep]:
+            self._files.delete(each)

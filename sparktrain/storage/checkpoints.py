@@ -1,0 +1,133 @@
+"""When checkpoints are written, and which is resumed. Each is a saved model with the rest that a fit needs to go on."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+from sparktrain import checks
+from sparktrain.checks import Auto
+from sparktrain.storage import model_format
+from sparktrain.storage.checkpoint_folder import CheckpointFolder
+from sparktrain.training.journal import Journal
+from sparktrain.training.options import FitOptions
+from sparktrain.version import VERSION
+
+logger = logging.getLogger("sparktrain")
+CHECKPOINT_VERSION = 2
+_TRAINING_FOR_EACH_WRITE = 20  # "auto" spends at most a twentieth of the time on checkpoints.
+_SECONDS_INSIDE_AN_EPOCH = 60
+
+
+class Checkpoint(NamedTuple):
+    path: str
+    parts: dict[str, Any]
+    notes: dict[str, Any]
+    routed: int  # The latest round whose records reached the user's own router, which may be after this one.
+
+
+class Checkpoints:
+    """Without a path, it does nothing. ``latest`` is the one to resume from, if any."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | None,
+        options: FitOptions,
+        journal: Journal,
+        contents: Callable[[], tuple[dict[str, Any], dict[str, Any]]],
+        *,
+        resume: bool,
+        run_id: str,
+    ) -> None:
+        if checks.flag("resume", resume) and path is None:
+            raise ValueError("resume=True needs checkpoint_dir, the folder that the earlier fit was given.")
+        self._every: int | timedelta | Auto = options.checkpoint_every
+        self._keep, self._journal, self._contents = options.keep_checkpoints, journal, contents
+        self._written_at, self._write_seconds = time.monotonic(), 0.0
+        self._folder = None if path is None else CheckpointFolder(path, run_id)
+        self.path = self._folder.path if self._folder else None
+        self.latest = _latest(self._folder, resume) if self._folder else None
+        self._has_own_router, self._routed = options.router is not None, self.latest.routed if self.latest else 0
+
+    @contextmanager
+    def taken(self) -> Iterator[None]:
+        """Around the rounds. A fit that is refused before them leaves the folder as it was."""
+        with self._folder.taken(is_resumed=self.latest is not None) if self._folder else nullcontext():
+            self.note_routed()
+            yield
+
+    def note_routed(self) -> None:
+        """A resumed fit repeats the rounds since its checkpoint, and must know whose records the router has had."""
+        reached = self._journal.routing.reached
+        if self._folder and self._has_own_router and reached != self._routed:
+            self._routed = reached
+            with suppress(Exception):  # The next checkpoint warns of trouble with the storage.
+                self._folder.note_routed(reached)
+
+    def rounds_until_due(self, most: int) -> int:
+        if self.path is None or not isinstance(self._every, int):
+            return most
+        return min(most, self._every - len(self._journal.rounds) % self._every)
+
+    def offer(self, *, is_last: bool, ends_epoch: bool) -> None:
+        """Write a checkpoint if one is due. Trouble with the storage must not end a fit that is going well."""
+        if self._folder is None or not (is_last or self._is_due(ends_epoch)):
+            return
+        started, round = time.monotonic(), len(self._journal.rounds)
+        with self._journal.stats.timed("checkpoint", round):
+            parts, notes = self._contents()
+            files = model_format.files_of(parts, {**notes, "checkpoint_version": CHECKPOINT_VERSION})
+            try:
+                self._folder.add(round, files, self._keep)
+            except Exception as error:
+                cause = getattr(error, "java_exception", error)
+                logger.warning("The fit goes on without a checkpoint of round %d in %s: %s", round, self.path, cause)
+        self._written_at = time.monotonic()
+        self._write_seconds = self._written_at - started
+
+    def _is_due(self, ends_epoch: bool) -> bool:
+        waited = time.monotonic() - self._written_at
+        if isinstance(self._every, int):
+            return len(self._journal.rounds) % self._every == 0
+        if isinstance(self._every, timedelta):
+            return waited >= self._every.total_seconds()
+        is_cheap = waited >= _TRAINING_FOR_EACH_WRITE * self._write_seconds
+        return is_cheap and (ends_epoch or waited >= _SECONDS_INSIDE_AN_EPOCH)
+
+
+def _latest(folder: CheckpointFolder, resume: bool) -> Checkpoint | None:
+    """What a failed or killed write left is no checkpoint, whether or not the fit resumes."""
+    for name in reversed(folder.found):
+        try:
+            checkpoint = _read(f"{folder.path}/{name}", folder.routed() if resume else 0)
+        except (model_format.DamagedError, FileNotFoundError, NotADirectoryError) as error:
+            logger.warning("The checkpoint %s is passed over. %s", name, str(error).split(". ")[0])
+            folder.damaged.add(name)
+            continue
+        except ValueError:  # It is of a later version.
+            if resume:
+                raise
+        if resume:
+            return checkpoint
+        raise FileExistsError(
+            f"checkpoint_dir {folder.path} holds checkpoints of an earlier fit. Pass resume=True to go on with it, "
+            "or choose an empty folder."
+        )
+    if folder.found:
+        logger.warning("No checkpoint in %s is whole, so the fit starts afresh.", folder.path)
+    return None
+
+
+def _read(path: str, routed: int) -> Checkpoint:
+    parts, notes = model_format.read(path)
+    if (version := notes.pop("checkpoint_version", None)) not in range(1, CHECKPOINT_VERSION + 1):
+        raise ValueError(
+            f"{path} has checkpoint version {version}, but sparktrain {VERSION} reads up to version "
+            f"{CHECKPOINT_VERSION}. Resume with the sparktrain that wrote it, or a later one."
+        )
+    return Checkpoint(path, parts, notes, routed)

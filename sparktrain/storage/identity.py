@@ -1,0 +1,116 @@
+"""What makes a fit the same fit, so that resuming with other options or other data is refused."""
+
+from __future__ import annotations
+
+import json
+import logging
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from sparktrain.data.encoding.encoder import Encoder, Summary
+from sparktrain.data.encoding.labels import ClassLabels
+from sparktrain.data.shards import checksums
+from sparktrain.data.shards.chunks import SPLITS, Contents
+from sparktrain.models.stored import StoredTorchModel
+from sparktrain.optim.schedules import rate_at
+from sparktrain.serialization import serialize
+from sparktrain.training.options import FitOptions
+
+logger = logging.getLogger("sparktrain")
+Identity = dict[str, Any]
+
+
+def of_options(options: FitOptions, arguments: Mapping[str, Any]) -> Identity:
+    """``arguments`` are those of ``fit``. Options that cannot change the model, such as the exchange, play no part."""
+    chosen = {name: getattr(options, name) for name in (*options.SETTLED, *options.FIXED)}
+    identity = _described({**chosen, **arguments})
+    for name in ("optimizer", "outer_optimizer"):  # The user's own schedule is known by its rates.
+        if isinstance(identity.get(name), dict) and "<" in json.dumps(identity[name]["learning_rate"]):
+            rate = chosen[name].learning_rate
+            identity[name]["learning_rate"] = [rate_at(rate, step, 1000) for step in (0, 1, 500, 999)]
+    for name in ("optimizer", "outer_optimizer", "updater"):  # The user's own is known by its class and its settings.
+        if str(identity.get(name)).startswith("<"):
+            identity[name] = {
+                **_described({key: each for key, each in vars(chosen[name]).items() if key[0] != "_"}),
+                "type": identity[name],
+            }
+    return identity
+
+
+def of_model(stored: Any) -> Identity:
+    return _described({"the model": replace(stored, pickled=None) if isinstance(stored, StoredTorchModel) else stored})
+
+
+def of_columns(encoder: Encoder) -> Identity:
+    """Their names alone. How a new fit would encode them plays no part."""
+    return {"the feature columns": encoder.feature_columns}
+
+
+def of_summary(encoder: Encoder, summary: Summary) -> Identity:
+    """As much of the data as the pass over it shows."""
+    labels = zip(encoder.labels, summary.parts[len(encoder.inputs) :], strict=True)
+    classes: list[list[Any]] = [
+        each.values.to_pylist() if isinstance(label, ClassLabels) else [] for label, each in labels
+    ]
+    return {"the number of training rows": summary.rows, "the classes": [list(map(str, each)) for each in classes]}
+
+
+def of_shards(contents: Sequence[Contents]) -> Identity:
+    return {
+        split: checksums.joined((int(each.rows[split].sum()), each.checksums[split]) for each in contents)
+        for split in SPLITS
+    }
+
+
+def require_same(path: str, before: Identity, now: Identity) -> None:
+    if found := list(_differences("", before, now)):
+        raise refusal(path, "; ".join(found[:6]))
+
+
+def require_same_rows(path: str, before: Identity, now: Identity, *, by_place: bool) -> None:
+    hint = " (it held out rows by their place, and so needs the same partitions in the same order)" if by_place else ""
+    for split, rows in (("train", "training rows"), ("validation", "validation rows")):
+        differing = [
+            name for name in {**before[split], **now[split]} if before[split].get(name) != now[split].get(name)
+        ]
+        if parts := [name for name in differing if name not in ("rows", "order")]:
+            raise refusal(path, f"the {rows} have other {' and '.join(parts)}{hint}")
+        if "rows" in differing:
+            raise refusal(path, f"the {rows} pair their features, labels and weights in another way")
+    if before["train"]["order"] != now["train"]["order"]:
+        logger.warning(
+            "The training rows are those of the checkpoint, but in another order or other partitions. The fit goes "
+            "on, but will not give exactly the model of a fit that was never interrupted."
+        )
+
+
+def refusal(path: str, differences: str) -> ValueError:
+    return ValueError(
+        f"The checkpoint {path} is of another fit: {differences}. Resume with the same data and options, or choose an "
+        f"empty checkpoint_dir. To train its weights in another way, pass st.load({path!r}) as the model."
+    )
+
+
+def _differences(name: str, before: Any, now: Any) -> Iterator[str]:
+    if isinstance(before, dict) and isinstance(now, dict) and before.get("type") == now.get("type"):
+        for key in {**before, **now}:
+            yield from _differences(f"{name} {key}".lstrip(), before.get(key), now.get(key))
+    elif before != now:
+        before, now = (each.get("type", each) if isinstance(each, dict) else each for each in (before, now))
+        yield f"{name} was {before!r:.200} and is {now!r:.200}"
+
+
+def _described(value: Any) -> Any:
+    """In JSON's types, with a checksum in place of each array."""
+    tensors: dict[str, np.ndarray] = {}
+    plain = serialize(value, tensors, strict=False)
+
+    def checksum(entry: dict[str, Any]) -> Any:
+        is_array = entry.get("type") in ("tensor", "arrow")
+        return f"values with the checksum {zlib.crc32(tensors[entry['name']].tobytes()):08x}" if is_array else entry
+
+    return json.loads(json.dumps(plain), object_hook=checksum)

@@ -1,0 +1,194 @@
+"""The saved model's format: a folder with a JSON manifest and one safetensors file."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from sparktrain.serialization import deserialize, serialize
+from sparktrain.version import VERSION
+
+FORMAT, FORMAT_VERSION = "sparktrain-model", 2
+MANIFEST = "model.json"
+_SEAL = b', "checksum": "'  # The manifest's last entry, which covers all the bytes before it.
+_TENSORS = re.compile(r"\.?tensors-[0-9a-f]{16}\.safetensors(\.partial)?")  # A killed save leaves a partial one.
+
+
+class DamagedError(ValueError):
+    """A saved model's files are not what was written."""
+
+
+class Folder(Protocol):
+    def exists(self) -> bool: ...
+
+    def names(self) -> list[str]:
+        """What the folder holds; nothing if it does not exist."""
+
+    def read(self, name: str) -> bytes: ...
+
+    def write(self, name: str, data: bytes) -> None:
+        """A write that fails leaves any earlier file of that name as it was, and no other."""
+
+    def delete(self, name: str) -> None:
+        """Delete a file, or a folder with all that it holds. The name ``""`` is this folder itself."""
+
+
+class LocalFolder:
+    def __init__(self, path: str) -> None:
+        self._path = Path(path).expanduser()
+
+    def exists(self) -> bool:
+        return self._path.exists()
+
+    def names(self) -> list[str]:
+        if self._path.is_file():
+            raise NotADirectoryError(f"{self._path} is a file, but a model is a folder. Give the folder's path.")
+        return os.listdir(self._path) if self._path.exists() else []
+
+    def read(self, name: str) -> bytes:
+        return read_local(self._path / name)
+
+    def write(self, name: str, data: bytes) -> None:
+        self._path.mkdir(parents=True, exist_ok=True)
+        partial = self._path / f".{name}.partial"
+        try:
+            partial.write_bytes(data)
+            partial.replace(self._path / name)
+        finally:
+            with suppress(OSError):
+                partial.unlink()
+
+    def delete(self, name: str) -> None:
+        path = self._path / name
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def is_uri(path: str) -> bool:
+    return bool(re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", path))
+
+
+def open_folder(path: str | os.PathLike[str]) -> Folder:
+    text = os.fspath(path)
+    if not is_uri(text):
+        return LocalFolder(text)
+    from sparktrain.spark.session.files import spark_folder
+
+    return spark_folder(text)
+
+
+def read_local(path: Path) -> bytes:
+    """Spark Connect can write only tables, so a file that it wrote is a folder of numbered pieces in Parquet."""
+    if not path.is_dir():
+        return path.read_bytes()
+    try:
+        return b"".join(pq.read_table(path).sort_by("piece")["record"].to_pylist())
+    except (pa.ArrowException, KeyError, OSError) as error:
+        raise DamagedError(f"{path} is damaged: {error}") from None
+
+
+def files_of(parts: dict[str, Any], notes: dict[str, Any]) -> dict[str, bytes]:
+    """The tensors' file is named by its content and the manifest goes last, so a failed save spoils no earlier one."""
+    from safetensors.numpy import save  # Executors need not have it.
+
+    tensors: dict[str, np.ndarray] = {}
+    described = serialize(parts, tensors)
+    # safetensors writes wrong bytes for a strided array.
+    data = save({name: np.asarray(tensor, order="C") for name, tensor in tensors.items()})
+    name = _tensors_name(data)
+    header = {"format": FORMAT, "format_version": FORMAT_VERSION, "written_by": VERSION, "tensors": name}
+    manifest = json.dumps({**header, "parts": described, "notes": _as_json(notes)}).encode()[:-1]
+    return {name: data, MANIFEST: manifest + _SEAL + f'{_digest(manifest)}"}}'.encode()}
+
+
+def _as_json(value: Any) -> Any:
+    """Callbacks may add keys and values of their own to the history."""
+    if isinstance(value, dict):
+        return {str(key): _as_json(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json(each) for each in value]
+    if value is None or isinstance(value, str | int | float):
+        return value
+    return _as_json(value.tolist()) if hasattr(value, "tolist") else str(value)
+
+
+def write(path: str | os.PathLike[str], parts: dict[str, Any], notes: dict[str, Any], *, overwrite: bool) -> None:
+    folder = open_folder(path)
+    present = folder.names()
+    if MANIFEST in present and not overwrite:
+        raise FileExistsError(f"{os.fspath(path)} already holds a model. Pass overwrite=True, or choose another path.")
+    files = files_of(parts, notes)
+    is_new = not folder.exists()
+    try:
+        for name, data in files.items():
+            folder.write(name, data)
+    except BaseException:
+        with suppress(Exception):  # The storage may be gone, and the first error says why.
+            _undo(folder, files, present, is_new)
+        raise
+    for stale in folder.names():
+        if _TENSORS.fullmatch(stale) and stale in present and stale not in files:
+            folder.delete(stale)
+
+
+def _undo(folder: Folder, files: dict[str, bytes], before: list[str], is_new: bool) -> None:
+    now = folder.names()
+    if MANIFEST in now and folder.read(MANIFEST) == files[MANIFEST]:  # Only an interrupt comes so late.
+        return
+    for name in (files.keys() & now) - set(before):
+        folder.delete(name)
+    if is_new and not folder.names():
+        folder.delete("")
+
+
+def read(path: str | os.PathLike[str], folder: Folder | None = None) -> tuple[dict[str, Any], dict[str, Any]]:
+    from safetensors.numpy import load
+
+    folder, shown = folder or open_folder(path), os.fspath(path)
+    present = folder.names()
+    if MANIFEST not in present:
+        raise FileNotFoundError(f"{shown} has no {MANIFEST}. Give the folder that fitted.save wrote.")
+
+    def damaged(cause: str) -> DamagedError:
+        return DamagedError(f"The model in {shown} is damaged: {cause}. Copy the whole folder again, or save it again.")
+
+    text = folder.read(MANIFEST)
+    try:
+        manifest = json.loads(text)
+    except ValueError:
+        raise damaged(f"{MANIFEST} is not JSON") from None
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        raise DamagedError(f"{shown}/{MANIFEST} is not a sparktrain model. Give the folder that fitted.save wrote.")
+    if "checksum" in manifest and manifest["checksum"] != _digest(text.rpartition(_SEAL)[0]):
+        raise damaged(f"{MANIFEST} does not match its checksum")
+    if manifest.get("format_version") not in range(1, FORMAT_VERSION + 1):  # A new field's default is the old way.
+        raise ValueError(
+            f"The model in {shown} has format version {manifest.get('format_version')}, but sparktrain {VERSION} reads "
+            f"up to version {FORMAT_VERSION}. Upgrade to sparktrain {manifest.get('written_by')} or later."
+        )
+    if manifest.get("tensors") not in present:
+        raise damaged(f"{manifest.get('tensors')} is missing")
+    data = folder.read(manifest["tensors"])
+    if _tensors_name(data) != manifest["tensors"]:
+        raise damaged(f"{manifest['tensors']} does not match its checksum")
+    try:
+        return deserialize(manifest["parts"], load(data)), manifest["notes"]
+    except (KeyError, TypeError, ValueError) as error:
+        raise damaged(f"{MANIFEST} does not describe a model ({error})") from None
+
+
+def _tensors_name(data: bytes) -> str:
+    return f"tensors-{_digest(data)}.safetensors"
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]

@@ -1,0 +1,1 @@
+"""Code and records that watch a fit: hooks, listeners, callbacks, stats and progress."""
