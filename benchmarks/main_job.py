@@ -16,7 +16,7 @@ from ddp import BATCH, WORKERS
 from threadpoolctl import threadpool_limits
 
 import sparktrain as st
-from sparktrain.models.base import Signature
+from sparktrain.models.signature import Signature
 from sparktrain.optim.base import Updater
 from sparktrain.torch import TorchModel
 
@@ -25,7 +25,7 @@ RATE, EPOCHS, HIDDEN = 1e-3, 10, [256, 128]
 
 def bare_compute(x: np.ndarray, y: np.ndarray) -> None:
     """One epoch of sparktrain's own gradient and update on one core, with no Spark and no shuffling."""
-    network = st.MLPClassifier(hidden_layer_sizes=HIDDEN).build(Signature(784, classes=10))
+    network = st.MLPClassifier(hidden_layer_sizes=HIDDEN).build(Signature.of_numbers(784, classes=10))
     network.initialize(np.random.default_rng(0))
     updater = Updater(st.Adam(), network.flat_parameters, st.Adam().initial_state(network.flat_parameters))
     with threadpool_limits(1):

@@ -19,7 +19,10 @@ from common import DATA, fashion_mnist, on_each_core
 from sklearn import datasets
 
 import sparktrain as st
-from sparktrain.training.schedule import Plan, Round, make_plan
+from sparktrain.algorithms.averaging.algorithm import Averaging
+from sparktrain.algorithms.base import Problem
+from sparktrain.models.signature import Signature
+from sparktrain.training.schedule import Round, Schedule
 from sparktrain.training.worker import Replica
 
 # Each job's table, model, batch size and epochs.
@@ -51,14 +54,14 @@ def table(name: str) -> tuple[Any, Any]:
     return (x[:cut], y[:cut]), (x[cut:], y[cut:])
 
 
-def inner(plan: Plan, factor: float = 1, warm_up: float = 0.1, **changes: Any) -> Any:
+def inner(plan: Averaging, factor: float = 1, warm_up: float = 0.1, **changes: Any) -> Any:
     """The rule's optimizer at another rate, with the same weight decay over the fit."""
     peak = plan.optimizer.learning_rate.learning_rate.learning_rate * factor
     rate = st.WarmUp(st.LinearDecay(peak), fraction=warm_up)
     return replace(plan.optimizer, learning_rate=rate, weight_decay=plan.optimizer.weight_decay / factor, **changes)
 
 
-def short_rounds_early(plan: Plan, epoch: int) -> list[Round]:
+def short_rounds_early(plan: Schedule, epoch: int) -> list[Round]:
     """As many rounds in all, of which the first epoch has four times as many as the last."""
     counts = np.maximum(np.rint(np.linspace(1.6, 0.4, plan.epochs) * plan.rounds_per_epoch), 1).astype(int)
     counts = np.minimum(counts, plan.steps_per_epoch)
@@ -70,12 +73,12 @@ def short_rounds_early(plan: Plan, epoch: int) -> list[Round]:
 
 def keep_own_state(replica: Replica, state: Any) -> None:
     if not hasattr(replica, "updater"):
-        replica.updater = replica.network.updater(replica.job.plan.optimizer, state)
+        replica.updater = replica.network.updater(replica.job.optimizer, state)
 
 
 PLAIN, USUAL = st.SGD(learning_rate=1.0), {"beta1": 0.9, "beta2": 0.999}
 # Each way's options, given the rule's plan and the workers. "patch" stands in for what is not an option.
-WAYS: dict[str, Callable[[Plan, int], dict[str, Any]]] = {
+WAYS: dict[str, Callable[[Averaging, int], dict[str, Any]]] = {
     "One worker": lambda plan, workers: {"num_workers": 1},
     "The rule": lambda plan, workers: {},
     "Plain averaging": lambda plan, workers: {"outer_optimizer": PLAIN},
@@ -117,9 +120,9 @@ WAYS: dict[str, Callable[[Plan, int], dict[str, Any]]] = {
         "patch": patch.object(Replica, "set_updater_state", keep_own_state)
     },
     "Short rounds early, long ones late": lambda plan, workers: {
-        "patch": patch.object(Plan, "rounds", short_rounds_early)
+        "patch": patch.object(Schedule, "rounds", short_rounds_early)
     },
-    "The rule in 30 rounds": lambda plan, workers: {"averaging_frequency": math.ceil(plan.total_steps / 30)},
+    "The rule in 30 rounds": lambda plan, workers: {"averaging_frequency": math.ceil(plan.schedule.total_steps / 30)},
 }
 
 
@@ -131,7 +134,10 @@ def score(case: tuple[str, str, int]) -> float:
     train, held_out = table(name)
     wrapper = st.ParallelWrapper(num_workers=workers, batch_size=batch_size, threads_per_worker=1, progress=False)
     rows = len(train[1] if isinstance(train, tuple) else train)
-    options = WAYS[way](make_plan(wrapper, model, [rows // workers] * workers, epochs), workers)
+    problem = Problem(
+        model=model, signature=Signature([]), rows=rows // workers * workers, workers=workers, epochs=epochs
+    )
+    options = WAYS[way](wrapper.plan(problem), workers)
     with options.pop("patch", nullcontext()):
         try:
             metrics = replace(wrapper, **options).fit(model, train, epochs=epochs).evaluate(held_out)

@@ -9,7 +9,7 @@ from sparktrain.algorithms.parameter_server.updater import ModelUpdater
 from sparktrain.errors import needing
 
 if TYPE_CHECKING:
-    from sparktrain.spark.server_master import ParameterServerTrainingMaster
+    from sparktrain.api.masters import ParameterServerTrainingMaster
 
 __all__ = ["FTRL", "AdaGradUpdater", "ModelUpdater", "ParameterServerTrainingMaster", "SGDUpdater"]
 
@@ -19,5 +19,5 @@ def __getattr__(name: str) -> Any:
     if name != "ParameterServerTrainingMaster":
         raise AttributeError(f"module 'sparktrain.paramserver' has no attribute {name!r}")
     with needing("pyspark", "Training"):
-        from sparktrain.spark.server_master import ParameterServerTrainingMaster
+        from sparktrain.api.masters import ParameterServerTrainingMaster
     return ParameterServerTrainingMaster

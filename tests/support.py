@@ -13,8 +13,10 @@ import numpy as np
 import pyarrow as pa
 
 import sparktrain as st
+from sparktrain.algorithms.base import Problem
 from sparktrain.data.encoding.planning import plan_encoder
 from sparktrain.data.encoding.schema import ColumnOptions, Needs
+from sparktrain.models.signature import Signature
 from sparktrain.testing import local_session
 
 ROOT = Path(__file__).parent.parent
@@ -54,6 +56,13 @@ def server_master(**options):
 
 def wrapper(**options):
     return st.ParallelWrapper(**{"num_workers": 2, "batch_size": 10, "progress": False, **options})
+
+
+def planned(model, rows, epochs=1, **options):
+    """The algorithm and the job for one worker with that many rows of four numbers and two classes."""
+    problem = Problem(model=model, signature=Signature.of_numbers(4, 2), rows=rows, epochs=epochs)
+    algorithm = st.ParallelWrapper(**options).plan(problem)
+    return algorithm, algorithm.job(problem, run_id="r", labels={})
 
 
 class Crash(st.Callback):

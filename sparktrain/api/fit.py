@@ -1,280 +1,310 @@
-"""The steps of a fit before and after the round loop, whatever holds the rows."""
+"""The phases of a fit, whatever holds the rows and whichever algorithm trains. Each returns what the next one takes."""
 
 from __future__ import annotations
 
 import logging
+import math
 import os
 import uuid
 import warnings
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any
+from typing import Any, Generic, Protocol
 
 import numpy as np
 import pyarrow as pa
 
 from sparktrain import checks
-from sparktrain.algorithms.averaging import auto
+from sparktrain.algorithms.base import A, Algorithm, AlgorithmOptions, Problem
 from sparktrain.api import warm_start
 from sparktrain.api.fitted_model import FittedModel
+from sparktrain.api.folders import open_folder
 from sparktrain.checks import Auto
 from sparktrain.data.balance import class_balance
 from sparktrain.data.encoding import diagnostics
-from sparktrain.data.encoding.encoder import Summary
+from sparktrain.data.encoding.encoder import Encoder, Summary
 from sparktrain.data.encoding.labels import Targets
 from sparktrain.data.encoding.planning import plan_encoder
-from sparktrain.data.encoding.schema import ColumnOptions, Needs
+from sparktrain.data.encoding.schema import ColumnOptions
+from sparktrain.data.loader.base import rows_in_a_pass
 from sparktrain.data.shards.chunks import SPLITS, Chunker, Contents
 from sparktrain.errors import DataError, DivergenceError
-from sparktrain.inference.predictor import signature_of
 from sparktrain.models.base import Model
-from sparktrain.models.losses import logits_of
+from sparktrain.models.signature import Signature
 from sparktrain.serialization import serialize
 from sparktrain.storage.checkpoints import Checkpoints
 from sparktrain.storage.resuming import Resumption
 from sparktrain.training.journal import Journal
 from sparktrain.training.loop import Exchange, Loop
 from sparktrain.training.observers.callbacks import Callbacks, require_validation_if_monitored
-from sparktrain.training.observers.listeners import runs_on_workers
 from sparktrain.training.observers.routing import Routing
 from sparktrain.training.observers.stats import SparkTrainingStats
-from sparktrain.training.options import FitOptions
-from sparktrain.training.schedule import Plan, make_plan
 from sparktrain.training.state import State
 from sparktrain.training.worker import Job
 
 logger = logging.getLogger("sparktrain")
-_CALLERS_OF_FIT = 4  # The stack level at which a warning points to the user's own line.
+_USERS_LINE = 4  # The stack level of a phase's warning.
 
 
-class Fitting:
-    """One fit. Its owner moves the rows, and calls the public methods in the order in which they stand here.
+class Backend(Protocol):
+    """Where the rows live and the workers run: on Spark, or on this machine's threads."""
 
-    Attributes:
-        validation: A fraction above zero, the table that was given, or ``None``.
-    """
+    time_zone: str
 
-    def __init__(
-        self,
-        options: FitOptions,
-        model: Model | FittedModel,
-        columns: ColumnOptions,
-        *,
-        validation: Any,
-        epochs: int | Auto,
-        checkpoint_dir: str | os.PathLike[str] | None,
-        resume: bool,
-    ) -> None:
-        self._options, self._earlier = options, model if isinstance(model, FittedModel) else None
-        example = "a model, such as st.MLPClassifier()"
-        self.model = self._earlier.model if self._earlier else checks.instance("The model", model, Model, example)
-        self._check_model()
-        self.columns = warm_start.columns(self._earlier, columns) if self._earlier else columns
-        self._epochs = checks.whole_number("epochs", epochs, auto=True)
-        is_fraction = isinstance(validation, Real)
-        self.validation = (checks.number("validation", validation, "[0, 1)") or None) if is_fraction else validation
-        require_validation_if_monitored(options.callbacks, validates=self.validation is not None)
-        self._listeners = [listener for listener in options.listeners if runs_on_workers(listener)]
-        self.run_id = uuid.uuid4().hex
-        self.journal = Journal(routing=Routing(options.router))
-        self._checkpoints = Checkpoints(
-            checkpoint_dir, options, self.journal, self._checkpoint, resume=resume, run_id=self.run_id
+    def schema(self, columns: ColumnOptions) -> pa.Schema: ...
+
+    def add_validation(self, encoder: Encoder, table: Any, /) -> None: ...
+
+    def running(self, run_id: str, stats: SparkTrainingStats) -> AbstractContextManager[None]:
+        """Around all that follows. Leaving it removes the shards and closes the exchange."""
+
+    def prepare_workers(self, model: Model, users_objects: Mapping[str, object]) -> int:
+        """Prove that the workers can load the objects, and give how many workers can run at once."""
+
+    def ingest(self, chunker: Chunker) -> tuple[Summary, int]:
+        """Deal the rows. Gives the summary of the training rows, and the number of shards."""
+
+    def check_model(self, model: Model) -> None: ...
+
+    def fill(self, encoder: Encoder, workers: int) -> list[Contents]: ...
+
+
+@dataclass(frozen=True)
+class Request(Generic[A]):
+    """The user's options, and the arguments of ``fit``."""
+
+    options: AlgorithmOptions[A]
+    model: Model | FittedModel
+    columns: ColumnOptions
+    validation: object
+    epochs: int | Auto
+    checkpoint_dir: str | os.PathLike[str] | None
+    resume: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Checked(Generic[A]):
+    options: AlgorithmOptions[A]
+    model: Model
+    earlier: FittedModel | None
+    columns: ColumnOptions
+    encoder: Encoder  # Ready to read rows.
+    held_out: float
+    validates: bool
+    epochs: int | Auto
+    run_id: str
+    journal: Journal
+    checkpoints: Checkpoints
+    resumption: Resumption
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Ingested:
+    encoder: Encoder  # Fitted.
+    model: Model  # Bound to the encoder's signature.
+    stored_model: object  # As checkpoints hold it, if there are any.
+    class_shares: np.ndarray | None
+    workers: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Planned(Generic[A]):
+    problem: Problem
+    algorithm: A
+    job: Job
+    untrained: FittedModel  # All but its state and its records.
+    stored_model: object
+
+
+def fit(request: Request[A], backend: Backend, make_exchange: Callable[[Job, A], Exchange]) -> FittedModel:
+    checked = _check(request, backend)
+    stats = checked.journal.stats
+    with stats.timed("fit"), backend.running(checked.run_id, stats):
+        ingested = _ingest(checked, backend)
+        with stats.timed("fill_shards"):
+            contents = backend.fill(ingested.encoder, ingested.workers)
+        planned = _plan(checked, ingested, contents)
+        state = _run_rounds(checked, planned, make_exchange(planned.job, planned.algorithm))
+    return _finish(checked, planned, state)
+
+
+def _check(request: Request[A], backend: Backend) -> _Checked[A]:
+    """Refuse all that can be known to be wrong before any row is read."""
+    options, earlier = request.options, request.model if isinstance(request.model, FittedModel) else None
+    example = "a model, such as st.MLPClassifier()"
+    model = earlier.model if earlier else checks.instance("The model", request.model, Model, example)
+    needs = options.needs_for(model, earlier)
+    columns = warm_start.columns(earlier, request.columns) if earlier else request.columns
+    epochs = checks.whole_number("epochs", request.epochs, auto=True)
+    has_table = not isinstance(request.validation, Real | None)
+    held_out = (
+        checks.number("validation", request.validation, "[0, 1)") if isinstance(request.validation, Real) else 0.0
+    )
+    require_validation_if_monitored(options.callbacks, validates=has_table or held_out > 0)
+
+    run_id, journal = uuid.uuid4().hex, Journal(routing=Routing(options.router))
+    checkpoints = Checkpoints(request.checkpoint_dir, open_folder, options, journal, request.resume, run_id)
+    resumption = Resumption(checkpoints.latest)
+    if checkpoints.path is not None:
+        start = earlier and (earlier.weight_table.values if earlier.state.tables else earlier.state.parameters)
+        arguments = {"epochs": epochs, "validation": "a table" if has_table else held_out or None}
+        resumption.check_options(options, {**vars(columns), **arguments, "the warm start": start})
+
+    schema = backend.schema(columns)
+    if earlier:
+        encoder = warm_start.encoder(earlier, schema, columns)
+    else:
+        encoder = plan_encoder(schema, columns, needs, backend.time_zone)
+    encoder = resumption.reader(encoder, schema)
+    if has_table:
+        backend.add_validation(encoder, request.validation)
+    return _Checked(
+        options=options,
+        model=model,
+        earlier=earlier,
+        columns=columns,
+        encoder=encoder,
+        held_out=held_out,
+        validates=has_table or held_out > 0,
+        epochs=epochs,
+        run_id=run_id,
+        journal=journal,
+        checkpoints=checkpoints,
+        resumption=resumption,
+    )
+
+
+def _ingest(fit: _Checked[A], backend: Backend) -> _Ingested:
+    """Read the rows once, deal them to the shards, and fit the encoder to what they showed."""
+    options, resumption, encoder, stored = fit.options, fit.resumption, fit.encoder, None
+    slots = backend.prepare_workers(fit.model, {"The model": fit.model, **options.users_objects()})
+    wanted = slots if options.num_workers == "auto" else options.num_workers
+    chunker = Chunker(
+        encoder=encoder,
+        workers=resumption.shards(wanted) if options.repartition else None,
+        seed=options.seed,
+        held_out=fit.held_out,
+        holds_out_by_place=resumption.holds_out_by_place(),
+    )
+    with fit.journal.stats.timed("ingest"):
+        summary, workers = backend.ingest(chunker)
+        resumption.check_summary(encoder, summary, is_warm=fit.earlier is not None)
+        if fit.checkpoints.latest is None:
+            encoder = (encoder.refit if fit.earlier else encoder.fit)(summary, fit.columns.class_weight)
+        model = fit.model.bind(Signature.of(encoder), encoder.encode(summary.sample, for_training=True), options.seed)
+        if fit.checkpoints.path is not None:
+            resumption.check_model(stored := model.stored(), encoder)
+    for doubt in () if fit.earlier else diagnostics.of_fit(encoder, summary, fit.columns, fit.model.needs):
+        warnings.warn(doubt, stacklevel=_USERS_LINE)
+    backend.check_model(model)
+    if options.repartition:  # "auto" takes all slots, unless that leaves a worker too few rows for enough steps.
+        most = math.ceil(summary.rows / 1000) if options.num_workers == "auto" else workers
+        workers = resumption.workers(min(workers, most))
+    elif options.num_workers not in ("auto", workers):
+        logger.warning(
+            "With repartition=False, the %d partitions replace num_workers=%s.", workers, options.num_workers
         )
-        self._resumption = Resumption(self._checkpoints.latest)
-        if checkpoint_dir is not None:
-            arguments = {
-                **vars(self.columns),
-                "epochs": self._epochs,
-                "validation": self.validation if is_fraction or validation is None else "a table",
-                "the warm start": self._earlier and self._earlier.state.parameters,
-            }
-            self._resumption.check_options(options, arguments)
+    shares = encoder.class_shares(summary)
+    return _Ingested(encoder=encoder, model=model, stored_model=stored, class_shares=shares, workers=workers)
 
-    def _check_model(self) -> None:
-        if self._earlier:
-            warm_start.require_narrow(self._earlier)
 
-    @property
-    def _needs(self) -> Needs:
-        return self.model.needs
+def _plan(fit: _Checked[A], ingested: _Ingested, contents: Sequence[Contents]) -> _Planned[A]:
+    """Settle each ``"auto"`` from the sizes of the shards."""
+    encoder, model = ingested.encoder, ingested.model
+    rows = {split: np.stack([each.rows[split] for each in contents]) for split in SPLITS}
+    if fit.validates and not rows["validation"].any():
+        raise DataError("The validation data is empty. Give it rows or a larger fraction, or leave validation out.")
+    counts = {split: each.sum(axis=0) for split, each in rows.items() if each.any()}
+    balance = class_balance(encoder.class_labels.values, counts) if encoder.class_labels else {}
+    options, epochs = fit.resumption.settled(fit.options, fit.epochs)
+    shard_rows = [each for each in rows["train"].sum(axis=1).tolist() if each]
+    problem = Problem(
+        model=model,
+        signature=Signature.of(encoder),
+        rows=sum(rows_in_a_pass(each, options.train_ratio) for each in shard_rows),
+        workers=len(shard_rows),
+        epochs=epochs,
+        flags=sum(feature.flags_seen for feature in encoder.features),
+        class_shares=ingested.class_shares,
+        earlier=fit.earlier,
+    )
+    algorithm = options.plan(problem)
+    fit.resumption.check_rows(contents, algorithm.schedule)
+    hooks, listeners = model.adopt((options.hooks, options.workers_listeners))
+    job = algorithm.job(problem, run_id=fit.run_id, labels=encoder.heads, hooks=hooks, listeners=listeners)
+    untrained = FittedModel(
+        model=model,
+        encoder=encoder,
+        state=State.of_tables(),
+        config=_config(fit, encoder, algorithm, len(contents)),
+        class_balance=balance,
+        history=[],
+        rounds=[],
+        stats=SparkTrainingStats(),
+    )
+    return _Planned(
+        problem=problem, algorithm=algorithm, job=job, untrained=untrained, stored_model=ingested.stored_model
+    )
 
-    def plan_encoder(self, schema: pa.Schema, time_zone: str) -> None:
-        if self._earlier:
-            self.encoder = warm_start.encoder(self._earlier, schema, self.columns)
-        else:
-            self.encoder = plan_encoder(schema, self.columns, self._needs, time_zone)
-        self.encoder = self._resumption.reader(self.encoder, schema)
 
-    def users_objects(self) -> dict[str, Any]:
-        """What the workers need that may be the user's own code, under the words that name it in an error."""
-        options = self._options
-        named = {
-            "The model": self.model,
-            "The optimizer": getattr(options, "optimizer", None),
-            "The outer optimizer": getattr(options, "outer_optimizer", None),
-        }
-        for role, items in (("hook", options.hooks), ("listener", self._listeners)):
-            named |= {f"The {role} {type(item).__name__} (number {place})": item for place, item in enumerate(items, 1)}
-        return named
+def _run_rounds(fit: _Checked[A], planned: _Planned[A], exchange: Exchange) -> State:
+    def checkpoint() -> tuple[dict[str, object], dict[str, object]]:
+        parts, notes = _finish(fit, planned, exchange.state).stored_contents(planned.stored_model)
+        return fit.resumption.with_own(parts, notes, fit.journal)
 
-    def chunker(self, slots: int) -> Chunker:
-        """What deals the rows to the shards. A resumed fit keeps their number, and its way to hold rows out."""
-        options = self._options
-        wanted = slots if options.num_workers == "auto" else options.num_workers
-        return Chunker(
-            encoder=self.encoder,
-            workers=self._resumption.shards(wanted) if options.repartition else None,
-            seed=options.seed,
-            held_out=self.validation if isinstance(self.validation, float) else 0.0,
-            holds_out_by_place=self._resumption.holds_out_by_place(),
-        )
+    exchange.start(fit.resumption.restore(fit.journal) or planned.algorithm.first_state(planned.problem))
+    callbacks = Callbacks(
+        fit.options.callbacks, fit.journal, lambda best: _finish(fit, planned, best or exchange.state)
+    )
+    try:
+        with fit.checkpoints.writing(checkpoint):
+            Loop(
+                exchange=exchange,
+                schedule=planned.algorithm.schedule,
+                round_settings=planned.algorithm.round_settings,
+                options=fit.options,
+                journal=fit.journal,
+                callbacks=callbacks,
+                checkpoints=fit.checkpoints,
+                validates=fit.validates,
+            ).run()
+    except DivergenceError as error:
+        error.last_good = _finish(fit, planned, exchange.state)
+        raise
+    return fit.journal.best_state or exchange.state
 
-    def fit_encoder(self, summary: Summary) -> None:
-        self._resumption.check_summary(self.encoder, summary, is_warm=self._earlier is not None)
-        if self._checkpoints.latest is None:
-            fit = self.encoder.refit if self._earlier else self.encoder.fit
-            self.encoder = fit(summary, self.columns.class_weight)
-        self._class_shares = self.encoder.class_shares(summary)
-        sample = self.encoder.encode(summary.sample, for_training=True)
-        self.model = self.model.bind(signature_of(self.encoder), sample, self._options.seed)
-        if self._checkpoints.path is not None:
-            self._resumption.check_model(self._stored_model, self.encoder)
-        for doubt in () if self._earlier else self._doubts(summary):
-            warnings.warn(doubt, stacklevel=_CALLERS_OF_FIT)
 
-    def _doubts(self, summary: Summary) -> list[str]:
-        is_auto = checks.is_auto(self.columns.normalize_target) and self.columns.normalize != "none"
-        of_targets = diagnostics.of_targets(
-            self.encoder, summary, is_left_unscaled=is_auto and not self._needs.may_scale_targets
-        )
-        return [*diagnostics.of_features(self.encoder, summary), *of_targets]
+def _finish(fit: _Checked[A], planned: _Planned[A], state: State) -> FittedModel:
+    journal = fit.journal
+    epoch = journal.best_epoch if state is journal.best_state else len(journal.history)
+    return replace(
+        planned.untrained,
+        state=state,
+        history=journal.history,
+        rounds=journal.rounds,
+        stats=SparkTrainingStats(journal.stats.events if fit.options.collect_training_stats else ()),
+        best_epoch=journal.best_epoch,
+        evaluation=journal.evaluations.get(str(epoch)),
+        records=journal.routing.router,
+    )
 
-    def workers(self, shards: int, rows: int) -> int:
-        """How many workers train the rows that were dealt to ``shards`` shards."""
-        options = self._options
-        if options.repartition and options.num_workers == "auto":
-            return self._resumption.workers(auto.num_workers(shards, rows))
-        if options.repartition:
-            return self._resumption.workers(shards)
-        if options.num_workers not in ("auto", shards):
-            logger.warning(
-                "With repartition=False, the %d partitions replace num_workers=%s.", shards, options.num_workers
-            )
-        return shards
 
-    def make_job(self, contents: Sequence[Contents]) -> Job:
-        """``contents`` tells of each worker's shards."""
-        rows = {split: np.stack([each.rows[split] for each in contents]) for split in SPLITS}
-        if self.validation is not None and not rows["validation"].any():
-            raise DataError("The validation data is empty. Give it rows or a larger fraction, or leave validation out.")
-        self._workers, self._balance = len(contents), {}
-        if (labels := self.encoder.class_labels) is not None:
-            counts = {split: each.sum(axis=0) for split, each in rows.items() if each.any()}
-            self._balance = class_balance(labels.values, counts)
-        options, epochs = self._resumption.settled(self._options, self._epochs)
-        plan = self._make_plan(options, rows["train"].sum(axis=1).tolist(), epochs)
-        self._resumption.check_rows(contents, plan)
-        hooks, listeners = self.model.adopt((self._options.hooks, self._listeners))
-        self._job = Job(
-            run_id=self.run_id,
-            model=self.model,
-            signature=signature_of(self.encoder),
-            labels=self.encoder.heads,
-            plan=plan,
-            hooks=hooks,
-            listeners=listeners,
-        )
-        return self._job
-
-    def _make_plan(self, options: Any, shard_rows: Sequence[int], epochs: int | Auto) -> Plan:
-        earlier_steps = warm_start.steps_taken(self._earlier) if self._earlier else 0
-        is_sparse, flags = self.encoder.inputs[0].is_sparse, sum(each.flags_seen for each in self.encoder.features)
-        return make_plan(
-            options, self.model, shard_rows, epochs, is_sparse=is_sparse, flags=flags, earlier_steps=earlier_steps
-        )
-
-    def train(self, exchange: Exchange) -> None:
-        self._exchange = exchange
-        exchange.start(self._resumption.restore(self.journal) or self._first_state())
-        loop = Loop(
-            exchange=exchange,
-            plan=self._job.plan,
-            options=self._options,
-            journal=self.journal,
-            callbacks=Callbacks(
-                self._options.callbacks, self.journal, lambda best: self._fitted(best or exchange.state)
-            ),
-            checkpoints=self._checkpoints,
-            validates=self.validation is not None,
-        )
-        try:
-            with self._checkpoints.taken():
-                loop.run()
-        except DivergenceError as error:
-            error.last_good = self._fitted(exchange.state)
-            raise
-        self._state = self.journal.best_state or exchange.state
-
-    def fitted(self) -> FittedModel:
-        return self._fitted(self._state)
-
-    def _first_state(self) -> State:
-        job = self._job
-        if self._earlier:
-            return warm_start.state(self._earlier, job.plan)
-        state = State.initial(job.model.on_cpu().build(job.signature), job.plan.seed)
-        if (bias := self._first_bias("optimizer")) is not None:
-            state.parameters[-len(bias) :] = bias
-        return state
-
-    def _first_bias(self, rule: str) -> np.ndarray | None:
-        """An automatic rule has too few steps to walk out to a rare class's odds. The user's own starts from zero."""
-        if self._class_shares is None or not checks.is_auto(getattr(self._options, rule)):
-            return None
-        return logits_of(self._class_shares) if self.model.ends_in_log_odds else None
-
-    def _fitted(self, state: State) -> FittedModel:
-        journal = self.journal
-        return FittedModel(
-            model=self.model,
-            encoder=self.encoder,
-            state=state,
-            history=list(journal.history),
-            rounds=list(journal.rounds),
-            stats=SparkTrainingStats(journal.stats.events if self._options.collect_training_stats else ()),
-            config=self._config,
-            class_balance=self._balance,
-            best_epoch=journal.best_epoch,
-            evaluation=journal.evaluations.get(
-                str(journal.best_epoch if state is journal.best_state else len(journal.history))
-            ),
-            records=journal.routing.router,
-        )
-
-    @cached_property
-    def _config(self) -> dict[str, Any]:
-        columns, targets = self.columns, [each for each in self.encoder.labels if isinstance(each, Targets)]
-        choices = {name: getattr(columns, name) for name in ("categorical", "hash_features")}
-        config = {
-            **self._options.settings(),
-            **self._job.plan.settings(),
-            "num_workers": self._workers,
-            "features": self.encoder.feature_columns,
-            "label": columns.label if isinstance(columns.label, str) else self.encoder.label_columns,
-            "sample_weight": columns.sample_weight,
-            "normalize": self.encoder.inputs[0].normalizer.name,
-            "normalize_target": targets[0].normalizer.name if targets else None,
-            **{name: getattr(self._options, name) for name in ("hooks", "listeners", "callbacks")},
-        }
-        kept = {name: self._earlier.config.get(name) for name in ("label", *choices)} if self._earlier else {}
-        listed = {name: each.tolist() if hasattr(each, "tolist") else each for name, each in choices.items()}
-        return {**serialize({**config, **listed}, {}, strict=False), **kept}
-
-    @cached_property
-    def _stored_model(self) -> Any:
-        return self.model.stored()
-
-    def _checkpoint(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        parts, notes = self._fitted(self._exchange.state).stored_contents(self._stored_model)
-        return self._resumption.with_own(parts, notes, self.journal)
+def _config(fit: _Checked[A], encoder: Encoder, algorithm: Algorithm, workers: int) -> dict[str, Any]:
+    columns, targets = fit.columns, [each for each in encoder.labels if isinstance(each, Targets)]
+    choices = {name: getattr(columns, name) for name in ("categorical", "hash_features")}
+    config = {
+        **fit.options.settings(),
+        **algorithm.settings(),
+        "num_workers": workers,
+        "features": encoder.feature_columns,
+        "label": columns.label if isinstance(columns.label, str) else encoder.label_columns,
+        "sample_weight": columns.sample_weight,
+        "normalize": encoder.inputs[0].normalizer.name,
+        "normalize_target": targets[0].normalizer.name if targets else None,
+        **{name: getattr(fit.options, name) for name in ("hooks", "listeners", "callbacks")},
+        **{name: each.tolist() if hasattr(each, "tolist") else each for name, each in choices.items()},
+    }
+    kept = {name: fit.earlier.config.get(name) for name in ("label", *choices)} if fit.earlier else {}
+    return {**serialize(config, {}, strict=False), **kept}

@@ -7,13 +7,14 @@ from typing import Any
 
 from sparktrain import checks
 from sparktrain.api.fitted_model import NOTES, FittedModel
-from sparktrain.inference.predictor import signature_of
+from sparktrain.api.folders import open_folder
+from sparktrain.models.signature import Signature
 from sparktrain.models.stored import StoredTorchModel
 from sparktrain.storage import model_format
 from sparktrain.training.observers.stats import Event, SparkTrainingStats
 
 
-def load(path: str | os.PathLike[str], *, module: Any = None, trust: bool = False) -> FittedModel:
+def load(path: str | os.PathLike[str], *, module: object = None, trust: bool = False) -> FittedModel:
     """Open a model that ``FittedModel.save`` wrote, or a checkpoint. A local path needs no Spark.
 
     Args:
@@ -21,15 +22,15 @@ def load(path: str | os.PathLike[str], *, module: Any = None, trust: bool = Fals
             ``TorchModel`` that also brings the loss. All its weights come from the file.
         trust: Unpickle the saved module in place of ``module``. This runs the file's code; nothing else ever does.
     """
-    return from_stored(*model_format.read(path), module, trust=trust)
+    return from_stored(*model_format.read(open_folder(path)), module, trust=trust)
 
 
-def from_stored(parts: dict[str, Any], notes: dict[str, Any], module: Any, *, trust: bool) -> FittedModel:
+def from_stored(parts: dict[str, Any], notes: dict[str, Any], module: object, *, trust: bool) -> FittedModel:
     if isinstance(parts["model"], StoredTorchModel):
         from sparktrain.torch.saving import restore
 
         parts["model"] = restore(
-            parts["model"], signature_of(parts["encoder"]), module, trust=checks.flag("trust", trust)
+            parts["model"], Signature.of(parts["encoder"]), module, trust=checks.flag("trust", trust)
         )
     elif module is not None:
         raise ValueError(f"module= is for a saved TorchModel, but this is {parts['model']!r}. Leave it out.")

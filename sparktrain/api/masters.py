@@ -1,27 +1,110 @@
-"""Training by parameter averaging on Spark."""
+"""The two ways to train on Spark. Each joins an algorithm's options to an exchange."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import os
+from abc import abstractmethod
+from dataclasses import dataclass, replace
+from functools import partial
+
+from pyspark.sql import DataFrame
 
 from sparktrain import checks
 from sparktrain.algorithms.averaging import auto
+from sparktrain.algorithms.averaging.algorithm import Averaging
 from sparktrain.algorithms.averaging.allreduce import Allreduce
-from sparktrain.api.fit import Fitting
-from sparktrain.spark.backend import SparkMaster
-from sparktrain.spark.exchange.tree import TreeExchange
-from sparktrain.spark.session.cluster import Cluster
-from sparktrain.spark.session.shipping import Shipment
+from sparktrain.algorithms.averaging.options import AveragingOptions
+from sparktrain.algorithms.base import A, AlgorithmOptions
+from sparktrain.algorithms.parameter_server.algorithm import ParameterServer
+from sparktrain.algorithms.parameter_server.options import ServerOptions
+from sparktrain.api.fit import Request, fit
+from sparktrain.api.fitted_model import FittedModel
+from sparktrain.checks import Auto
+from sparktrain.data.encoding.encoder import ClassWeight
+from sparktrain.data.encoding.schema import ColumnOptions, HashFeatures, NamedColumns, Names
+from sparktrain.data.normalize import Normalizer
+from sparktrain.mesh.options import MeshOptions
+from sparktrain.models.base import Model
+from sparktrain.spark.backend import SparkBackend
 from sparktrain.spark.session.slots import SlotRequirement
-from sparktrain.spark.shards.base import Shards
 from sparktrain.training.loop import Exchange
 from sparktrain.training.observers.listeners import takes_results
-from sparktrain.training.options import TrainingOptions
 from sparktrain.training.worker import Job
 
 
 @dataclass(kw_only=True)
-class ParameterAveragingTrainingMaster(SparkMaster, TrainingOptions):
+class SparkMaster(MeshOptions, AlgorithmOptions[A]):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_mesh_options()
+
+    @abstractmethod
+    def _barrier(self) -> SlotRequirement | None:
+        """What the workers need of the session, if they must all run at once."""
+
+    @abstractmethod
+    def _exchange(self, backend: SparkBackend, job: Job, algorithm: A) -> Exchange: ...
+
+    def fit(
+        self,
+        model: Model | FittedModel,
+        df: DataFrame,
+        *,
+        features: Names | NamedColumns | None = None,
+        label: Names | NamedColumns = "label",
+        sample_weight: str | None = None,
+        class_weight: ClassWeight = None,
+        validation: DataFrame | float | None = None,
+        epochs: int | Auto = "auto",
+        normalize: str | Normalizer = "auto",
+        normalize_target: str | Normalizer = "auto",
+        categorical: Names | None = None,
+        hash_features: HashFeatures = None,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        resume: bool = False,
+    ) -> FittedModel:
+        """Train ``model`` on ``df``, whose query runs once.
+
+        Args:
+            model: What to train. A fitted model is trained further, with its own columns and encoding.
+            features: A column or a list of them. By default, all but the label and the weights. For a
+                ``TorchModel``, a dict from input names to columns gives tensors that keep their types and shapes.
+            label: The column to predict. A regression may have several, and a ``TorchModel`` a dict by output.
+            sample_weight: A column of weights that are not negative.
+            class_weight: ``"balanced"``, or a dict from label to weight. It multiplies the sample weights.
+            validation: A frame, or the fraction of each class to hold out. It is scored after each epoch.
+            epochs: Passes over the training rows.
+            normalize: How numbers are scaled: ``"auto"``, ``"none"``, ``"standard"`` or another normalizer.
+            normalize_target: The same for a regression's targets. Results are always in their own units.
+            categorical: Columns whose numbers are codes and not amounts. Strings are always categories.
+            hash_features: Columns of text or of very many values: their names, a dict from name to the number of
+                buckets, or one number of buckets for all string columns that are not in ``categorical``.
+            checkpoint_dir: A folder for checkpoints: a path on the driver, or a URI that Spark can write.
+            resume: Go on from the latest whole checkpoint there. With none, the fit starts afresh.
+
+        Raises:
+            DataError: Before the first round, when a column is missing or holds something unusable.
+            TrainingError: When code fails on the executors, or the model is too large for the driver.
+            DivergenceError: When a round gives NaN or infinity. Its ``last_good`` is the model before that round.
+        """
+        options = replace(self)  # Checks options that were assigned since, and keeps later changes out of this fit.
+        backend = SparkBackend(df, options, options._barrier())
+        columns = ColumnOptions(
+            features=features,
+            label=label,
+            sample_weight=sample_weight,
+            class_weight=class_weight,
+            normalize=normalize,
+            normalize_target=normalize_target,
+            categorical=categorical,
+            hash_features=hash_features,
+        )
+        request = Request(options, model, columns, validation, epochs, checkpoint_dir, resume)
+        return fit(request, backend, partial(options._exchange, backend))
+
+
+@dataclass(kw_only=True)
+class ParameterAveragingTrainingMaster(SparkMaster[Averaging], AveragingOptions):
     """Trains on the cluster where a DataFrame lives. In each round, workers train apart and are then averaged.
 
     ``fitted.config`` shows what each ``"auto"`` chose.
@@ -65,7 +148,6 @@ class ParameterAveragingTrainingMaster(SparkMaster, TrainingOptions):
         checks.one_of("transfer_dtype", self.transfer_dtype, ["float32", "bfloat16"])
         if self.transfer_dtype != "float32" and self.exchange == "tree":
             raise ValueError('transfer_dtype is for exchange="allreduce". Choose that exchange, or leave it out.')
-        self.check_mesh_options()
         self.aggregation_depth = checks.whole_number("aggregation_depth", self.aggregation_depth)
 
     def auto_frequency(self, workers: int, steps: int, epochs: int, batch_size: int, is_sparse: bool) -> int:
@@ -73,17 +155,36 @@ class ParameterAveragingTrainingMaster(SparkMaster, TrainingOptions):
             return super().auto_frequency(workers, steps, epochs, batch_size, is_sparse)
         return auto.cheap_averaging_frequency(workers, steps, epochs, batch_size)
 
-    def _room(self, cluster: Cluster) -> SlotRequirement | None:
-        return (
-            None if self.exchange == "tree" else SlotRequirement(cluster, 'exchange="allreduce"', 'Use exchange="tree"')
-        )
+    def _barrier(self) -> SlotRequirement | None:
+        return None if self.exchange == "tree" else SlotRequirement('exchange="allreduce"', 'Use exchange="tree"')
 
-    def _exchange(self, fitting: Fitting, job: Job, shards: Shards, shipment: Shipment) -> Exchange:
-        if (room := self._room(shards.cluster)) is None:
-            return TreeExchange(shards, job, shipment, self.aggregation_depth)
-        scheme = Allreduce(
-            steps_per_epoch=job.plan.steps_per_epoch,
-            is_narrow=self.transfer_dtype == "bfloat16",
-            reports_means=any(map(takes_results, self.listeners)),
-        )
-        return self._standing(scheme, room, fitting, job, shards, shipment)
+    def _exchange(self, backend: SparkBackend, job: Job, algorithm: Averaging) -> Exchange:
+        if self.exchange == "tree":
+            return backend.tree_exchange(job, algorithm, self.aggregation_depth)
+        is_narrow, reports_means = self.transfer_dtype == "bfloat16", any(map(takes_results, self.listeners))
+        allreduce = Allreduce(averaging=algorithm, is_narrow=is_narrow, reports_means=reports_means)
+        return backend.barrier_exchange(job, allreduce, self)
+
+
+@dataclass(kw_only=True)
+class ParameterServerTrainingMaster(SparkMaster[ParameterServer], ServerOptions):
+    """Trains a linear model on up to 2³¹ - 1 sparse features. A step moves only the weights that its rows touch.
+
+    The servers live in the workers' tasks, so it needs a task slot for each worker and none for the servers. It also
+    takes the options of ``ParameterAveragingTrainingMaster`` that are not about averaging.
+
+    Args:
+        num_workers: How many shards are trained, at most one for each task slot.
+        num_servers: Among how many updaters the keys are divided. By default, one for each worker.
+        batch_size: Rows that each worker adds to a step, on average over the workers.
+        updater: The ``ModelUpdater`` of which each server gets a copy.
+        sharding: ``"hash"`` spreads popular keys over the servers, and ``"range"`` gives each a stretch of keys.
+        steps_per_round: The steps between two chances for a callback or a checkpoint. It does not change the model.
+    """
+
+    def _barrier(self) -> SlotRequirement:
+        remedy = 'Use ParameterAveragingTrainingMaster, whose "tree" exchange runs anywhere'
+        return SlotRequirement("The parameter server", remedy)
+
+    def _exchange(self, backend: SparkBackend, job: Job, algorithm: ParameterServer) -> Exchange:
+        return backend.barrier_exchange(job, algorithm, self)

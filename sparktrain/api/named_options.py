@@ -6,11 +6,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
 from typing import Any
 
-from sparktrain.api.masters import ParameterAveragingTrainingMaster
+from sparktrain.api.masters import ParameterAveragingTrainingMaster, ParameterServerTrainingMaster, SparkMaster
 from sparktrain.optim.adaptive import Adam
 from sparktrain.optim.base import Optimizer
-from sparktrain.spark.backend import SparkMaster
-from sparktrain.spark.server_master import ParameterServerTrainingMaster
 
 _OF_AVERAGING = {"learning_rate", *(each.name for each in fields(ParameterAveragingTrainingMaster))}
 _OF_SERVERS = {each.name for each in fields(ParameterServerTrainingMaster)}

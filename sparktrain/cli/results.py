@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from sparktrain.errors import needing
-from sparktrain.storage import model_format
+from sparktrain.storage.folders import is_uri
 
 
 def require_writable(flag: str, path: str) -> None:
@@ -27,7 +27,7 @@ def check_report(args: Namespace) -> None:
         return
     with needing("matplotlib", "--report"):
         import matplotlib  # noqa: F401
-    if model_format.is_uri(args.report) or Path(args.report).is_dir():
+    if is_uri(args.report) or Path(args.report).is_dir():
         raise ValueError(f"--report needs the name of a local file, but got {args.report}.")
     if Path(args.report).expanduser().exists() and not args.overwrite:
         raise FileExistsError(f"--report {args.report} already exists. Pass --overwrite, or choose another path.")

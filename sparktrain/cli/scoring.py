@@ -16,12 +16,12 @@ from sparktrain.cli.session import spark_session
 from sparktrain.errors import DataError
 from sparktrain.spark import scoring
 from sparktrain.spark.frames import column
-from sparktrain.storage import model_format
+from sparktrain.storage.folders import is_uri
 
 
 def _load_early(args: Namespace) -> FittedModel | None:
     """A local model is checked before Spark starts."""
-    return None if model_format.is_uri(args.saved) else load(args.saved, trust=args.trust)
+    return None if is_uri(args.saved) else load(args.saved, trust=args.trust)
 
 
 def evaluate(args: Namespace) -> None:

@@ -10,7 +10,9 @@ from pyspark.sql import DataFrame, SparkSession
 
 from sparktrain import checks
 from sparktrain.api.fitted_model import FittedModel
+from sparktrain.api.folders import open_folder
 from sparktrain.api.loading import load
+from sparktrain.api.masters import SparkMaster
 from sparktrain.api.named_options import make_master
 from sparktrain.cli import results
 from sparktrain.cli.messages import say
@@ -20,9 +22,8 @@ from sparktrain.cli.session import spark_session
 from sparktrain.models.linear import LinearRegression, LinearSVC, LogisticRegression
 from sparktrain.models.mlp import MLPClassifier, MLPRegressor
 from sparktrain.serialization import deserialize
-from sparktrain.spark.backend import SparkMaster
 from sparktrain.spark.frames import column
-from sparktrain.storage import model_format
+from sparktrain.storage.folders import is_uri
 from sparktrain.training.observers.callbacks import EarlyStopping
 
 _MOST_CLASSES_UNASKED = 20
@@ -41,11 +42,11 @@ def train(args: Namespace) -> None:
         raise ValueError("--resume needs --checkpoint-dir, the folder of the earlier run's checkpoints.")
     if args.patience and not args.validation:
         raise ValueError("--patience watches the validation loss. Pass --validation, such as --validation 0.1.")
-    if not model_format.is_uri(args.out):
+    if not is_uri(args.out):
         results.require_writable("--out", args.out)
         _require_free(args)
     with spark_session(args) as spark:
-        if model_format.is_uri(args.out):
+        if is_uri(args.out):
             _require_free(args)
         read = _for_warm_start if args.init_from else _for_new_model
         model, frame, columns = read(spark, args, models)
@@ -69,7 +70,7 @@ def train(args: Namespace) -> None:
 def _require_free(args: Namespace) -> None:
     """The folder may hold this job's own checkpoints, and what a killed save left."""
     own = os.path.relpath(args.checkpoint_dir, args.out).split(os.sep)[0] if args.checkpoint_dir else None
-    names = model_format.open_folder(args.out).names()
+    names = open_folder(args.out).names()
     if any(name != own and not name.endswith((".partial", ".safetensors")) for name in names) and not args.overwrite:
         raise FileExistsError(f"--out {args.out} already exists. Pass --overwrite, or choose another path.")
 

@@ -12,27 +12,15 @@ import pyarrow as pa
 from sparktrain.data import arrow
 from sparktrain.data.encoding.encoder import Encoder
 from sparktrain.data.encoding.features.tensors import Sequences
-from sparktrain.data.encoding.labels import ClassLabels, Labels, Targets, TensorLabels
-from sparktrain.models.base import Model, Network, Signature
+from sparktrain.data.encoding.labels import ClassLabels, Labels, TensorLabels
+from sparktrain.models.base import Model, Network
 from sparktrain.models.losses import margins, over_thresholds, probabilities
+from sparktrain.models.signature import Signature
 from sparktrain.training.evaluation import Evaluation
 from sparktrain.training.state import State
 
 Score = tuple[str, str]  # "prediction", "probability" or "raw", and the output's name.
 _BY_CLASS = {"probability": probabilities, "raw": margins}
-
-
-def signature_of(encoder: Encoder) -> Signature:
-    width = sum(each.width for each in encoder.inputs)
-
-    def head(labels: Labels) -> Signature:
-        if isinstance(labels, Targets):
-            return Signature(width, target_units=labels.normalizer.units)
-        return Signature(width, classes=len(labels.values) if isinstance(labels, ClassLabels) else 0)
-
-    if encoder.label_names is None:
-        return head(encoder.labels[0])
-    return Signature(width, heads={name: head(labels) for name, labels in encoder.heads.items()})
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +33,7 @@ class Predictor:
 
     def network(self, gpu: int | None = None) -> Network:
         if gpu not in self._networks:
-            self._networks[gpu] = self.state.network(self.model, signature_of(self.encoder), gpu)
+            self._networks[gpu] = self.state.network(self.model, Signature.of(self.encoder), gpu)
         return self._networks[gpu]
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -9,7 +9,8 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -20,12 +21,22 @@ from sparktrain.mesh import wire
 from sparktrain.mesh.access import Access, Address
 from sparktrain.mesh.options import MeshOptions
 
+M = TypeVar("M")
 DRIVER = -1  # The workers' ranks count from 0.
 CHUNK_BYTES = 16 * 2**20
 _SCHEMA = pa.schema([("bytes", pa.uint8())])
 _LABEL = struct.Struct("<?qq")  # On each chunk: whether its message is an alarm, where it starts, the message's size.
 _TICK = 0.25
 _SECONDS_TO_CLOSE = 3
+
+
+@wire.message
+@dataclass(frozen=True)
+class Alarm:
+    """It makes every wait of its receiver fail with a ``LostError``."""
+
+    cause: str
+    is_users: bool = False
 
 
 class LostError(Exception):
@@ -61,8 +72,8 @@ class Node:
         if is_watched:
             self._heard[rank] = time.monotonic()
 
-    def send(self, ranks: Iterable[int], value: Any, *, is_alarm: bool = False) -> None:
-        """Returns at once, and ``value`` may then be changed. An alarm holds the arguments of a ``LostError``."""
+    def send(self, ranks: Iterable[int], value: object) -> None:
+        """Returns at once, and ``value`` may then be changed."""
         if not (ranks := list(ranks)):
             return
         data = wire.encode(value)
@@ -72,7 +83,7 @@ class Node:
                 f"{self.largest_message / 2**20:,.0f} MB. Have listeners record less, or lower batch_size."
             )
         for rank in ranks:
-            self._links[rank].queue.put((is_alarm, data))
+            self._links[rank].queue.put((isinstance(value, Alarm), data))
 
     def receive(self, rank: int) -> Any:
         return self.receive_any([rank])[1]
@@ -93,19 +104,19 @@ class Node:
             each_tick()
         return sender, wire.decode(data)
 
-    def swap(self, messages: list[Any]) -> list[Any]:
+    def swap(self, messages: list[M]) -> list[M]:
         """Send each worker its own message, and give what each sent here. This worker's own does not travel."""
         for step in range(1, len(messages)):  # In an order that has each worker begin with another.
             rank = (self.rank + step) % len(messages)
             self.send([rank], messages[rank])
         return self._gathered(messages[self.rank], len(messages))
 
-    def share(self, message: Any, workers: int) -> list[Any]:
+    def share(self, message: M, workers: int) -> list[M]:
         """``swap`` with one message for all."""
         self.send(((self.rank + step) % workers for step in range(1, workers)), message)
         return self._gathered(message, workers)
 
-    def _gathered(self, own: Any, workers: int) -> list[Any]:
+    def _gathered(self, own: M, workers: int) -> list[M]:
         return [own if rank == self.rank else self.receive(rank) for rank in range(workers)]
 
     def lose(self, cause: str, is_users: bool = False) -> None:
@@ -115,7 +126,7 @@ class Node:
             self._changed.notify_all()
 
     def await_driver(self) -> None:
-        """Stay reachable until the driver ends the meeting, so that the others do not report this worker as lost."""
+        """Stay reachable until the driver ends the stage, so that the others do not report this worker as lost."""
         deadline = time.monotonic() + self.timeout
         while not (self._links[DRIVER].has_ended or self._heard[DRIVER] < 0) and time.monotonic() < deadline:
             time.sleep(0.02)
@@ -125,7 +136,7 @@ class Node:
         if rank in self._heard:
             self._heard[rank] = -1 if is_alarm and rank == DRIVER else time.monotonic()
         if message is not None and is_alarm:
-            self.lose(*wire.decode(message))
+            self.lose(**vars(wire.decode(message)))
         elif message is not None:
             with self._changed:
                 self._inbox[rank].append(message)
@@ -153,7 +164,13 @@ class _Server(flight.FlightServerBase):
         self._partial: dict[int, np.ndarray] = {}  # A long message may span two streams.
         super().__init__(node.access.location(address), **node.access.server_options())
 
-    def do_put(self, context: Any, descriptor: flight.FlightDescriptor, reader: Any, writer: Any) -> None:
+    def do_put(
+        self,
+        context: object,
+        descriptor: flight.FlightDescriptor,
+        reader: flight.MetadataRecordBatchReader,
+        writer: object,
+    ) -> None:
         node, rank = self._node, int(descriptor.command)
         for chunk in reader:
             if node.is_closed:
@@ -196,7 +213,7 @@ class _Link(threading.Thread):
         self._node, self.address, self._beats = node, address, beats
         self.queue: queue.SimpleQueue[tuple[bool, np.ndarray] | None] = queue.SimpleQueue()
         self.has_ended = False
-        self._writer: Any = None
+        self._writer: flight.FlightStreamWriter | None = None
         self._opened = 0.0
         self.start()
 
@@ -228,7 +245,7 @@ class _Link(threading.Thread):
                 batch = pa.RecordBatch.from_arrays([column], schema=_SCHEMA)
                 self._stream().write_with_metadata(batch, _LABEL.pack(is_alarm, start, len(data)))
 
-    def _stream(self) -> Any:
+    def _stream(self) -> flight.FlightStreamWriter:
         node = self._node
         if self._writer is not None and time.monotonic() - self._opened > node.timeout / 2:
             self._end_stream()

@@ -8,18 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from sparktrain.serialization import deserialize, serialize
+from sparktrain.serialization import deserialize, serialize, storable
 
 _ALIGNMENT = 64
+message = storable  # Marks a dataclass that travels, but is never saved.
 
 
-def encode(value: Any) -> np.ndarray:
+def encode(value: object) -> np.ndarray:
     tensors: dict[str, np.ndarray] = {}
-    plain, layout, size = serialize(value, tensors), {}, 0
+    described, layout, size = serialize(value, tensors), {}, 0
     for name, tensor in tensors.items():
         layout[name] = tensor.dtype.str, tensor.shape, size
         size += _padded(tensor.nbytes)
-    text = json.dumps([plain, layout]).encode()
+    text = json.dumps([described, layout]).encode()
     data = np.empty(_padded(8 + len(text)) + size, np.uint8)
     data[: len(data) - size] = np.frombuffer((len(text).to_bytes(8, "little") + text).ljust(len(data) - size), np.uint8)
     body = data[len(data) - size :]
@@ -32,8 +33,8 @@ def encode(value: Any) -> np.ndarray:
 def decode(data: np.ndarray) -> Any:
     """The arrays are views of ``data``."""
     end = 8 + int.from_bytes(data[:8].tobytes(), "little")
-    plain, layout = json.loads(data[8:end].tobytes())
-    return deserialize(plain, _views(data[_padded(end) :], layout))
+    described, layout = json.loads(data[8:end].tobytes())
+    return deserialize(described, _views(data[_padded(end) :], layout))
 
 
 def _views(body: np.ndarray, layout: dict[str, Any]) -> dict[str, np.ndarray]:

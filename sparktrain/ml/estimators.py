@@ -12,6 +12,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from sparktrain.api.fitted_model import FittedModel
+from sparktrain.api.masters import SparkMaster
 from sparktrain.api.named_options import make_master
 from sparktrain.data.encoding.schema import require_columns
 from sparktrain.errors import DataError
@@ -21,7 +22,6 @@ from sparktrain.ml.persistence import Writable
 from sparktrain.models.linear import LinearRegression, LogisticRegression
 from sparktrain.models.mlp import MLPClassifier, MLPRegressor
 from sparktrain.spark import frames
-from sparktrain.spark.backend import SparkMaster
 
 _OF_FIT = "epochs normalize normalize_target categorical hash_features class_weight checkpoint_dir resume"
 _EITHER = [("model", "hiddenLayers"), ("validationIndicatorCol", "validationFraction")]

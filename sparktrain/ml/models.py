@@ -22,9 +22,10 @@ from sparktrain import checks
 from sparktrain.api.fitted_model import FittedModel
 from sparktrain.data.encoding.local_tables import local_batches
 from sparktrain.errors import DataError
-from sparktrain.inference.predictor import Predictor, signature_of
+from sparktrain.inference.predictor import Predictor
 from sparktrain.ml.params import TrainParams, with_accessors
 from sparktrain.ml.persistence import ReadableModel, Writable
+from sparktrain.models.signature import Signature
 from sparktrain.spark import scoring
 from sparktrain.training.observers.stats import SparkTrainingStats
 
@@ -68,7 +69,7 @@ class _Model(TrainParams, Writable, ReadableModel):
 
     @property
     def numFeatures(self) -> int:
-        return signature_of(self._fitted.encoder).inputs
+        return Signature.of(self._fitted.encoder).inputs
 
     def evaluate(self, dataset: DataFrame) -> dict[str, Any]:
         weight = self.getWeightCol() if self.isDefined("weightCol") else None

@@ -56,7 +56,7 @@ class _ModelReader(MLReader[Any]):
             raise ValueError(
                 f"{path} holds a {metadata['class']}, not a {self._kind.__name__}. Load it with that class."
             )
-        parts, notes = model_format.read(f"{path}/model", session_folder(session, f"{path}/model"))
+        parts, notes = model_format.read(session_folder(session, f"{path}/model"))
         if isinstance(parts["model"], StoredTorchModel) and not is_trusted():
             raise ValueError(
                 f"{path} holds a PyTorch module, which is code. If you trust it to run, call "

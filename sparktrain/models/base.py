@@ -5,10 +5,8 @@ from __future__ import annotations
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -16,31 +14,12 @@ import numpy as np
 from sparktrain.data.dataset import Matrix, MultiDataSet, Rows
 from sparktrain.data.encoding.schema import Needs
 from sparktrain.data.shards.shard import Shard
-from sparktrain.models.losses import Loss, cross_entropy, squared_error
+from sparktrain.models.row_table import RowTable
+from sparktrain.models.signature import Signature
 from sparktrain.optim.base import Optimizer, Updater
 
 Shapes = Mapping[str, tuple[int, ...]]
 Outputs = Any  # An array with a row for each example or, for named labels, a dict of them.
-
-
-@dataclass(frozen=True, eq=False)
-class Signature:
-    """What the data decides about a network. Labels that are arrays have neither classes nor units."""
-
-    inputs: int
-    classes: int = 0
-    target_units: np.ndarray | None = None  # For regression: the size of one normalized unit of each target.
-    heads: Mapping[str, Signature] | None = None  # For named labels.
-
-    @property
-    def outputs(self) -> int:
-        if self.target_units is not None:
-            return len(self.target_units)
-        return 1 if self.classes == 2 else self.classes
-
-    @property
-    def usual_loss(self) -> Loss:
-        return cross_entropy if self.target_units is None else partial(squared_error, units=self.target_units)
 
 
 class Values(NamedTuple):
@@ -161,6 +140,13 @@ class Model(ABC):
     @abstractmethod
     def build(self, signature: Signature, *, gpu: int | None = None) -> Network:
         """A network that is ready for ``initialize`` or ``load``. ``gpu`` is the one that this worker was given."""
+
+    def build_on_tables(self, signature: Signature, tables: Sequence[RowTable]) -> Network:
+        """A network for scoring, whose weights are in row tables."""
+        raise TypeError(f"{self!r} keeps no weights in row tables.")
+
+    def require_trainable(self) -> None:  # noqa: B027
+        """Before a warm start."""
 
     def limit_threads(self, threads: int) -> AbstractContextManager[Any]:
         """Limit any threads that the model uses besides those of NumPy's BLAS."""

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from abc import abstractmethod
+from collections.abc import Callable
 from types import MappingProxyType
-from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -12,22 +11,18 @@ from scipy import sparse
 from sparktrain.data.dataset import DataSet, Matrix
 from sparktrain.data.indexing import distinct
 from sparktrain.errors import DataError
-from sparktrain.models.base import Signature
 from sparktrain.models.layers import NumPyNetwork
-from sparktrain.models.linear import LinearModel
+from sparktrain.models.losses import Loss
 
 
 class KeyedNetwork(NumPyNetwork):
-    named_parameters = MappingProxyType[str, Any]({})
+    named_parameters = MappingProxyType[str, np.ndarray]({})
 
-    def __init__(self, model: LinearModel, signature: Signature) -> None:
-        self._loss, self._width = model.loss(signature), signature.inputs
-        self._intercept = np.full(int(model.fit_intercept), signature.inputs, np.int32)
+    def __init__(self, loss: Loss, width: int, has_intercept: bool, read: Callable[[np.ndarray], np.ndarray]) -> None:
+        """``read`` gives a row of weights for each of some keys, which are distinct and rising."""
+        self._loss, self._width, self._read = loss, width, read
+        self._intercept = np.full(int(has_intercept), width, np.int32)
         self._flat = np.zeros(0, np.float32)
-
-    @abstractmethod
-    def weights_of(self, keys: np.ndarray) -> np.ndarray:
-        """A row for each of the keys, which are distinct and rising."""
 
     @property  # type: ignore[misc]
     def flat_parameters(self) -> np.ndarray:
@@ -59,19 +54,5 @@ class KeyedNetwork(NumPyNetwork):
             x = sparse.csr_array((rows.data, places, rows.indptr), shape=(rows.shape[0], len(keys)))
         if len(keys) and not 0 <= keys[0] <= keys[-1] < self._width:
             raise DataError(f"A minibatch has a key outside 0 to {self._width - 1:,}. Check what the hooks do to it.")
-        weights = self.weights_of(np.concatenate([keys, self._intercept]))
+        weights = self._read(np.concatenate([keys, self._intercept]))
         return x, x @ weights[: len(keys)] + weights[len(keys) :].sum(axis=0)
-
-
-class StoredKeyedNetwork(KeyedNetwork):
-    """For scoring, with the keys that have a weight in rising order."""
-
-    def __init__(self, model: LinearModel, signature: Signature, keys: np.ndarray, weights: np.ndarray) -> None:
-        super().__init__(model, signature)
-        self._keys, self._weights = keys, weights
-
-    def weights_of(self, keys: np.ndarray) -> np.ndarray:
-        if not len(self._keys):
-            return np.zeros((len(keys), self._weights.shape[1]), np.float32)
-        places = np.minimum(np.searchsorted(self._keys, keys), len(self._keys) - 1)
-        return self._weights.take(places, axis=0) * (self._keys.take(places) == keys)[:, None]

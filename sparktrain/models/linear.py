@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,8 +10,11 @@ import numpy as np
 from sparktrain import checks
 from sparktrain.data.encoding.schema import Needs
 from sparktrain.models import losses
-from sparktrain.models.base import Model, Network, Signature
+from sparktrain.models.base import Model, Network
+from sparktrain.models.keyed import KeyedNetwork
 from sparktrain.models.layers import LayeredNetwork
+from sparktrain.models.row_table import RowTable
+from sparktrain.models.signature import Signature
 from sparktrain.serialization import storable
 
 
@@ -40,6 +44,9 @@ class LinearModel(Model):
         widths = [signature.inputs, signature.outputs]
         loss = self.loss(signature)
         return LayeredNetwork(widths, loss, bias=self.fit_intercept, l1=self.l1, l2=self.l2, dtype=dtype)
+
+    def build_on_tables(self, signature: Signature, tables: Sequence[RowTable]) -> Network:
+        return KeyedNetwork(self.loss(signature), signature.inputs, self.fit_intercept, tables[0].read)
 
 
 @storable

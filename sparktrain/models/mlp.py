@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from sparktrain import checks
-from sparktrain.models.base import Model, Network, Signature
+from sparktrain.models.base import Model, Network
 from sparktrain.models.layers import ACTIVATIONS, LayeredNetwork
+from sparktrain.models.signature import Signature
 from sparktrain.serialization import storable
 
 

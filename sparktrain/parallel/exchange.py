@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
 from itertools import chain, cycle
-from typing import Any
 
-from sparktrain.data.dataset import MultiDataSet
+from sparktrain.algorithms.averaging.algorithm import Averaging
+from sparktrain.data.dataset import MultiDataSet, Rows
 from sparktrain.data.loader.base import Loader
 from sparktrain.data.shards.shard import Shard
 from sparktrain.parallel.trainer import Trainer
@@ -18,7 +18,7 @@ from sparktrain.training.loop import Commit
 from sparktrain.training.observers.stats import SparkTrainingStats
 from sparktrain.training.result import ParameterAveragingTrainingResult as Result
 from sparktrain.training.schedule import Round
-from sparktrain.training.state import State, commit
+from sparktrain.training.state import State
 from sparktrain.training.worker import Job, Replica, timed
 
 
@@ -28,11 +28,12 @@ class ThreadExchange:
     def __init__(
         self,
         job: Job,
+        algorithm: Averaging,
         shards: Sequence[Mapping[str, Shard]],
         make_trainer: Callable[[Replica, str], Trainer],
         stop: threading.Event,
     ) -> None:
-        self._job, self._shards, self._stop = job, shards, stop
+        self._algorithm, self._shards, self._stop = algorithm, shards, stop
         self._errors: list[BaseException] = []
         self._pace = threading.Lock()
         gpus = job.model.local_gpus
@@ -85,7 +86,7 @@ class ThreadExchange:
         with stats.timed("aggregate", round.number):
             result = Result.merge(*(trainer.replica.finish() for trainer in self.trainers))
         with stats.timed("process_params", round.number):
-            self.state = commit(self.state, result, self._job.plan, round)
+            self.state = self._algorithm.commit(self.state, result, round)
         return [Commit(round, result.merge(Result(training_stats=stats)))]
 
     def _deal(self, round: Round) -> Round:
@@ -97,8 +98,10 @@ class ThreadExchange:
                 for trainer, (minibatch, seconds) in zip(
                     cycle(self.trainers), chain.from_iterable(zip(*streams, strict=True))
                 ):
-                    feed = trainer.feed_multi_data_set if isinstance(minibatch, MultiDataSet) else trainer.feed_data_set
-                    feed(minibatch, seconds * 1000)
+                    if isinstance(minibatch, MultiDataSet):
+                        trainer.feed_multi_data_set(minibatch, seconds * 1000)
+                    else:
+                        trainer.feed_data_set(minibatch, seconds * 1000)
             else:
                 for trainer, stream in zip(self.trainers, streams, strict=True):
                     trainer.feed_stream(stream)
@@ -110,11 +113,12 @@ class ThreadExchange:
             raise self._errors[0]  # The cause, and not what the others met when they were stopped.
         return round._replace(stop=self._furthest + 1)
 
-    def _stream(self, loader: Loader, round: Round) -> Iterator[tuple[Any, float]]:
+    def _stream(self, loader: Loader, round: Round) -> Iterator[tuple[Rows, float]]:
         """One trainer's minibatches. After a stop, all go as far as the furthest has, so none waits for another."""
         for minibatch, seconds in timed(
             loader.minibatches("train", round.epoch - 1, round.start, round.stop, empty=True)
         ):
+            assert minibatch.position
             with self._pace:
                 if minibatch.position.step > self._furthest and self.is_stopped:
                     return

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from sparktrain.api.fitted_model import FittedModel
+from sparktrain.inference.trained_model import TrainedModel
 from sparktrain.report.timing import Timing
 
 
-def advice(fitted: FittedModel, timing: Timing | None) -> list[str]:
+def advice(fitted: TrainedModel, timing: Timing | None) -> list[str]:
     return [*_on_learning(fitted), *(_on_time(fitted.config, len(fitted.rounds), timing) if timing else ())]
 
 
-def _on_learning(fitted: FittedModel) -> Iterator[str]:
+def _on_learning(fitted: TrainedModel) -> Iterator[str]:
     losses = [each["val_loss"] for each in fitted.history if "val_loss" in each]
     if len(losses) >= 3:
         best = min(losses)

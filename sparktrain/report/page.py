@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from sparktrain.api.fitted_model import FittedModel
+from sparktrain.inference.trained_model import TrainedModel
 from sparktrain.report import plots, summary
 from sparktrain.report.advice import advice
 from sparktrain.report.markup import Markup, tag
@@ -32,7 +32,7 @@ td, th { padding: 3px 10px } details, .wide { overflow-x: auto; margin: 8px 0 } 
 </style>"""
 
 
-def write_page(path: str | os.PathLike[str], fitted: FittedModel, given: Evaluation | None) -> Path:
+def write_page(path: str | os.PathLike[str], fitted: TrainedModel, given: Evaluation | None) -> Path:
     """Without a ``given`` evaluation, the page shows the fit's validation."""
     shown = (fitted.evaluation, "the validation rows") if given is None else (given.details(), "the given rows")
     text, file = _page(fitted, *shown), Path(path).expanduser()
@@ -41,7 +41,7 @@ def write_page(path: str | os.PathLike[str], fitted: FittedModel, given: Evaluat
     return file
 
 
-def _page(fitted: FittedModel, evaluation: Mapping[str, Any] | None, source: str) -> str:
+def _page(fitted: TrainedModel, evaluation: Mapping[str, Any] | None, source: str) -> str:
     timing = Timing.of(fitted.stats)
     tips = advice(fitted, timing)
     body = [
@@ -61,7 +61,7 @@ def _page(fitted: FittedModel, evaluation: Mapping[str, Any] | None, source: str
     return "<!doctype html>\n" + tag("html", tag("head", Markup(_HEAD)), tag("body", *body), lang="en")
 
 
-def _evaluation(fitted: FittedModel, evaluation: Mapping[str, Any]) -> Iterator[Markup]:
+def _evaluation(fitted: TrainedModel, evaluation: Mapping[str, Any]) -> Iterator[Markup]:
     yield _tiles({name: value for name, value in evaluation.items() if isinstance(value, int | float)})
     for head, labels in fitted.encoder.heads.items():
         prefix = "" if fitted.encoder.label_names is None else f"{head}_"

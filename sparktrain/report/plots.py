@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from sparktrain.api.fitted_model import FittedModel
 from sparktrain.errors import needing
+from sparktrain.inference.trained_model import TrainedModel
 from sparktrain.report.timing import DRIVER, Timing
 
 with needing("matplotlib", "A plot"):
@@ -34,7 +34,7 @@ class _Figure(Figure):
         return data.getvalue()
 
 
-def learning_curves(fitted: FittedModel) -> Figure:
+def learning_curves(fitted: TrainedModel) -> Figure:
     history, rounds = fitted.history, fitted.rounds
     names = list(dict.fromkeys(name for each in history for name in each if name.startswith("val_")))
     scores = [name for name in names if name.endswith(("accuracy", "_r2")) or name == "val_auc"][:4]

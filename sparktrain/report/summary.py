@@ -4,21 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
-from sparktrain.api.fitted_model import FittedModel
+from sparktrain.inference.trained_model import TrainedModel
 from sparktrain.report.markup import Markup, table, tag
 
 _MOST_ROWS = 50
 
 
-def facts(fitted: FittedModel) -> dict[str, Any]:
+def facts(fitted: TrainedModel) -> dict[str, Any]:
     config = fitted.config
-    found = {"Rows": config["rows"], "Parameters": fitted.state.parameters.size, "Workers": config["num_workers"]}
+    found = {"Rows": config["rows"], "Parameters": fitted.state.size, "Workers": config["num_workers"]}
     found |= {"Epochs": len(fitted.history), "Rounds": len(fitted.rounds), "Best epoch": fitted.best_epoch}
     found["Seconds"] = round(fitted.stats.seconds("fit"), 1)
     return {name: value for name, value in found.items() if value}
 
 
-def details(fitted: FittedModel) -> list[Markup]:
+def details(fitted: TrainedModel) -> list[Markup]:
     columns = [[each[name] for name in ("column", "width", "nulls", "treatment")] for each in fitted.describe_columns()]
     names = list(dict.fromkeys(name for each in fitted.history for name in each))
     epochs = [[each.get(name, "") for name in names] for each in fitted.history[-_MOST_ROWS:]]
@@ -33,7 +33,7 @@ def details(fitted: FittedModel) -> list[Markup]:
     return [tag("details", tag("summary", title), content) for title, content in tables.items()]
 
 
-def notebook_summary(fitted: FittedModel) -> str:
+def notebook_summary(fitted: TrainedModel) -> str:
     last = fitted.kept_record
     scores = {
         name: value for name, value in last.items() if name.endswith(("loss", "accuracy", "val_auc", "rmse", "r2"))

@@ -1,156 +1,108 @@
-"""A fit on Spark, from a DataFrame to the shards and back, whichever master trains them."""
+"""Spark's side of a fit: it checks the executors, turns a DataFrame into shards, and cleans up after them."""
 
 from __future__ import annotations
 
 import logging
-import os
-from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 
+import pyarrow as pa
 from pyspark.sql import DataFrame
 
-from sparktrain.algorithms.peers import Scheme
-from sparktrain.api.fit import Fitting
-from sparktrain.api.fitted_model import FittedModel
-from sparktrain.checks import Auto
-from sparktrain.data.encoding.encoder import ClassWeight
-from sparktrain.data.encoding.schema import ColumnOptions, HashFeatures, NamedColumns, Names, require_like_training
-from sparktrain.data.normalize import Normalizer
+from sparktrain.algorithms.averaging.algorithm import Averaging
+from sparktrain.algorithms.peers import Part, PeerAlgorithm
+from sparktrain.data.encoding.encoder import Encoder, Summary
+from sparktrain.data.encoding.schema import ColumnOptions, require_like_training
+from sparktrain.data.shards.chunks import Chunker, Contents
 from sparktrain.mesh.options import MeshOptions
 from sparktrain.models.base import Model
 from sparktrain.spark import frames, tasks
-from sparktrain.spark.session.cluster import Cluster, cluster_of
+from sparktrain.spark.exchange.tree import TreeExchange
+from sparktrain.spark.session.cluster import is_connect
+from sparktrain.spark.session.detect import cluster_of
 from sparktrain.spark.session.shipping import Shipment
 from sparktrain.spark.session.slots import SlotRequirement
 from sparktrain.spark.shards.base import Shards
+from sparktrain.spark.shards.ingest import Ingested
 from sparktrain.training.loop import Exchange
+from sparktrain.training.observers.stats import SparkTrainingStats
 from sparktrain.training.options import FitOptions
 from sparktrain.training.worker import Job
 
 logger = logging.getLogger("sparktrain")
 
 
-@dataclass(kw_only=True)
-class SparkMaster(MeshOptions, FitOptions, ABC):
-    _FITTING: ClassVar[type[Fitting]] = Fitting
+class SparkBackend:
+    """``barrier`` is given if all workers must run at once."""
 
-    @abstractmethod
-    def _room(self, cluster: Cluster) -> SlotRequirement | None:
-        """What the workers need of the session, if they must all run at once."""
+    def __init__(self, frame: DataFrame, options: FitOptions, barrier: SlotRequirement | None) -> None:
+        frames.require_batch_frame("The training data", frame)
+        self._frame, self._options, self._barrier = frame, options, barrier
+        self._cluster, self._cleanup = cluster_of(frame), ExitStack()
+        self._validation: DataFrame | None = None
+        self.time_zone = frame.sparkSession.conf.get("spark.sql.session.timeZone") or "UTC"
 
-    @abstractmethod
-    def _exchange(self, fitting: Fitting, job: Job, shards: Shards, shipment: Shipment) -> Exchange: ...
+    def schema(self, columns: ColumnOptions) -> pa.Schema:
+        return frames.arrow_schema(self._frame)
 
-    def _standing(
-        self, scheme: Scheme, room: SlotRequirement, fitting: Fitting, job: Job, shards: Any, shipment: Shipment
-    ) -> Exchange:
+    def add_validation(self, encoder: Encoder, frame: DataFrame) -> None:
+        frames.require_batch_frame("validation, unless it is a fraction,", frame)
+        schema, self._validation = frames.arrow_schema(frame), frame
+        require_like_training(encoder.for_columns(frame.columns), schema, "the validation frame", labelled=True)
+
+    @contextmanager
+    def running(self, run_id: str, stats: SparkTrainingStats) -> Iterator[None]:
+        self._run_id, self._stats = run_id, stats
+        with tasks.readable_errors(), self._cleanup, self._cluster.own_jobs(run_id):
+            yield
+
+    def prepare_workers(self, model: Model, users_objects: Mapping[str, object]) -> int:
+        options = self._options
+        least = options.num_workers if options.repartition and options.num_workers != "auto" else 1
+        slots = self._barrier.require(self._cluster, least) if self._barrier else self._cluster.slots
+        with self._stats.timed("check_executors"):
+            self._shipment = Shipment(self._cluster)
+            self._shipment.check(users_objects)
+        return slots
+
+    def ingest(self, chunker: Chunker) -> tuple[Summary, int]:
+        kind, keeps_order = _implementation(self._frame)[0], not self._options.shuffle_limit
+        self._ingested = kind(self._cluster, chunker, self._frame, self._validation, keeps_order=keeps_order)
+        self._cleanup.callback(_quietly, self._ingested.close)
+        return self._ingested.summary(), self._ingested.shards
+
+    def check_model(self, model: Model) -> None:
+        if model.is_users_code:  # A function may only now have built the module.
+            self._shipment.check({"The model": model})
+
+    def fill(self, encoder: Encoder, workers: int) -> list[Contents]:
+        self._shards = _implementation(self._frame)[1](self._ingested, workers, encoder, self._run_id)
+        self._cleanup.callback(_quietly, self._shards.close)
+        return self._shards.fill()
+
+    def tree_exchange(self, job: Job, algorithm: Averaging, depth: int) -> Exchange:
+        exchange = TreeExchange(self._shards, job, algorithm, self._shipment, depth)
+        self._cleanup.callback(_quietly, exchange.close)
+        return exchange
+
+    def barrier_exchange(self, job: Job, algorithm: PeerAlgorithm[Part], options: MeshOptions) -> Exchange:
         from sparktrain.spark.exchange.barrier import BarrierExchange  # A Connect client may have no RDDs to import.
+        from sparktrain.spark.shards.classic import RddShards
 
-        return BarrierExchange(shards, job, scheme, shipment, self, fitting.journal.stats, room)
-
-    def fit(
-        self,
-        model: Model | FittedModel,
-        df: DataFrame,
-        *,
-        features: Names | NamedColumns | None = None,
-        label: Names | NamedColumns = "label",
-        sample_weight: str | None = None,
-        class_weight: ClassWeight = None,
-        validation: DataFrame | float | None = None,
-        epochs: int | Auto = "auto",
-        normalize: str | Normalizer = "auto",
-        normalize_target: str | Normalizer = "auto",
-        categorical: Names | None = None,
-        hash_features: HashFeatures = None,
-        checkpoint_dir: str | os.PathLike[str] | None = None,
-        resume: bool = False,
-    ) -> FittedModel:
-        """Train ``model`` on ``df``, whose query runs once.
-
-        Args:
-            model: What to train. A fitted model is trained further, with its own columns and encoding.
-            features: A column or a list of them. By default, all but the label and the weights. For a
-                ``TorchModel``, a dict from input names to columns gives tensors that keep their types and shapes.
-            label: The column to predict. A regression may have several, and a ``TorchModel`` a dict by output.
-            sample_weight: A column of weights that are not negative.
-            class_weight: ``"balanced"``, or a dict from label to weight. It multiplies the sample weights.
-            validation: A frame, or the fraction of each class to hold out. It is scored after each epoch.
-            epochs: Passes over the training rows.
-            normalize: How numbers are scaled: ``"auto"``, ``"none"``, ``"standard"`` or another normalizer.
-            normalize_target: The same for a regression's targets. Results are always in their own units.
-            categorical: Columns whose numbers are codes and not amounts. Strings are always categories.
-            hash_features: Columns of text or of very many values: their names, a dict from name to the number of
-                buckets, or one number of buckets for all string columns that are not in ``categorical``.
-            checkpoint_dir: A folder for checkpoints: a path on the driver, or a URI that Spark can write.
-            resume: Go on from the latest whole checkpoint there. With none, the fit starts afresh.
-
-        Raises:
-            DataError: Before the first round, when a column is missing or holds something unusable.
-            TrainingError: When code fails on the executors, or the model is too large for the driver.
-            DivergenceError: When a round gives NaN or infinity. Its ``last_good`` is the model before that round.
-        """
-        options = replace(self)  # Checks options that were assigned since, and keeps later changes out of this fit.
-        frames.require_batch_frame("The training data", df)
-        columns = ColumnOptions(
-            features=features,
-            label=label,
-            sample_weight=sample_weight,
-            class_weight=class_weight,
-            normalize=normalize,
-            normalize_target=normalize_target,
-            categorical=categorical,
-            hash_features=hash_features,
-        )
-        time_zone = df.sparkSession.conf.get("spark.sql.session.timeZone") or "UTC"
-        fitting = self._FITTING(
-            options, model, columns, validation=validation, epochs=epochs, checkpoint_dir=checkpoint_dir, resume=resume
-        )
-        fitting.plan_encoder(frames.arrow_schema(df), time_zone)
-        if not isinstance(fitting.validation, float | None):
-            _check_validation_frame(fitting, fitting.validation)
-        cluster = cluster_of(df)
-        jobs = cluster.own_jobs(fitting.run_id)
-        with fitting.journal.stats.timed("fit"), tasks.readable_errors(), ExitStack() as cleanup, jobs:
-            options._run(cluster, fitting, df, cleanup)
-        return fitting.fitted()
-
-    def _run(self, cluster: Cluster, fitting: Fitting, df: DataFrame, cleanup: ExitStack) -> None:
-        timed, room = fitting.journal.stats.timed, self._room(cluster)
-        least = self.num_workers if self.repartition and self.num_workers != "auto" else 1
-        slots = room.require(least) if room else cluster.slots
-        with timed("check_executors"):
-            shipment = Shipment(cluster)
-            shipment.check(fitting.users_objects())
-        with timed("ingest"):
-            validation = None if isinstance(fitting.validation, float) else fitting.validation
-            ingested = cluster.ingested(
-                cluster, fitting.chunker(slots), df, validation, keeps_order=not self.shuffle_limit
-            )
-            cleanup.callback(_quietly, ingested.close)
-            summary = ingested.summary()
-            fitting.fit_encoder(summary)
-        if fitting.model.is_users_code:  # A function may only now have built the module.
-            shipment.check({"The model": fitting.model})
-
-        workers = fitting.workers(ingested.shards, summary.rows)
-        with timed("fill_shards"):
-            shards = cluster.shards(ingested, workers, fitting.encoder, fitting.run_id)
-            cleanup.callback(_quietly, shards.close)
-            contents = shards.fill()
-
-        exchange = self._exchange(fitting, fitting.make_job(contents), shards, shipment)
-        cleanup.callback(_quietly, exchange.close)
-        fitting.train(exchange)
+        assert self._barrier and isinstance(self._shards, RddShards)
+        exchange = BarrierExchange(self._shards, job, algorithm, self._shipment, options, self._stats, self._barrier)
+        self._cleanup.callback(_quietly, exchange.close)
+        return exchange
 
 
-def _check_validation_frame(fitting: Fitting, validation: Any) -> None:
-    frames.require_batch_frame("validation, unless it is a fraction,", validation)
-    encoder = fitting.encoder.for_columns(validation.columns)
-    require_like_training(encoder, frames.arrow_schema(validation), "the validation frame", labelled=True)
+def _implementation(frame: DataFrame) -> tuple[type[Ingested], type[Shards]]:
+    if is_connect(frame):
+        from sparktrain.spark.shards.connect import CachedRows, FrameShards
+
+        return CachedRows, FrameShards
+    from sparktrain.spark.shards.classic import RddShards, ShuffledRows
+
+    return ShuffledRows, RddShards
 
 
 def _quietly(close: Callable[[], None]) -> None:

@@ -19,7 +19,7 @@ from sparktrain.data.encoding.schema import require_like_training
 from sparktrain.errors import DataError
 from sparktrain.inference.predictor import Predictor, Score
 from sparktrain.spark import frames, tasks, through_pandas
-from sparktrain.spark.session.cluster import cluster_of
+from sparktrain.spark.session.detect import cluster_of
 from sparktrain.spark.session.shipping import Shipment
 from sparktrain.training.evaluation import Evaluation
 

@@ -9,11 +9,10 @@ from __future__ import annotations
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
-from sparktrain.storage import model_format
+from sparktrain.storage.folders import Folder
 
 logger = logging.getLogger("sparktrain")
 _ROUND = re.compile(r"round-\d{8,}")
@@ -24,14 +23,14 @@ _ROUTED = "routed"
 class CheckpointFolder:
     """``found`` names the rounds that it held when it was opened, oldest first. Add the unusable to ``damaged``."""
 
-    def __init__(self, path: Any, run_id: str) -> None:
+    def __init__(self, path: object, open_folder: Callable[[str], Folder], run_id: str) -> None:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             raise TypeError(f"checkpoint_dir must be a folder's path or URI, but it is {path!r:.80}.")
         self.path = str(os.fspath(path)).rstrip("/") or "/"
         self.damaged: set[str] = set()
         self._marker, self._is_lost = f"fit-{run_id}", False
         with self._explained():
-            self._files = model_format.open_folder(self.path)
+            self._open, self._files = open_folder, open_folder(self.path)
             self._before = self._names()
             self._files.write(f"writable-{run_id}", b"")
             self._files.delete(f"writable-{run_id}")
@@ -44,6 +43,9 @@ class CheckpointFolder:
         except Exception as error:
             cause = str(getattr(error, "java_exception", error)).rstrip(".")
             raise OSError(f"checkpoint_dir {self.path} cannot be written: {cause}. Choose another folder.") from None
+
+    def child(self, name: str) -> Folder:
+        return self._open(f"{self.path}/{name}")
 
     def _names(self) -> set[str]:
         return {name for name in self._files.names() if _ROUND.fullmatch(name) or _MARKER.fullmatch(name)}
@@ -106,7 +108,7 @@ class CheckpointFolder:
         for each in self.damaged.intersection(present):  # First, as they may be what fills the disk.
             self._files.delete(each)
         try:
-            folder = model_format.open_folder(f"{self.path}/{name}")
+            folder = self.child(name)
             for file, data in files.items():
                 folder.write(file, data)
         except BaseException:

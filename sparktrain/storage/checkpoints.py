@@ -14,6 +14,7 @@ from sparktrain import checks
 from sparktrain.checks import Auto
 from sparktrain.storage import model_format
 from sparktrain.storage.checkpoint_folder import CheckpointFolder
+from sparktrain.storage.folders import DamagedError, Folder
 from sparktrain.training.journal import Journal
 from sparktrain.training.options import FitOptions
 from sparktrain.version import VERSION
@@ -37,26 +38,26 @@ class Checkpoints:
     def __init__(
         self,
         path: str | os.PathLike[str] | None,
+        open_folder: Callable[[str], Folder],
         options: FitOptions,
         journal: Journal,
-        contents: Callable[[], tuple[dict[str, Any], dict[str, Any]]],
-        *,
         resume: bool,
         run_id: str,
     ) -> None:
         if checks.flag("resume", resume) and path is None:
             raise ValueError("resume=True needs checkpoint_dir, the folder that the earlier fit was given.")
         self._every: int | timedelta | Auto = options.checkpoint_every
-        self._keep, self._journal, self._contents = options.keep_checkpoints, journal, contents
+        self._keep, self._journal = options.keep_checkpoints, journal
         self._written_at, self._write_seconds = time.monotonic(), 0.0
-        self._folder = None if path is None else CheckpointFolder(path, run_id)
+        self._folder = None if path is None else CheckpointFolder(path, open_folder, run_id)
         self.path = self._folder.path if self._folder else None
         self.latest = _latest(self._folder, resume) if self._folder else None
         self._has_own_router, self._routed = options.router is not None, self.latest.routed if self.latest else 0
 
     @contextmanager
-    def taken(self) -> Iterator[None]:
+    def writing(self, contents: Callable[[], tuple[dict[str, object], dict[str, object]]]) -> Iterator[None]:
         """Around the rounds. A fit that is refused before them leaves the folder as it was."""
+        self._contents = contents
         with self._folder.taken(is_resumed=self.latest is not None) if self._folder else nullcontext():
             self.note_routed()
             yield
@@ -104,8 +105,8 @@ def _latest(folder: CheckpointFolder, resume: bool) -> Checkpoint | None:
     """What a failed or killed write left is no checkpoint, whether or not the fit resumes."""
     for name in reversed(folder.found):
         try:
-            checkpoint = _read(f"{folder.path}/{name}", folder.routed() if resume else 0)
-        except (model_format.DamagedError, FileNotFoundError, NotADirectoryError) as error:
+            checkpoint = _read(folder.child(name), folder.routed() if resume else 0)
+        except (DamagedError, FileNotFoundError, NotADirectoryError) as error:
             logger.warning("The checkpoint %s is passed over. %s", name, str(error).split(". ")[0])
             folder.damaged.add(name)
             continue
@@ -123,8 +124,8 @@ def _latest(folder: CheckpointFolder, resume: bool) -> Checkpoint | None:
     return None
 
 
-def _read(path: str, routed: int) -> Checkpoint:
-    parts, notes = model_format.read(path)
+def _read(folder: Folder, routed: int) -> Checkpoint:
+    path, (parts, notes) = folder.path, model_format.read(folder)
     if (version := notes.pop("checkpoint_version", None)) not in range(1, CHECKPOINT_VERSION + 1):
         raise ValueError(
             f"{path} has checkpoint version {version}, but sparktrain {VERSION} reads up to version "

@@ -28,11 +28,12 @@ def of_options(options: FitOptions, arguments: Mapping[str, Any]) -> Identity:
     """``arguments`` are those of ``fit``. Options that cannot change the model, such as the exchange, play no part."""
     chosen = {name: getattr(options, name) for name in (*options.SETTLED, *options.FIXED)}
     identity = _described({**chosen, **arguments})
-    for name in ("optimizer", "outer_optimizer"):  # The user's own schedule is known by its rates.
-        if isinstance(identity.get(name), dict) and "<" in json.dumps(identity[name]["learning_rate"]):
+    for (
+        name
+    ) in options.RULES:  # The user's own schedule is known by its rates, and the user's own rule by its settings.
+        if isinstance(identity[name], dict) and "<" in json.dumps(identity[name].get("learning_rate")):
             rate = chosen[name].learning_rate
             identity[name]["learning_rate"] = [rate_at(rate, step, 1000) for step in (0, 1, 500, 999)]
-    for name in ("optimizer", "outer_optimizer", "updater"):  # The user's own is known by its class and its settings.
         if str(identity.get(name)).startswith("<"):
             identity[name] = {
                 **_described({key: each for key, each in vars(chosen[name]).items() if key[0] != "_"}),

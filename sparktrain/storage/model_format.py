@@ -4,96 +4,20 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 import re
-import shutil
 from contextlib import suppress
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from sparktrain.serialization import deserialize, serialize
+from sparktrain.storage.folders import DamagedError, Folder
 from sparktrain.version import VERSION
 
-FORMAT, FORMAT_VERSION = "sparktrain-model", 2
+FORMAT, FORMAT_VERSION = "sparktrain-model", 3
 MANIFEST = "model.json"
 _SEAL = b', "checksum": "'  # The manifest's last entry, which covers all the bytes before it.
 _TENSORS = re.compile(r"\.?tensors-[0-9a-f]{16}\.safetensors(\.partial)?")  # A killed save leaves a partial one.
-
-
-class DamagedError(ValueError):
-    """A saved model's files are not what was written."""
-
-
-class Folder(Protocol):
-    def exists(self) -> bool: ...
-
-    def names(self) -> list[str]:
-        """What the folder holds; nothing if it does not exist."""
-
-    def read(self, name: str) -> bytes: ...
-
-    def write(self, name: str, data: bytes) -> None:
-        """A write that fails leaves any earlier file of that name as it was, and no other."""
-
-    def delete(self, name: str) -> None:
-        """Delete a file, or a folder with all that it holds. The name ``""`` is this folder itself."""
-
-
-class LocalFolder:
-    def __init__(self, path: str) -> None:
-        self._path = Path(path).expanduser()
-
-    def exists(self) -> bool:
-        return self._path.exists()
-
-    def names(self) -> list[str]:
-        if self._path.is_file():
-            raise NotADirectoryError(f"{self._path} is a file, but a model is a folder. Give the folder's path.")
-        return os.listdir(self._path) if self._path.exists() else []
-
-    def read(self, name: str) -> bytes:
-        return read_local(self._path / name)
-
-    def write(self, name: str, data: bytes) -> None:
-        self._path.mkdir(parents=True, exist_ok=True)
-        partial = self._path / f".{name}.partial"
-        try:
-            partial.write_bytes(data)
-            partial.replace(self._path / name)
-        finally:
-            with suppress(OSError):
-                partial.unlink()
-
-    def delete(self, name: str) -> None:
-        path = self._path / name
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
-
-
-def is_uri(path: str) -> bool:
-    return bool(re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", path))
-
-
-def open_folder(path: str | os.PathLike[str]) -> Folder:
-    text = os.fspath(path)
-    if not is_uri(text):
-        return LocalFolder(text)
-    from sparktrain.spark.session.files import spark_folder
-
-    return spark_folder(text)
-
-
-def read_local(path: Path) -> bytes:
-    """Spark Connect can write only tables, so a file that it wrote is a folder of numbered pieces in Parquet."""
-    if not path.is_dir():
-        return path.read_bytes()
-    try:
-        return b"".join(pq.read_table(path).sort_by("piece")["record"].to_pylist())
-    except (pa.ArrowException, KeyError, OSError) as error:
-        raise DamagedError(f"{path} is damaged: {error}") from None
 
 
 def files_of(parts: dict[str, Any], notes: dict[str, Any]) -> dict[str, bytes]:
@@ -121,11 +45,10 @@ def _as_json(value: Any) -> Any:
     return _as_json(value.tolist()) if hasattr(value, "tolist") else str(value)
 
 
-def write(path: str | os.PathLike[str], parts: dict[str, Any], notes: dict[str, Any], *, overwrite: bool) -> None:
-    folder = open_folder(path)
+def write(folder: Folder, parts: dict[str, Any], notes: dict[str, Any], *, overwrite: bool) -> None:
     present = folder.names()
     if MANIFEST in present and not overwrite:
-        raise FileExistsError(f"{os.fspath(path)} already holds a model. Pass overwrite=True, or choose another path.")
+        raise FileExistsError(f"{folder.path} already holds a model. Pass overwrite=True, or choose another path.")
     files = files_of(parts, notes)
     is_new = not folder.exists()
     try:
@@ -150,16 +73,17 @@ def _undo(folder: Folder, files: dict[str, bytes], before: list[str], is_new: bo
         folder.delete("")
 
 
-def read(path: str | os.PathLike[str], folder: Folder | None = None) -> tuple[dict[str, Any], dict[str, Any]]:
+def read(folder: Folder) -> tuple[dict[str, Any], dict[str, Any]]:
     from safetensors.numpy import load
 
-    folder, shown = folder or open_folder(path), os.fspath(path)
     present = folder.names()
     if MANIFEST not in present:
-        raise FileNotFoundError(f"{shown} has no {MANIFEST}. Give the folder that fitted.save wrote.")
+        raise FileNotFoundError(f"{folder.path} has no {MANIFEST}. Give the folder that fitted.save wrote.")
 
     def damaged(cause: str) -> DamagedError:
-        return DamagedError(f"The model in {shown} is damaged: {cause}. Copy the whole folder again, or save it again.")
+        return DamagedError(
+            f"The model in {folder.path} is damaged: {cause}. Copy the whole folder again, or save it again."
+        )
 
     text = folder.read(MANIFEST)
     try:
@@ -167,13 +91,15 @@ def read(path: str | os.PathLike[str], folder: Folder | None = None) -> tuple[di
     except ValueError:
         raise damaged(f"{MANIFEST} is not JSON") from None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-        raise DamagedError(f"{shown}/{MANIFEST} is not a sparktrain model. Give the folder that fitted.save wrote.")
+        raise DamagedError(
+            f"{folder.path}/{MANIFEST} is not a sparktrain model. Give the folder that fitted.save wrote."
+        )
     if "checksum" in manifest and manifest["checksum"] != _digest(text.rpartition(_SEAL)[0]):
         raise damaged(f"{MANIFEST} does not match its checksum")
     if manifest.get("format_version") not in range(1, FORMAT_VERSION + 1):  # A new field's default is the old way.
         raise ValueError(
-            f"The model in {shown} has format version {manifest.get('format_version')}, but sparktrain {VERSION} reads "
-            f"up to version {FORMAT_VERSION}. Upgrade to sparktrain {manifest.get('written_by')} or later."
+            f"The model in {folder.path} has format version {manifest.get('format_version')}, but sparktrain "
+            f"{VERSION} reads up to version {FORMAT_VERSION}. Upgrade to sparktrain {manifest.get('written_by')} or later."
         )
     if manifest.get("tensors") not in present:
         raise damaged(f"{manifest.get('tensors')} is missing")

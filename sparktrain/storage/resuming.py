@@ -21,8 +21,8 @@ from sparktrain.storage.checkpoints import Checkpoint
 from sparktrain.training.journal import Journal
 from sparktrain.training.observers.callbacks import state_keys
 from sparktrain.training.observers.stats import Event
-from sparktrain.training.options import FitOptions
-from sparktrain.training.schedule import Plan
+from sparktrain.training.options import FitOptions, Options
+from sparktrain.training.schedule import Schedule
 from sparktrain.training.state import State
 
 logger = logging.getLogger("sparktrain")
@@ -92,7 +92,7 @@ class Resumption:
             before = identity.of_model(self._checkpoint.parts["model"])
             identity.require_same(self._checkpoint.path, before, identity.of_model(stored))
 
-    def settled(self, options: FitOptions, epochs: int | Auto) -> tuple[FitOptions, int | Auto]:
+    def settled(self, options: Options, epochs: int | Auto) -> tuple[Options, int | Auto]:
         """Each ``"auto"`` as the checkpoint's fit chose it, which may have been under another release's rules."""
         if not self._checkpoint:
             return options, epochs
@@ -102,14 +102,14 @@ class Resumption:
         }
         return replace(options, **chosen), config["epochs"]
 
-    def check_rows(self, contents: Sequence[Contents], plan: Plan) -> None:
+    def check_rows(self, contents: Sequence[Contents], schedule: Schedule) -> None:
         self._now["rows"] = identity.of_shards(contents)
         if self._checkpoint:
             by_place = self.holds_out_by_place() and isinstance(self._now["options"]["validation"], float)
             identity.require_same_rows(
                 self._checkpoint.path, self._before["rows"], self._now["rows"], by_place=by_place
             )
-        self._check("plan", {"the number of steps in an epoch": plan.steps_per_epoch})
+        self._check("plan", {"the number of steps in an epoch": schedule.steps_per_epoch})
 
     def restore(self, journal: Journal) -> State | None:
         if not self._checkpoint:

@@ -9,17 +9,18 @@ from typing import Any
 import numpy as np
 
 from sparktrain import checks
+from sparktrain.algorithms.averaging.options import AveragingOptions
+from sparktrain.algorithms.base import Problem
 from sparktrain.data.dataset import DataSet, MultiDataSet, Position, Rows, from_arrays, to_arrays
-from sparktrain.models.base import Model, Network, Signature
+from sparktrain.models.base import Model, Network
 from sparktrain.models.linear import LinearRegression, LogisticRegression
+from sparktrain.models.signature import Signature
 from sparktrain.optim.base import Optimizer, SparseGradient
 from sparktrain.optim.sgd import SGD
 from sparktrain.randomness import generator
 from sparktrain.training.observers.hooks import TrainingHook
-from sparktrain.training.options import TrainingOptions
-from sparktrain.training.schedule import make_plan
 from sparktrain.training.state import State
-from sparktrain.training.worker import Job, Replica
+from sparktrain.training.worker import Replica
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def run_hook(
         optimizer: By default ``SGD(learning_rate=0.1)``.
     """
     replica, rows = _replica(
-        model, minibatch, TrainingOptions(hooks=[hook], optimizer=optimizer or SGD(learning_rate=0.1), seed=seed)
+        model, minibatch, AveragingOptions(hooks=[hook], optimizer=optimizer or SGD(learning_rate=0.1), seed=seed)
     )
     before = replica.network.export().parameters.copy()
     replica.step(rows)
@@ -65,7 +66,7 @@ def check_gradient(model: Model, minibatch: Rows, *, tolerance: float = 0.02, se
     Raises:
         AssertionError: When that is above ``tolerance``. It names the parameter.
     """
-    replica, rows = _replica(model, minibatch, TrainingOptions(seed=seed))
+    replica, rows = _replica(model, minibatch, AveragingOptions(seed=seed))
     network, random = replica.network, np.random.default_rng(seed)
     start = network.flat_parameters + random.normal(0, 0.02, len(network.flat_parameters)).astype(np.float32)
 
@@ -102,7 +103,7 @@ def _dense(gradient: Any, size: int) -> np.ndarray:
     return whole
 
 
-def _replica(model: Model | None, minibatch: Rows, options: TrainingOptions) -> tuple[Replica, Rows]:
+def _replica(model: Model | None, minibatch: Rows, options: AveragingOptions) -> tuple[Replica, Rows]:
     if not isinstance(minibatch, DataSet | MultiDataSet):
         raise TypeError(f"minibatch must be st.DataSet(features, labels), but it is {type(minibatch).__name__}.")
     arrays = {
@@ -116,18 +117,17 @@ def _replica(model: Model | None, minibatch: Rows, options: TrainingOptions) -> 
         classes, units = (
             (max(rows.labels.max() + 1, 2), None) if is_classes else (0, np.ones(rows.labels.shape[1], "f4"))
         )
-        signature = Signature(rows.features.shape[1], int(classes), units)
+        signature = Signature.of_numbers(rows.features.shape[1], int(classes), units)
     else:
-        signature = Signature(0, heads={name: Signature(0) for name in rows.labels})
+        signature = Signature([], heads={name: Signature([]) for name in rows.labels})
     model = checks.instance("model", model, Model, "a TorchModel for a MultiDataSet").on_cpu()
     rows.position, model = Position(0, "train", 0), model.bind(signature, copy.deepcopy(rows), options.seed)
     options.batch_size = len(rows)
-    plan = make_plan(options, model, [len(rows)], 1)
-    replica = Replica(
-        Job(run_id="test", model=model, signature=signature, labels={}, plan=plan, hooks=model.adopt(options.hooks)), 0
-    )
-    replica.load(State.initial(replica.network, options.seed), plan.rounds(1)[0])
-    replica.begin(plan.rounds(1)[0])
+    problem = Problem(model=model, signature=signature, rows=len(rows), epochs=1)
+    replica = Replica(options.plan(problem).job(problem, run_id="test", labels={}, hooks=model.adopt(options.hooks)), 0)
+    (round,) = replica.job.schedule.rounds(1)
+    replica.load(State.initial(replica.network, options.seed), round)
+    replica.begin(round)
     return replica, rows
 
 

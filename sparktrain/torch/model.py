@@ -19,7 +19,8 @@ from sparktrain import checks
 from sparktrain.data.dataset import MultiDataSet, Rows
 from sparktrain.data.encoding.schema import Needs, by_name
 from sparktrain.errors import DataError
-from sparktrain.models.base import Model, Network, Signature, Values
+from sparktrain.models.base import Model, Network, Values
+from sparktrain.models.signature import Signature
 from sparktrain.randomness import generator
 from sparktrain.torch import calling, copying, losses, modules, wrappers
 from sparktrain.torch.devices import RandomStream, choose_device
@@ -98,7 +99,10 @@ class TorchModel(Model):
         of_targets = [each for name, each in by_name(self.loss).items() if tasks.get(name) != "classification"]
         scalable = all(map(losses.suits_any_scale, of_targets))
         return Needs(
-            self.task, takes_named_tensors=True, is_task_a_guess=self._is_task_a_guess, may_scale_targets=scalable
+            self.task,
+            kinds=("numbers", "sparse", "tensor"),
+            is_task_a_guess=self._is_task_a_guess,
+            may_scale_targets=scalable,
         )
 
     @property
@@ -238,6 +242,10 @@ class TorchModel(Model):
             yield
         finally:
             torch.set_num_threads(before)
+
+    def require_trainable(self) -> None:
+        if self.has_lost_its_loss:
+            raise ValueError("The model was loaded without its loss. Load it with module=TorchModel(module, loss=...).")
 
     def warn_if_loss_is_lost(self) -> None:
         if self.has_lost_its_loss:

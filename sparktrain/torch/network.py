@@ -15,7 +15,8 @@ from torch import nn
 
 from sparktrain.data.dataset import MultiDataSet, Rows
 from sparktrain.data.shards.shard import Shard
-from sparktrain.models.base import Network, Outputs, Signature, Values, named_views
+from sparktrain.models.base import Network, Outputs, Values, named_views
+from sparktrain.models.signature import Signature
 from sparktrain.optim.base import Optimizer, Updater
 from sparktrain.torch import calling, copying, losses, modules
 from sparktrain.torch.devices import RandomStream, StagedRows, to_tensor, to_tensors

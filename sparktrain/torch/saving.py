@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from sparktrain import checks, unpickling
-from sparktrain.models.base import Signature
+from sparktrain.models.signature import Signature
 from sparktrain.models.stored import StoredTorchModel
 from sparktrain.torch import copying, modules, wrappers
 from sparktrain.torch.model import TorchModel

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from sparktrain.training.observers.routing import Routing
 from sparktrain.training.observers.stats import SparkTrainingStats
 from sparktrain.training.result import ParameterAveragingTrainingResult
-from sparktrain.training.schedule import Plan, Round
+from sparktrain.training.schedule import Round
 from sparktrain.training.state import State
 
 
@@ -28,9 +29,9 @@ class Journal:
     def best_evaluation(self) -> dict[str, Any]:
         return {epoch: each for epoch, each in self.evaluations.items() if epoch == str(self.best_epoch)}
 
-    def add_round(self, plan: Plan, round: Round, result: ParameterAveragingTrainingResult) -> None:
+    def add_round(self, round: Round, result: ParameterAveragingTrainingResult, settings: Mapping[str, float]) -> None:
         place = {"round": round.number, "epoch": round.epoch, "steps": round.stop - round.start}
-        self.rounds.append({**place, "examples": result.rows, "loss": result.score, **plan.round_settings(round)})
+        self.rounds.append({**place, "examples": result.rows, "loss": result.score, **settings})
         if result.training_stats is not None:
             self.stats.extend(result.training_stats.events)
         self.routing.add(round.number, result)

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
-from sparktrain.storage.checkpoints import Checkpoints
 from sparktrain.training.evaluation import Evaluation
 from sparktrain.training.journal import Journal
 from sparktrain.training.observers.callbacks import Callbacks
 from sparktrain.training.observers.progress import Progress
 from sparktrain.training.options import FitOptions
 from sparktrain.training.result import ParameterAveragingTrainingResult
-from sparktrain.training.schedule import Plan, Round
+from sparktrain.training.schedule import Round, Schedule
 from sparktrain.training.state import State
 
 _MOST_ROUNDS_AT_ONCE = 256
@@ -46,12 +45,21 @@ class Exchange(Protocol):
     def close(self) -> None: ...
 
 
+class Checkpoints(Protocol):
+    def rounds_until_due(self, most: int) -> int: ...
+
+    def offer(self, *, is_last: bool, ends_epoch: bool) -> None: ...
+
+    def note_routed(self) -> None: ...
+
+
 @dataclass(kw_only=True)
 class Loop:
-    """Runs the plan's rounds from where the journal ends."""
+    """Runs the schedule's rounds from where the journal ends."""
 
     exchange: Exchange
-    plan: Plan
+    schedule: Schedule
+    round_settings: Callable[[Round], Mapping[str, float]]
     options: FitOptions
     journal: Journal
     callbacks: Callbacks
@@ -68,10 +76,10 @@ class Loop:
 
     def _run(self) -> None:
         journal, rows = self.journal, sum(each["examples"] for each in self.journal.rounds)
-        with closing(Progress(self.plan, enabled=self.options.progress, rows_before=rows)) as progress:
+        with closing(Progress(self.schedule, enabled=self.options.progress, rows_before=rows)) as progress:
             self.callbacks.call("on_fit_start", {})
             is_stopped = self.callbacks.is_stopped
-            while len(journal.history) < self.plan.epochs and not is_stopped:
+            while len(journal.history) < self.schedule.epochs and not is_stopped:
                 self._epoch(len(journal.history) + 1, progress)
                 is_stopped = self._is_stopped
             self.callbacks.call("on_fit_end", journal.history[-1] if journal.history else {})
@@ -81,7 +89,7 @@ class Loop:
         return self.callbacks.is_stopped or self.exchange.is_stopped
 
     def _epoch(self, epoch: int, progress: Progress) -> None:
-        journal, rounds = self.journal, self.plan.rounds(epoch)
+        journal, rounds = self.journal, self.schedule.rounds(epoch)
         earlier = rounds[0].number - 1
         rows = sum(each["examples"] for each in journal.rounds[earlier:])
         loss_sum = 0.0
@@ -105,7 +113,7 @@ class Loop:
 
         # An epoch that was cut short is in a checkpoint's history only if the fit is never to go on with it.
         is_over = round == rounds[-1] or journal.is_ended
-        record: dict[str, Any] = {"epoch": epoch, "examples": rows, "loss": loss_sum / max(rows, 1)}
+        record: dict[str, float] = {"epoch": epoch, "examples": rows, "loss": loss_sum / max(rows, 1)}
         if self.validates:
             with journal.stats.timed("validate", round.number):
                 metrics = self.exchange.validate().details(_MOST_CLASSES_KEPT)
@@ -115,12 +123,12 @@ class Loop:
         self.callbacks.call("on_epoch_end", record)
         progress.epoch_ended(record)
         if is_over:
-            self.checkpoints.offer(is_last=self._is_stopped or epoch == self.plan.epochs, ends_epoch=True)
+            self.checkpoints.offer(is_last=self._is_stopped or epoch == self.schedule.epochs, ends_epoch=True)
 
     def _round_ended(self, round: Round, result: ParameterAveragingTrainingResult) -> None:
         if not self.options.collect_training_stats:
             result.set_stats(None)
-        self.journal.add_round(self.plan, round, result)
+        self.journal.add_round(round, result, self.round_settings(round))
         for listener in self.options.listeners:
             listener.on_result(result)
         self.callbacks.call("on_round_end", self.journal.rounds[-1])

@@ -10,15 +10,13 @@ from datetime import timedelta
 from typing import Any, ClassVar, TypeVar
 
 from sparktrain import checks
-from sparktrain.algorithms.averaging import auto
 from sparktrain.checks import Auto
 from sparktrain.data.loader.base import ALWAYS_SHUFFLE
-from sparktrain.optim.base import Optimizer
 from sparktrain.randomness import MAX_SEED
 from sparktrain.serialization import deserialize, serialize
 from sparktrain.training.observers.callbacks import Callback
 from sparktrain.training.observers.hooks import TrainingHook
-from sparktrain.training.observers.listeners import TrainingListener
+from sparktrain.training.observers.listeners import TrainingListener, runs_on_workers
 from sparktrain.training.observers.records import StatsStorageRouter
 
 Options = TypeVar("Options", bound="FitOptions")
@@ -47,6 +45,7 @@ class FitOptions:
     # The options that a resumed fit must share. In the first, a checkpoint's "auto" stays as it was chosen.
     SETTLED: ClassVar[tuple[str, ...]] = ("batch_size",)
     FIXED: ClassVar[tuple[str, ...]] = ("num_workers", "repartition", "shuffle_limit", "train_ratio", "seed")
+    RULES: ClassVar[tuple[str, ...]] = ()  # Those that hold an update rule, which may be the user's own code.
 
     def __post_init__(self) -> None:
         for name in ("num_workers", "batch_size"):
@@ -75,6 +74,17 @@ class FitOptions:
             raise ValueError(f"This {type(hook).__name__} is not among the hooks. Pass the instance that was added.")
         self.hooks.remove(hook)
 
+    @property
+    def workers_listeners(self) -> list[TrainingListener]:
+        return list(filter(runs_on_workers, self.listeners))
+
+    def users_objects(self) -> dict[str, object]:
+        """What the workers need that may be the user's own code, under the words that name it in an error."""
+        named = {f"The {name.replace('_', ' ')}": getattr(self, name) for name in self.RULES}
+        for role, items in (("hook", self.hooks), ("listener", self.workers_listeners)):
+            named |= {f"The {role} {type(item).__name__} (number {place})": item for place, item in enumerate(items, 1)}
+        return named
+
     def settings(self) -> dict[str, Any]:
         """The options that are data and not code."""
         return {each.name: getattr(self, each.name) for each in fields(self) if each.name not in _CODE}
@@ -95,31 +105,6 @@ class FitOptions:
         if unknown := [name for name in options if name not in known]:
             raise ValueError(f"The JSON has the unknown option {unknown[0]!r}.{checks.closest(unknown[0], known)}")
         return cls(**{**deserialize(options, {}), **overrides})
-
-
-@dataclass(kw_only=True)
-class TrainingOptions(FitOptions):
-    """Those of parameter averaging."""
-
-    averaging_frequency: int | Auto = "auto"
-    optimizer: Optimizer | Auto = "auto"
-    outer_optimizer: Optimizer | Auto = "auto"
-    average_optimizer_state: bool = True
-
-    SETTLED = ("batch_size", "averaging_frequency", "optimizer", "outer_optimizer")
-    FIXED = (*FitOptions.FIXED, "average_optimizer_state")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.averaging_frequency = checks.whole_number("averaging_frequency", self.averaging_frequency, auto=True)
-        checks.flag("average_optimizer_state", self.average_optimizer_state)
-        for name in ("optimizer", "outer_optimizer"):
-            if not checks.is_auto(getattr(self, name)):
-                checks.instance(name, getattr(self, name), Optimizer, '"auto" or an optimizer, such as st.Adam()')
-
-    def auto_frequency(self, workers: int, steps: int, epochs: int, batch_size: int, is_sparse: bool) -> int:
-        """It depends on what a round costs, and so on the exchange."""
-        return auto.averaging_frequency(workers, steps, epochs)
 
 
 def _list_of(name: str, items: Any, kind: type) -> list[Any]:

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,9 @@ from sparktrain.data.dataset import Rows
 from sparktrain.data.encoding.labels import Labels
 from sparktrain.data.loader.base import Loader, ShardLoader
 from sparktrain.data.shards.shard import Shard
-from sparktrain.models.base import Model, Network, Signature
+from sparktrain.models.base import Model, Network
+from sparktrain.models.signature import Signature
+from sparktrain.optim.base import Optimizer
 from sparktrain.optim.schedules import rate_at
 from sparktrain.randomness import generator
 from sparktrain.training.evaluation import Evaluation
@@ -25,10 +26,10 @@ from sparktrain.training.observers.listeners import TrainingListener, WorkerCont
 from sparktrain.training.observers.records import StatsStorage
 from sparktrain.training.observers.stats import SparkTrainingStats
 from sparktrain.training.result import ParameterAveragingTrainingResult
-from sparktrain.training.schedule import Plan, Round
+from sparktrain.training.schedule import Round, Schedule
 from sparktrain.training.state import State
 
-AroundUpdate = Callable[[Network], AbstractContextManager[Any]]
+AroundUpdate = Callable[[Network], AbstractContextManager[object]]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -39,10 +40,17 @@ class Job:
     model: Model
     signature: Signature
     labels: Mapping[str, Labels]
-    plan: Plan
+    schedule: Schedule
+    optimizer: Optimizer | None  # Without one, the algorithm gives each replica its updater.
+    sends_optimizer_state: bool
     hooks: Sequence[TrainingHook] = ()
     listeners: Sequence[TrainingListener] = ()
-    staged: dict[int, Any] = field(default_factory=dict)  # Shards that this process keeps on a device, by worker.
+    staged: dict[int, Shard] = field(default_factory=dict)  # Shards that this process keeps on a device, by worker.
+
+    @property
+    def averaged_slots(self) -> int:
+        """How many values of the optimizer's state travel with each parameter."""
+        return self.optimizer.slots if self.optimizer and self.sends_optimizer_state else 0
 
 
 class Replica:
@@ -61,29 +69,37 @@ class Replica:
         )
         if train is not shards["train"]:
             self.job.staged[self.worker] = train
-        return ShardLoader({"train": train}, **self.job.plan.loader_options(self.worker))
+        schedule = self.job.schedule
+        return ShardLoader(
+            {"train": train},
+            steps=schedule.steps_per_epoch,
+            shuffle_limit=schedule.shuffle_limit,
+            train_ratio=schedule.train_ratio,
+            seed=schedule.seed,
+            worker=self.worker,
+        )
 
     def load(self, state: State, round: Round) -> None:
-        plan = self.job.plan
         self.network.load(state.values)
         self.set_updater_state(state.updater_state)
-        self._steps_before_state = plan.steps_before(round) - state.updater_steps
+        self._steps_before_state = self.job.schedule.steps_before(round) - state.updater_steps
 
     def set_updater_state(self, state: np.ndarray | None) -> None:
-        self.updater = self.network.updater(self.job.plan.optimizer, state)
+        assert self.job.optimizer
+        self.updater = self.network.updater(self.job.optimizer, state)
 
     def begin(self, round: Round) -> None:
         job, self._round, self._records = self.job, round, StatsStorage()
         self.hooks, self._listeners = self.network.own_copy((job.hooks, job.listeners))
         self.network.start_round(
-            generator(job.plan.seed, "worker", epoch=round.epoch, round=round.number, worker=self.worker)
+            generator(job.schedule.seed, "worker", epoch=round.epoch, round=round.number, worker=self.worker)
         )
         self._context = WorkerContext(
             run_id=job.run_id,
             worker=self.worker,
             epoch=round.epoch,
             round=round.number,
-            step=job.plan.steps_before(round),
+            step=job.schedule.steps_before(round),
             model=self.network,
             router=self._records,
         )
@@ -96,9 +112,9 @@ class Replica:
 
     def step(self, minibatch: Rows, etl_seconds: float = 0.0, around_update: AroundUpdate | None = None) -> None:
         """Run the hooks, one optimizer step and the listeners. ``etl_seconds`` is what fetching the rows took."""
-        plan, network, context, size = self.job.plan, self.network, self._context, len(minibatch)
+        job, network, context, size = self.job, self.network, self._context, len(minibatch)
         if minibatch.position is not None:  # A small shard has no rows at some steps, and skips them.
-            context.step = (self._round.epoch - 1) * plan.steps_per_epoch + minibatch.position.step
+            context.step = (self._round.epoch - 1) * job.schedule.steps_per_epoch + minibatch.position.step
         started, loss, self._thread = time.perf_counter(), 0.0, threading.get_native_id()
         for hook in self.hooks if size else ():
             hook.pre_update(minibatch, network)
@@ -108,7 +124,9 @@ class Replica:
             if len(minibatch):  # A hook may have dropped every row.
                 loss, gradient = network.loss_and_gradient(minibatch)
                 computed = time.perf_counter()
-                rate = rate_at(plan.optimizer.learning_rate, context.step, plan.total_steps)
+                rate = rate_at(
+                    job.optimizer.learning_rate if job.optimizer else 0, context.step, job.schedule.total_steps
+                )
                 self.updater.step(gradient, rate, context.step + 1 - self._steps_before_state)
         updated = time.perf_counter()
         self._rows, self._loss_sum = self._rows + size, self._loss_sum + loss * size
@@ -129,10 +147,10 @@ class Replica:
         """The round's result. Its arrays may be the live ones, so merge it before the replica trains on."""
         for listener in self._listeners:
             listener.on_round_end(self._context)
-        stats, plan, values = SparkTrainingStats(), self.job.plan, self.network.export()
+        stats, optimizer, values = SparkTrainingStats(), self.job.optimizer, self.network.export()
         for phase, seconds in self._seconds.items():
             stats.add(phase, self._began, seconds, self._round.number, self.worker, self._rows, self._thread)
-        state = plan.optimizer.to_mergeable(self.updater.export_state()) if plan.averaged_slots else None
+        state = optimizer.to_mergeable(self.updater.export_state()) if optimizer and self.job.averaged_slots else None
         for name, array in (("parameters", values.parameters), ("optimizer state", state)):
             if not (self._diverged or array is None or np.isfinite(array).all()):
                 self._diverged = [(self._context.step, self.worker, name)]
@@ -178,7 +196,7 @@ def train_round(
     return replica.train(round, loader).merge(ParameterAveragingTrainingResult(training_stats=stats))
 
 
-def timed(minibatches: Iterable[Any]) -> Iterator[tuple[Any, float]]:
+def timed(minibatches: Iterable[Rows]) -> Iterator[tuple[Rows, float]]:
     """Each minibatch, with the seconds that fetching it took."""
     clock = time.perf_counter()
     for minibatch in minibatches:

@@ -102,7 +102,7 @@ def test_a_rows_hash_follows_its_values_and_neither_its_batch_nor_the_encoders_f
 
     batch = pa.record_batch({"x": values, "label": [1.0] * 4})
     columns = ColumnOptions(**{"features": None, "label": "label", **options})
-    planned = plan_encoder(batch.schema, columns, Needs("regression", takes_named_tensors=True))
+    planned = plan_encoder(batch.schema, columns, Needs("regression", kinds=["numbers", "tensor"]))
     whole = hashes(planned, batch)
     assert len(set(whole)) == 4
     for encoder in (planned, planned.fit(planned.summarize(planned.read(batch)))):

@@ -1,46 +1,66 @@
 import ast
+from collections import Counter
+from graphlib import TopologicalSorter
 
 from support import ROOT, run_python
 
-LAYERS = {
-    "data": 1,
-    "optim": 1,
-    "metrics": 1,
-    "models": 1,
-    "torch": 1,
-    "training": 2,
-    "mesh": 3,
-    "paramserver": 4,
-    "spark": 5,
-    "parallel": 5,
-    "tracking": 3,
-    "ml": 6,
-    "report": 6,
-    "testing": 6,
-    "cli": 7,
+# From the bottom up. A module imports only from its own layer and from those below it.
+LAYERS = [
+    "checks errors randomness serialization spreadsheet unpickling version",
+    "data",
+    "models torch optim metrics",
+    "training",
+    "storage inference",
+    "mesh",
+    "algorithms",
+    "spark parallel",
+    "report tracking",
+    "api",
+    "cli ml testing mlflow paramserver __init__ __main__",
+]
+HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names.split()}
+FILES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in (ROOT / "sparktrain").rglob("*.py")
 }
-# A fitted model reaches up only once it is handed a Spark frame or a Hadoop URI or is to be shown, and a package
-# once its master is asked for.
-LATE_IMPORTS = {
-    ("training/fitted.py", "report"),
-    ("paramserver/__init__.py", "spark"),
-    ("training/fitted.py", "spark"),
-    ("training/saving.py", "spark"),
-    ("training/fitted.py", "pyspark"),
-}
+
+
+def imports_of(path):
+    """All of them, also those inside functions and those for types alone."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (each.name for each in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (name if (name := f"{node.module}.{each.name}") in FILES else node.module for each in node.names)
+
+
+IMPORTS = {module: set(imports_of(path)) for module, path in FILES.items()}
+
+
+def folder(module):
+    return [*module.split("."), "__init__"][1]
 
 
 def test_imports_point_down():
-    upward = set()
-    for path in (ROOT / "sparktrain").glob("*/*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                module = node.module if isinstance(node, ast.ImportFrom) else node.names[0].name
-                target = module.removeprefix("sparktrain.").split(".")[0]
-                if {**LAYERS, "pyspark": 5}.get(target, 0) > LAYERS[path.parent.name]:
-                    upward.add((f"{path.parent.name}/{path.name}", target))
-                assert module.split(".")[0] != "torch" or path.parent.name == "torch"
-    assert upward == LATE_IMPORTS
+    pairs = ((module, each) for module, found in IMPORTS.items() for each in found & FILES.keys())
+    assert [pair for pair in pairs if HEIGHT[folder(pair[1])] > HEIGHT[folder(pair[0])]] == []
+
+
+def test_no_import_goes_in_a_circle():
+    assert len(list(TopologicalSorter(IMPORTS).static_order())) >= len(FILES)  # A circle raises an error that names it.
+
+
+def test_only_the_torch_folder_imports_torch_and_nothing_below_spark_imports_pyspark():
+    for module, found in IMPORTS.items():
+        libraries = {each.partition(".")[0] for each in found}
+        assert "torch" not in libraries or folder(module) == "torch", module
+        assert "pyspark" not in libraries or HEIGHT[folder(module)] >= HEIGHT["spark"], module
+
+
+def test_no_folder_has_more_than_fifteen_files():
+    sizes = Counter(path.parent for path in FILES.values() if path.name != "__init__.py")
+    assert {folder: size for folder, size in sizes.items() if size > 15} == {}
 
 
 def test_importing_sparktrain_imports_neither_pyspark_nor_torch():

@@ -119,6 +119,6 @@ def test_a_port_range_is_kept_to(pair):
 
 def test_halves_are_bfloat16_cut_towards_zero():
     values = (np.random.default_rng(0).normal(size=1000) * np.logspace(-20, 20, 1000)).astype(np.float32)
-    ratios = bfloat16.widened(bfloat16.to_bfloat16(values)) / values
+    ratios = bfloat16.from_bfloat16(bfloat16.to_bfloat16(values)) / values
     assert 1 - 2**-7 < ratios.min() < 1 - 2**-8
     assert ratios.max() <= 1

@@ -6,14 +6,11 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from support import blobs, wrapper
+from support import blobs, planned, wrapper
 from threadpoolctl import threadpool_info
 
 import sparktrain as st
-from sparktrain.models.base import Signature
-from sparktrain.training.options import TrainingOptions
-from sparktrain.training.schedule import make_plan
-from sparktrain.training.worker import Job, Replica
+from sparktrain.training.worker import Replica
 
 X, Y = blobs(120)
 
@@ -163,13 +160,10 @@ def make_trainer():
     made = []
 
     def make(kind=st.Trainer):
-        model = st.LogisticRegression()
-        plan = make_plan(TrainingOptions(optimizer=st.Adam(learning_rate=0.1)), model, [100], 1)
-        made.append(
-            kind(Replica(Job(run_id="r", model=model, signature=Signature(4, 2), labels={}, plan=plan), 0), "id")
-        )
+        _, job = planned(st.LogisticRegression(), 100, optimizer=st.Adam(learning_rate=0.1))
+        made.append(kind(Replica(job, 0), "id"))
         made[-1].replica.set_updater_state(None)
-        made[-1].replica.begin(plan.rounds(1)[0])
+        made[-1].replica.begin(job.schedule.rounds(1)[0])
         made[-1].start()
         made[-1].wait_till_running()
         return made[-1]

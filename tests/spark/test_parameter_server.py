@@ -163,7 +163,7 @@ def test_a_warm_start_goes_on_exactly_on_other_servers_and_learns_new_words(spar
     arguments = {"hash_features": 2**30, "epochs": 1}
     first, both = (fit(today, None, {**arguments, "epochs": epochs}, shuffle_limit=0) for epochs in (1, 2))
     second = fit(today, first, {"epochs": 1}, shuffle_limit=0, num_servers=3)
-    np.testing.assert_array_equal(second.state.parameters, both.state.parameters)
+    np.testing.assert_array_equal(second.weight_table.values, both.weight_table.values)
     new, unseen = fit(tomorrow, second).predict_proba({"text": ["b", "c"]})[:, 1]
     assert new > unseen + 0.02
 

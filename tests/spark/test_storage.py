@@ -8,6 +8,7 @@ import pytest
 from support import blobs, wrapper
 
 import sparktrain as st
+from sparktrain.api.folders import open_folder
 from sparktrain.storage import model_format
 
 X, Y = blobs(40)
@@ -43,8 +44,8 @@ def test_saving_loading_and_checkpoints_use_the_sessions_present_settings(spark,
 
 def test_overwriting_leaves_only_the_new_model(spark, tmp_path):
     for size in (1, 2, 2):
-        model_format.write(tmp_path.as_uri(), {"array": np.ones(size)}, {}, overwrite=True)
-    assert len(model_format.read(tmp_path.as_uri())[0]["array"]) == 2
+        model_format.write(open_folder(tmp_path.as_uri()), {"array": np.ones(size)}, {}, overwrite=True)
+    assert len(model_format.read(open_folder(tmp_path.as_uri()))[0]["array"]) == 2
     assert sorted(path.suffix for path in tmp_path.iterdir() if path.suffix != ".crc") == [".json", ".safetensors"]
 
 
@@ -53,14 +54,17 @@ def test_a_full_disk_leaves_all_as_it_was(spark, tmp_path, name, values, notes):
     def contents():
         return {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
 
-    model_format.write(f"file:{tmp_path}/earlier", {"array": np.ones(1)}, {}, overwrite=False)
+    model_format.write(open_folder(f"file:{tmp_path}/earlier"), {"array": np.ones(1)}, {}, overwrite=False)
     before, jvm = contents(), psutil.Process(spark._jvm.java.lang.ProcessHandle.current().pid())
     limits = jvm.rlimit(psutil.RLIMIT_FSIZE)
     jvm.rlimit(psutil.RLIMIT_FSIZE, (2**21, limits[1]))
     try:
         with pytest.raises(Exception, match="too large"):
             model_format.write(
-                f"file:{tmp_path}/{name}", {"array": np.ones(values)}, {"text": "x" * notes}, overwrite=True
+                open_folder(f"file:{tmp_path}/{name}"),
+                {"array": np.ones(values)},
+                {"text": "x" * notes},
+                overwrite=True,
             )
     finally:
         jvm.rlimit(psutil.RLIMIT_FSIZE, limits)

@@ -9,8 +9,10 @@ import pytest
 from support import ROOT, Crash, blobs, wrapper
 
 import sparktrain as st
+from sparktrain.api.folders import open_folder
 from sparktrain.data.encoding.planning import plan_encoder
 from sparktrain.storage import model_format
+from sparktrain.storage.folders import LocalFolder
 
 X, Y = blobs(120, classes=3)
 TABLE = pd.DataFrame({"a": X[:, 0], "b": X[:, 1], "c": np.where(X[:, 2] > 1, "hi", "lo"), "label": Y})
@@ -191,14 +193,14 @@ def test_trouble_with_the_storage_does_not_end_the_fit(tmp_path, undisturbed, ca
 
 
 def test_a_failed_write_leaves_no_folder(tmp_path, monkeypatch, caplog):
-    write = model_format.LocalFolder.write
+    write = LocalFolder.write
 
     def fill_up(folder, name, data):
         if name == model_format.MANIFEST:
             raise OSError("No space left on device")
         write(folder, name, data)
 
-    monkeypatch.setattr(model_format.LocalFolder, "write", fill_up)
+    monkeypatch.setattr(LocalFolder, "write", fill_up)
     fit(tmp_path, epochs=1)
     assert "No space left" in caplog.text
     assert not list(tmp_path.iterdir())
@@ -301,10 +303,10 @@ def test_auto_keeps_its_choice_on_a_machine_of_another_size(tmp_path, monkeypatc
         ["num_workers", "batch_size", "averaging_frequency", "optimizer", "outer_optimizer"], "auto"
     )
     arguments = {"options": options, "data": pd.concat([TABLE] * 30), "epochs": 2}
-    monkeypatch.setattr("sparktrain.api.parallel_wrapper._cores", lambda: 3)
+    monkeypatch.setattr("sparktrain.parallel.backend._cores", lambda: 3)
     undisturbed = fit(**arguments)
     crash(tmp_path, 3, **arguments)
-    monkeypatch.setattr("sparktrain.api.parallel_wrapper._cores", lambda: 1)
+    monkeypatch.setattr("sparktrain.parallel.backend._cores", lambda: 1)
     assert resumes_from(tmp_path, undisturbed, **arguments) == 2
 
 
@@ -332,8 +334,10 @@ def test_mistakes_are_named(tmp_path, interrupted):
         fit(resume=True)
     with pytest.raises(TypeError, match=r"callback Hoard, context\.state\.seen"):
         fit(tmp_path, Hoard())
-    parts, notes = model_format.read(interrupted / "round-00000005")
-    model_format.write(tmp_path / "round-00000005", parts, {**notes, "checkpoint_version": 99}, overwrite=False)
+    parts, notes = model_format.read(open_folder(interrupted / "round-00000005"))
+    model_format.write(
+        open_folder(tmp_path / "round-00000005"), parts, {**notes, "checkpoint_version": 99}, overwrite=False
+    )
     with pytest.raises(ValueError, match="checkpoint version 99"):
         fit(tmp_path, resume=True)
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
+from sparktrain.api.folders import open_folder
 from sparktrain.storage import model_format
 
 SMALL, LARGE = 10, 100_000
@@ -23,7 +24,7 @@ def files_of_at_most(size):
 
 
 def save(path, values=SMALL, notes=SMALL):
-    model_format.write(path, {"array": np.ones(values)}, {"text": "x" * notes}, overwrite=True)
+    model_format.write(open_folder(path), {"array": np.ones(values)}, {"text": "x" * notes}, overwrite=True)
 
 
 def contents(folder):

@@ -2,10 +2,10 @@ import io
 import re
 import sys
 
+from support import planned
+
 import sparktrain as st
 from sparktrain.training.observers.progress import Progress
-from sparktrain.training.options import TrainingOptions
-from sparktrain.training.schedule import make_plan
 
 LINE = r"epoch 2/2, loss 0.25, val_accuracy 0.9, [\d,]+ rows/s, 00:00 left"
 
@@ -14,7 +14,7 @@ def shown(monkeypatch, *, is_terminal, enabled=True):
     stream = io.StringIO()
     stream.isatty = lambda: is_terminal
     monkeypatch.setattr(sys, "stderr", stream)
-    progress = Progress(make_plan(TrainingOptions(), st.LinearSVC(), [100], 2), enabled=enabled)
+    progress = Progress(planned(st.LinearSVC(), 100, 2)[0].schedule, enabled=enabled)
     for epoch in (1, 2):
         progress.round_ended(epoch, 60, 1.0)
         progress.round_ended(epoch, 40, 0.5 / epoch)

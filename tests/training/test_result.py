@@ -3,12 +3,11 @@ from itertools import permutations
 
 import numpy as np
 import pytest
+from support import planned
 
 import sparktrain as st
 from sparktrain import ParameterAveragingTrainingResult as Result
-from sparktrain.training.options import TrainingOptions
-from sparktrain.training.schedule import make_plan
-from sparktrain.training.state import State, commit
+from sparktrain.training.state import State
 
 KINDS = ("listener_meta_data", "listener_static_info", "listener_updates")
 
@@ -61,9 +60,9 @@ def test_an_empty_result_has_no_parameters_and_takes_stats():
 
 
 def committed(results, **options):
-    plan = make_plan(TrainingOptions(**options), st.LinearRegression(), [10], 1)
+    averaging, _ = planned(st.LinearRegression(), 10, **options)
     start = State(parameters=np.float32([1]), buffers=np.float32([1]), counters=np.array([5]))
-    return commit(start, reduce(Result.merge, results), plan, plan.rounds(1)[0])
+    return averaging.commit(start, reduce(Result.merge, results), averaging.schedule.rounds(1)[0])
 
 
 def one_value(rows, value, **fields):

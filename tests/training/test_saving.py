@@ -7,6 +7,7 @@ import pytest
 from support import ROOT
 
 import sparktrain as st
+from sparktrain.api.folders import open_folder
 from sparktrain.storage import model_format
 
 FIXTURES = ROOT / "tests/fixtures/format-1"
@@ -44,6 +45,12 @@ def test_format_2_opens_whole():
     assert model.predict(expected["rows"]).tolist() == expected["prediction"]
     assert (model.thresholds, model.encoder.layouts["v"].to_pylist()) == ([0.8, 0.2], ["a", "b"])
     assert "income is 999,999,999" in model.feature_names
+
+
+def test_a_parameter_servers_weights_open_as_a_row_table_from_formats_1_and_3():
+    old, new = (st.load(FIXTURES.with_name(f"format-{version}") / "parameter-server").state for version in (1, 3))
+    assert type(old) is type(new) and len(new.tables[0].keys) > 0 == new.parameters.size
+    np.testing.assert_equal(vars(old.tables[0]), vars(new.tables[0]))
 
 
 def edit(folder, old, new):
@@ -90,5 +97,5 @@ def test_a_failed_save_leaves_the_earlier_model(folder):
 
 def test_strided_arrays_are_saved_by_value(tmp_path):
     array = np.arange(12.0).reshape(3, 4).T
-    model_format.write(tmp_path, {"array": array}, {}, overwrite=False)
-    np.testing.assert_array_equal(model_format.read(tmp_path)[0]["array"], array)
+    model_format.write(open_folder(tmp_path), {"array": array}, {}, overwrite=False)
+    np.testing.assert_array_equal(model_format.read(open_folder(tmp_path))[0]["array"], array)

@@ -5,25 +5,24 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from sparktrain.models.base import Model
+from sparktrain.algorithms.base import Problem
 from sparktrain.optim.adaptive import Adam, AdamW
 from sparktrain.optim.base import Optimizer
 from sparktrain.optim.schedules import LinearDecay, WarmUp
 from sparktrain.optim.sgd import SGD
+from sparktrain.training.schedule import Schedule
 
 
-def num_workers(slots: int, rows: int) -> int:
-    """All the task slots, unless that leaves a worker too few rows for a useful number of steps."""
-    return min(slots, math.ceil(rows / 1000))
-
-
-def batch_size(model: Model, rows_per_worker: float) -> int:
+def batch_size(problem: Problem) -> int:
     """About 200 steps an epoch: small tables get enough steps, and large ones keep Python's cost per step small."""
-    return _clamp(2 ** round(math.log2(rows_per_worker / 200)), 8, 1024 if model.is_linear else 256)
+    return _clamp(
+        2 ** round(math.log2(problem.rows / problem.workers / 200)), 8, 1024 if problem.model.is_linear else 256
+    )
 
 
-def epochs(model: Model, steps_per_epoch: int, rows: int, flags: int) -> int:
+def epochs(problem: Problem, steps_per_epoch: int) -> int:
     """A network memorizes an id or a word once its rows come again. So the fewer rows a flag has, the fewer passes."""
+    model, rows, flags = problem.model, problem.rows, problem.flags
     usual = _clamp(math.ceil((1000 if model.is_linear else 3000) / steps_per_epoch), 2, 30)
     if model.is_linear or flags < 256:
         return usual
@@ -42,23 +41,13 @@ def cheap_averaging_frequency(workers: int, steps_per_epoch: int, epochs: int, b
     return min(averaging_frequency(workers, steps_per_epoch, epochs), cheap if workers > 1 else steps_per_epoch)
 
 
-def outer_optimizer(workers: int, rounds: int) -> Optimizer:
+def outer_optimizer(workers: int, schedule: Schedule) -> Optimizer:
     """Averaging shortens the step, the more so with more workers. Momentum makes that up, given rounds to build on."""
-    momentum = round(max(min(1 - workers ** (-1 / 3), 1 - 8 / rounds, 0.8), 0), 2)
+    momentum = round(max(min(1 - workers ** (-1 / 3), 1 - 8 / schedule.total_rounds, 0.8), 0), 2)
     return SGD(learning_rate=1.0, momentum=momentum, nesterov=momentum > 0)
 
 
-def optimizer(
-    model: Model,
-    outer: Optimizer,
-    *,
-    rows: int,
-    steps: int,
-    epochs: int,
-    round_steps: int,
-    is_sparse: bool,
-    earlier_steps: int,
-) -> Optimizer:
+def optimizer(problem: Problem, schedule: Schedule, outer: Optimizer) -> Optimizer:
     """Adam, warmed up and then decayed to zero. A shorter fit has as far to go, and so takes larger steps.
 
     Momentum on top of momentum overshoots, so under an outer one, Adam's own must fade within a round.
@@ -68,14 +57,18 @@ def optimizer(
     user's own module, which may be pretrained, and whose rate is capped because it may be deep. A warm start has no
     decay either, and its rate shrinks to its share of all the steps.
     """
+    model, earlier, steps = problem.model, problem.earlier, schedule.total_steps
+    earlier_steps = max(earlier.state.updater_steps, sum(each["steps"] for each in earlier.rounds)) if earlier else 0
     peak = _two_digits((1.0 if model.is_linear else 0.2) / math.sqrt(steps) * steps / (steps + earlier_steps))
     settings: dict[str, Any] = {"learning_rate": WarmUp(LinearDecay(min(peak, 0.003) if model.is_users_code else peak))}
     if outer.slots:
+        round_steps = min(schedule.steps_per_round, schedule.steps_per_epoch)
         settings["beta1"] = min(_two_digits(round_steps / (round_steps + 3)), 0.9)
         settings["beta2"] = 1 - _two_digits(min(max(10 / steps, 0.001), 0.1))
-    if model.is_linear or is_sparse or model.is_users_code:
+    if model.is_linear or problem.signature.is_sparse or model.is_users_code:
         return Adam(**settings)
-    decay = 0 if earlier_steps else min(epochs * 600 / rows, steps / 250, 4)  # A short fit has no time to memorize.
+    # A short fit has no time to memorize.
+    decay = 0 if earlier_steps else min(schedule.epochs * 600 / schedule.rows, steps / 250, 4)
     return AdamW(**settings, weight_decay=_two_digits(decay / (peak * steps / 2)))
 
 

@@ -13,5 +13,5 @@ def to_bfloat16(change: np.ndarray) -> np.ndarray:
     return (change.view(np.uint32) >> 16).astype(np.uint16)
 
 
-def widened(halves: np.ndarray) -> np.ndarray:
-    return np.left_shift(halves, 16, dtype=np.uint32).view(np.float32)
+def from_bfloat16(bits: np.ndarray) -> np.ndarray:
+    return np.left_shift(bits, 16, dtype=np.uint32).view(np.float32)

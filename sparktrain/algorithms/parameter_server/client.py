@@ -4,14 +4,26 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from sparktrain.algorithms.parameter_server.server import Server
 from sparktrain.algorithms.parameter_server.sharding import Sharding
 from sparktrain.mesh.node import Node
+from sparktrain.mesh.wire import message
 
 _NO_KEYS = np.zeros(0, np.int32)
+
+
+@message
+@dataclass(frozen=True, eq=False)
+class PushAndPull:
+    """For each server in one task: the gradient of the keys that were pulled last, and the keys to pull now."""
+
+    gradients: list[np.ndarray]
+    weight: float
+    keys: list[np.ndarray]
 
 
 class Client:
@@ -48,8 +60,8 @@ class Client:
 
     def _swap(self, keys: list[np.ndarray]) -> list[list[np.ndarray]]:
         (gradients, weight), self._pushed, size = self._pushed or ([], 0.0), None, self._size
-        messages = self._node.swap([(keys[rank::size], gradients[rank::size], weight) for rank in range(size)])
-        requests, pushes, weights = zip(*messages, strict=True)
+        sent = [PushAndPull(gradients[rank::size], weight, keys[rank::size]) for rank in range(size)]
+        received = self._node.swap(sent)
         for own, server in enumerate(self._servers if gradients else ()):
-            server.push([each[own] for each in pushes], sum(weights))
-        return list(requests)
+            server.push([each.gradients[own] for each in received], sum(each.weight for each in received))
+        return [each.keys for each in received]

@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from sparktrain import checks
 from sparktrain.algorithms.parameter_server.key_table import KeyTable
 from sparktrain.algorithms.parameter_server.updater import ModelUpdater
 
+Snapshot = dict[str, Any]  # A range of keys, its counts, and the rows of its table.
 _LARGEST_GAP = 256  # Inside a segment.
 
 
@@ -46,11 +48,11 @@ class KeyedUpdater(ModelUpdater):
         self._table = KeyTable(self.slots * self.values_per_key)
         self._pulled: tuple[np.ndarray, ...] | None = None  # A push mostly has the keys of the pull before it.
 
-    def handle_pull(self, keys: Any) -> np.ndarray:
+    def handle_pull(self, keys: ArrayLike) -> np.ndarray:
         self._pulled = self._look_up(self._checked(keys))
         return self._shaped(self._pulled[-1].copy())
 
-    def handle_push(self, keys: Any, values: Any) -> None:
+    def handle_push(self, keys: ArrayLike, values: ArrayLike) -> None:
         keys = self._checked(keys)
         if np.ndim(values) == 2 and np.shape(values)[1] != self.values_per_key and not self._steps:
             self.values_per_key = np.shape(values)[1]
@@ -78,21 +80,21 @@ class KeyedUpdater(ModelUpdater):
         kept = np.flatnonzero(weights.any(axis=1))
         return self._table.keys.take(kept), weights.take(kept, axis=0)
 
-    def snapshot(self) -> dict[str, Any]:
+    def snapshot(self) -> Snapshot:
         counts = {"start": self._start, "end": self._end, "steps": self._steps, "penalties": self._penalties_so_far}
         return {**counts, "keys": self._table.keys.copy(), "rows": self._table.rows.copy()}
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: Snapshot) -> None:
         self.values_per_key = state["rows"].shape[1] // self.slots
         self.open(state["start"], state["end"])
         self._steps, self._penalties_so_far = state["steps"], state["penalties"]
         self._table.write(state["keys"], np.full(len(state["keys"]), -1), state["rows"])
 
-    def pooled(self, snapshots: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    def pooled(self, snapshots: Sequence[Snapshot]) -> Snapshot:
         """One snapshot with the keys of all."""
         return snapshots[0] | {name: np.concatenate([each[name] for each in snapshots]) for name in ("keys", "rows")}
 
-    def with_weights(self, snapshot: dict[str, Any] | None, keys: np.ndarray, weights: np.ndarray) -> dict[str, Any]:
+    def with_weights(self, snapshot: Snapshot | None, keys: np.ndarray, weights: np.ndarray) -> Snapshot:
         """A snapshot in which only those keys have weights, which another rule or other settings gave them."""
         own = copy.copy(self)
         own.open(0, 0) if snapshot is None else own.restore(snapshot)
@@ -104,7 +106,7 @@ class KeyedUpdater(ModelUpdater):
         own._table.rows[:] = _as_table_rows(state)
         return own.snapshot()
 
-    def part(self, snapshot: dict[str, Any], start: int, end: int, is_own: np.ndarray) -> dict[str, Any]:
+    def part(self, snapshot: Snapshot, start: int, end: int, is_own: np.ndarray) -> Snapshot:
         return snapshot | {
             "start": start,
             "end": end,
@@ -123,7 +125,7 @@ class KeyedUpdater(ModelUpdater):
     def _shaped(self, weights: np.ndarray) -> np.ndarray:
         return weights[:, 0] if self.values_per_key == 1 else weights
 
-    def _checked(self, given: Any) -> np.ndarray:
+    def _checked(self, given: ArrayLike) -> np.ndarray:
         keys = np.array(given, np.int64)
         if not hasattr(self, "_table"):
             raise RuntimeError(f"This {type(self).__name__} holds no keys yet. Call open(start, end) first.")

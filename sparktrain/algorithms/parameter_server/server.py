@@ -3,18 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
 from sparktrain.algorithms.parameter_server.sharding import Sharding
 from sparktrain.algorithms.parameter_server.updater import ModelUpdater
 from sparktrain.data.indexing import united
+from sparktrain.mesh.wire import message
+from sparktrain.models.row_table import RowTable
 from sparktrain.serialization import serialize
 
 
+@message
+@dataclass(frozen=True, eq=False)
+class ServerSnapshot:
+    number: int
+    updater: object  # What the updater's own ``snapshot`` gave. With ``None``, it starts at zero.
+    weights: RowTable | None = None  # Only on the way to the driver.
+
+
 class Server:
-    def __init__(self, number: int, updater: ModelUpdater, sharding: Sharding, snapshot: Any) -> None:
+    def __init__(self, number: int, updater: ModelUpdater, sharding: Sharding, snapshot: object) -> None:
         self.number, self._updater, self._sharding = number, updater, sharding
         updater.open(*sharding.range_of(number))
         if snapshot is not None:
@@ -47,10 +57,10 @@ class Server:
         return bool(np.isfinite(self._weights().astype(np.float32)).all())
 
     def _weights(self) -> np.ndarray:
-        values: Any = self._updater.handle_pull(self._keys.copy()) if len(self._keys) else []
+        values = self._updater.handle_pull(self._keys.copy()) if len(self._keys) else np.zeros(0)
         return self._updater.as_rows("handle_pull", values, len(self._keys))
 
-    def snapshot(self) -> dict[str, Any]:
+    def snapshot(self) -> ServerSnapshot:
         keys, weights = self._updater.nonzero_weights()
         start, end = self._sharding.range_of(self.number)
         if len(keys) and not start <= keys.min() <= keys.max() < end:
@@ -60,5 +70,5 @@ class Server:
             )
         order = np.flatnonzero(self._sharding.owners(keys) == self.number)
         order = order.take(np.argsort(keys.take(order)))
-        own = {"keys": keys.take(order).astype(np.int32), "weights": weights.take(order, axis=0).astype(np.float32)}
-        return {"number": self.number, "updater": self._updater.snapshot(), **own}
+        own = RowTable(keys=keys.take(order).astype(np.int32), values=weights.take(order, axis=0).astype(np.float32))
+        return ServerSnapshot(self.number, self._updater.snapshot(), own)

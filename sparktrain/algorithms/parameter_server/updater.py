@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 
 class ModelUpdater(ABC):
@@ -58,7 +59,7 @@ class ModelUpdater(ABC):
             values.append(rows[kept])
         return np.concatenate(keys), np.concatenate(values)
 
-    def as_rows(self, method: str, values: Any, keys: int) -> np.ndarray:
+    def as_rows(self, method: str, values: ArrayLike, keys: int) -> np.ndarray:
         if np.size(values) != keys * self.values_per_key:
             raise ValueError(
                 f"{type(self).__name__}.{method} has values of the shape {np.shape(values)} for {keys:,} keys, but the "

@@ -9,13 +9,19 @@ import numpy as np
 from sparktrain.data.encoding.encoder import Encoder, Summary
 from sparktrain.data.encoding.features.numbers import VectorFeature
 from sparktrain.data.encoding.features.outliers import apart_from_bulk
+from sparktrain.data.encoding.schema import ColumnOptions, Needs
 from sparktrain.data.histograms import Histogram, moments_of
 
 _LARGE_TARGET = 100
 _FEWEST_FLOATS = 64  # In the range of a vector's element.
 
 
-def of_features(encoder: Encoder, summary: Summary) -> Iterator[str]:
+def of_fit(encoder: Encoder, summary: Summary, columns: ColumnOptions, needs: Needs) -> list[str]:
+    is_auto = columns.normalize_target == "auto" and columns.normalize != "none"
+    return [*_of_features(encoder, summary), *_of_targets(encoder, summary, is_auto and not needs.may_scale_targets)]
+
+
+def _of_features(encoder: Encoder, summary: Summary) -> Iterator[str]:
     summaries = (each for _, of_input in summary.parts[: len(encoder.inputs)] for each in of_input)
     for feature, seen in zip(encoder.features, summaries, strict=True):
         if feature.looks_like_id:
@@ -33,7 +39,7 @@ def of_features(encoder: Encoder, summary: Summary) -> Iterator[str]:
                 )
 
 
-def of_targets(encoder: Encoder, summary: Summary, *, is_left_unscaled: bool) -> Iterator[str]:
+def _of_targets(encoder: Encoder, summary: Summary, is_left_unscaled: bool) -> Iterator[str]:
     """``is_left_unscaled`` says that ``"auto"`` could not scale the targets."""
     for targets, seen in encoder.targets_with(summary):
         name, moments = ", ".join(targets.columns), moments_of(seen)

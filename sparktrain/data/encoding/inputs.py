@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +19,7 @@ from sparktrain.data.statistics import Moments
 from sparktrain.errors import DataError
 from sparktrain.serialization import storable
 
+FieldKind = Literal["numbers", "sparse", "tensor"]
 _Summary = tuple[int, list[Any]]  # The rows, and a summary for each feature.
 
 
@@ -42,6 +43,10 @@ class Input:
     @property
     def is_sparse(self) -> bool:
         return is_worth_sparse(self.width, sum(feature.values_in_a_row for feature in self.features))
+
+    @property
+    def kind(self) -> FieldKind:
+        return "tensor" if isinstance(self.features[0], TensorFeature) else "sparse" if self.is_sparse else "numbers"
 
     def read(self, table: pa.RecordBatch) -> list[Any]:
         columns = []

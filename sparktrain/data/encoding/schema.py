@@ -12,6 +12,7 @@ import pyarrow as pa
 from sparktrain import checks
 from sparktrain.data import arrow
 from sparktrain.data.encoding.encoder import ClassWeight, Encoder
+from sparktrain.data.encoding.inputs import FieldKind
 from sparktrain.data.encoding.layouts import require_same_layouts
 from sparktrain.data.normalize import Normalizer
 from sparktrain.errors import DataError
@@ -54,11 +55,15 @@ class Needs(NamedTuple):
 
     task: str | Mapping[str, str]
     has_intercept: bool = True
-    takes_named_tensors: bool = False  # It is the user's own module.
+    kinds: Sequence[FieldKind] = ("numbers", "sparse")  # Of the fields that it takes.
     is_task_a_guess: bool = False
     may_scale_targets: bool = True
     extrapolates: bool = False  # Values beyond the training range must reach it unchanged.
     is_keyed: bool = False  # Its weights are on a parameter server, and so may be very many.
+
+    @property
+    def takes_named_tensors(self) -> bool:
+        return "tensor" in self.kinds
 
 
 def require_columns(present: Sequence[str], wanted: Iterable[str], role: str, frame: str = "the frame") -> None:

@@ -8,17 +8,17 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import reduce
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from pyspark import SparkContext
 
-from sparktrain.algorithms.peers import Scheme
+from sparktrain.algorithms.peers import Part, PeerAlgorithm
 from sparktrain.errors import DivergenceError, TrainingError
 from sparktrain.mesh.node import LostError
 from sparktrain.mesh.options import MeshOptions
 from sparktrain.spark import jvm
-from sparktrain.spark.exchange import messages
 from sparktrain.spark.exchange.barrier_stage import BarrierStage, MissedError
+from sparktrain.spark.exchange.messages import Request, Trained
 from sparktrain.spark.session.shipping import Shipment
 from sparktrain.spark.session.slots import SlotRequirement
 from sparktrain.spark.shards.classic import RddShards
@@ -37,8 +37,8 @@ _TRAINING_FOR_EACH_SNAPSHOT = 50
 _IDLE_SECONDS = 0.5
 
 
-class BarrierExchange:
-    """Rounds are deterministic. So a new gang gets the last snapshot, and silently repeats the rounds since."""
+class BarrierExchange(Generic[Part]):
+    """Rounds are deterministic. So a new stage gets the last snapshot, and silently repeats the rounds since."""
 
     is_stopped = False
 
@@ -46,17 +46,17 @@ class BarrierExchange:
         self,
         shards: RddShards,
         job: Job,
-        scheme: Scheme,
+        algorithm: PeerAlgorithm[Part],
         shipment: Shipment,
         options: MeshOptions,
         stats: SparkTrainingStats,
-        room: SlotRequirement,
+        slots: SlotRequirement,
     ) -> None:
         self._context: SparkContext = shards.context
-        self._shards, self._scheme, self._options, self._stats = shards, scheme, options, stats
-        self._room = room
-        self._work = shards.cluster.share(shipment.wrap((job, scheme)))
-        self._gang: BarrierStage | None = None
+        self._shards, self._algorithm, self._options, self._stats = shards, algorithm, options, stats
+        self._slots = slots
+        self._work = shards.cluster.share(shipment.wrap((job, algorithm)))
+        self._stage: BarrierStage | None = None
         self._since_snapshot: list[Round] = []
         self._rounds_in_a_span, self._latest_round = 1, 0
         self._unsaved_seconds, self._snapshot_seconds = 0.0, 0.005
@@ -73,71 +73,71 @@ class BarrierExchange:
 
     @property
     def state(self) -> State:
-        return self._state or self._with_gang(self._take_snapshot)
+        return self._state or self._with_stage(self._take_snapshot)
 
     def advance(self, rounds: Sequence[Round]) -> list[Commit]:
-        commits = [] if self._diverged else self._with_gang(lambda gang: self._train(gang, rounds))
+        commits = [] if self._diverged else self._with_stage(lambda stage: self._train(stage, rounds))
         if not commits:
             raise DivergenceError(self._diverged)
         self._losses.clear()
         is_due = self._unsaved_seconds > _TRAINING_FOR_EACH_SNAPSHOT * self._snapshot_seconds
-        if is_due and self._scheme.can_restart_after(commits[-1].round):
-            self._with_gang(self._take_snapshot)
+        if is_due and self._algorithm.can_restart_after(commits[-1].round):
+            self._with_stage(self._take_snapshot)
         return commits
 
     def validate(self) -> Evaluation:
-        return reduce(Evaluation.merge, self._with_gang(lambda gang: gang.ask("validate")))
+        return reduce(Evaluation.merge, self._with_stage(lambda stage: stage.ask(Request("validate"))))
 
     def close(self) -> None:
         self._closing.set()
         self._watcher.join()
-        self._dismiss()
+        self._end_stage()
         self._work.destroy()
 
-    def _train(self, gang: BarrierStage, rounds: Sequence[Round]) -> list[Commit]:
+    def _train(self, stage: BarrierStage, rounds: Sequence[Round]) -> list[Commit]:
         span = list(rounds[: self._rounds_in_a_span])
-        while not self._scheme.can_restart_after(span[-1]) and any(map(self._scheme.can_restart_after, span)):
+        while not self._algorithm.can_restart_after(span[-1]) and any(map(self._algorithm.can_restart_after, span)):
             span.pop()
         began = time.monotonic()
-        replies = gang.ask("train", span)
+        replies: list[Trained] = stage.ask(Request("train", span))
         seconds, commits = time.monotonic() - began, []
-        for round, parts in zip(span, zip(*(reply["rounds"] for reply in replies), strict=True), strict=False):
-            result = Result.merge(*(messages.to_result(report) for report, _ in parts))
-            commits.append(Commit(round, self._scheme.complete(result, [extra for _, extra in parts])))
+        for round, reports in zip(span, zip(*(reply.reports for reply in replies), strict=True), strict=False):
+            result = Result.merge(*(report.result() for report in reports))
+            commits.append(Commit(round, self._algorithm.complete(result, [report.means for report in reports])))
             self._since_snapshot.append(round)
             self._state, self._latest_round = None, round.number
-        self._diverged = replies[0]["diverged"]
-        if self._diverged:  # The workers' state may be spoiled. A new gang repeats the good rounds.
-            self._dismiss()
+        self._diverged = replies[0].diverged
+        if self._diverged:  # The workers' state may be spoiled. A new stage repeats the good rounds.
+            self._end_stage()
         self._unsaved_seconds += seconds
         wanted = int(len(span) * _SECONDS_BETWEEN_REPORTS / seconds)
-        self._rounds_in_a_span = max(1, min(wanted, 8 * self._rounds_in_a_span, self._scheme.rounds_at_once))
+        self._rounds_in_a_span = max(1, min(wanted, 8 * self._rounds_in_a_span, self._algorithm.rounds_at_once))
         return commits
 
-    def _take_snapshot(self, gang: BarrierStage) -> State:
+    def _take_snapshot(self, stage: BarrierStage) -> State:
         began = time.monotonic()
         with self._stats.timed("snapshot", self._latest_round):
-            self._state = self._scheme.join(gang.ask("snapshot"))
-        if not self._since_snapshot or self._scheme.can_restart_after(self._since_snapshot[-1]):
+            self._state = self._algorithm.join(stage.ask(Request("snapshot")))
+        if not self._since_snapshot or self._algorithm.can_restart_after(self._since_snapshot[-1]):
             self._snapshot, self._since_snapshot = self._state, []
             self._unsaved_seconds, self._snapshot_seconds = 0.0, time.monotonic() - began
         return self._state
 
-    def _with_gang(self, action: Callable[[BarrierStage], R]) -> R:
+    def _with_stage(self, action: Callable[[BarrierStage], R]) -> R:
         with self._in_use:
             while True:
                 try:
-                    value = action(self._gang or self._assemble())
+                    value = action(self._stage or self._start_stage())
                     self._used_at = time.monotonic()
                     return value
                 except LostError as error:
-                    if cancellation := self._gang and self._gang.cancellation:
-                        self._dismiss(is_orderly=False)
+                    if cancellation := self._stage and self._stage.cancellation:
+                        self._end_stage(is_orderly=False)
                         raise TrainingError(f"The fit's Spark job was cancelled: {cancellation}") from None
-                    self._dismiss(is_orderly=isinstance(error, MissedError))
+                    self._end_stage(is_orderly=isinstance(error, MissedError))
                     self._allow_restart(error)
                 except BaseException:
-                    self._dismiss(is_orderly=False)
+                    self._end_stage(is_orderly=False)
                     raise
 
     def _allow_restart(self, error: LostError) -> None:
@@ -168,33 +168,33 @@ class BarrierExchange:
     def _snapshot_round(self) -> int:
         return self._latest_round - len(self._since_snapshot)
 
-    def _assemble(self) -> BarrierStage:
-        workers, scheme = len(self._shards.workers), self._scheme
+    def _start_stage(self) -> BarrierStage:
+        workers, algorithm = len(self._shards.workers), self._algorithm
         with self._stats.timed("meet", self._latest_round):
-            self._room.require(workers, self._options.timeout if self._losses else 0)
+            self._slots.require(self._shards.cluster, workers, self._options.timeout if self._losses else 0)
             self._shards.spread(self._stats, self._latest_round, is_needed=True)
-            self._gang = BarrierStage(self._shards, self._options, scheme.largest_message(self._snapshot))
-            self._gang.meet(self._work, scheme.split(self._snapshot, workers), brings_rows=self._brings_rows)
+            self._stage = BarrierStage(self._shards, self._options, algorithm.largest_message(self._snapshot))
+            self._stage.start(self._work, algorithm.split(self._snapshot, workers), brings_rows=self._brings_rows)
         self._brings_rows = False
-        for first in range(0, len(self._since_snapshot), scheme.rounds_at_once):
+        for first in range(0, len(self._since_snapshot), algorithm.rounds_at_once):
             with self._stats.timed("replay", self._latest_round):
-                self._gang.ask("train", self._since_snapshot[first : first + scheme.rounds_at_once])
-        return self._gang
+                self._stage.ask(Request("train", self._since_snapshot[first : first + algorithm.rounds_at_once]))
+        return self._stage
 
-    def _dismiss(self, *, is_orderly: bool = True) -> None:
-        gang, self._gang = self._gang, None
-        if gang is not None:
-            gang.close(is_orderly=is_orderly)
+    def _end_stage(self, *, is_orderly: bool = True) -> None:
+        stage, self._stage = self._stage, None
+        if stage is not None:
+            stage.close(is_orderly=is_orderly)
 
     def _yield_slots(self) -> None:
-        """A callback that runs a Spark job would wait for ever for the slots that the idle gang holds."""
+        """A callback that runs a Spark job would wait for ever for the slots that the idle stage holds."""
         while not self._closing.wait(_IDLE_SECONDS / 2):
             if time.monotonic() - self._used_at > _IDLE_SECONDS and self._in_use.acquire(blocking=False):
                 try:
-                    if self._gang is not None and jvm.active_jobs(self._context) > 1:
+                    if self._stage is not None and jvm.active_jobs(self._context) > 1:
                         with suppress(LostError):
-                            self._state or self._take_snapshot(self._gang)
-                        self._dismiss()
+                            self._state or self._take_snapshot(self._stage)
+                        self._end_stage()
                 finally:
                     self._in_use.release()
         jvm.end_thread(self._context)

@@ -1,4 +1,4 @@
-"""One meeting of the workers in a barrier stage, from the driver's side."""
+"""One barrier stage of workers, from the driver's side."""
 
 from __future__ import annotations
 
@@ -6,30 +6,30 @@ import re
 import threading
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import fields
 from functools import partial
 from typing import Any
 
-from pyspark import Accumulator, AccumulatorParam, SparkContext
+from pyspark import RDD, AccumulatorParam, SparkContext
 
 from sparktrain import checks
-from sparktrain.algorithms.peers import Member, PeerContext, Rendezvous, Scheme, attend
-from sparktrain.data.shards.shard import Shard
+from sparktrain.algorithms.peers import Part, PeerAlgorithm
 from sparktrain.mesh.access import Access, Address, address_within, is_wildcard
-from sparktrain.mesh.node import DRIVER, LostError, Node
+from sparktrain.mesh.node import DRIVER, Alarm, LostError, Node
 from sparktrain.mesh.options import MeshOptions
-from sparktrain.spark import jvm, shortages, tasks
+from sparktrain.spark import jvm, shortages
+from sparktrain.spark.exchange import barrier_task
+from sparktrain.spark.exchange.messages import Hello, Request, Start
 from sparktrain.spark.session.cluster import Shared
 from sparktrain.spark.shards.classic import RddShards
-from sparktrain.spark.shards.executor_files import checksum_of
 from sparktrain.training.worker import Job
 
 _ENCRYPTION = ("spark.network.crypto.enabled", "spark.authenticate.enableSaslEncryption", "spark.ssl.rpc.enabled")
 _BYTES_BESIDES_ARRAYS = 256 * 2**20  # For listeners' records and validation's totals.
 _SECONDS_TO_LEAVE = 2
-_ENDED = "the driver ended the meeting"
+_ENDED = "the driver ended the stage"
 
 
 class MissedError(LostError):
@@ -49,45 +49,45 @@ class BarrierStage:
 
     def __init__(self, shards: RddShards, options: MeshOptions, array_bytes: int) -> None:
         context = shards.context
-        self._context, self._shards, self._tag = context, shards, f"sparktrain-gang-{uuid.uuid4().hex}"
-        self._ranks, self._met = range(len(shards.workers)), set[int]()
+        self._context, self._shards, self._tag = context, shards, f"sparktrain-barrier-{uuid.uuid4().hex}"
+        self._ranks, self._connected = range(len(shards.workers)), set[int]()
         self._thread: threading.Thread | None = None
-        self._left = context.accumulator("", _FirstText())  # Why a task ended, which is known before the job ends.
         self.cancellation: str | None = None
         options = MeshOptions(**{each.name: getattr(options, each.name) for each in fields(MeshOptions)})
         access = Access.new(tls=any(jvm.is_set(context, name) for name in _ENCRYPTION))
         host, bound = _driver_address(context, options.bind_address)
         self._node = Node(DRIVER, bound, access, options, array_bytes + _BYTES_BESIDES_ARRAYS)
-        self._rendezvous = Rendezvous(
+        self._rendezvous = barrier_task.Rendezvous(
             driver=Address(host, self._node.port),
             access=access,
             options=options,
             largest_message=self._node.largest_message,
+            ended=context.accumulator("", _FirstText()),
         )
 
-    def meet(self, work: Shared[tuple[Job, Scheme]], parts: Sequence[Any], *, brings_rows: bool) -> None:
+    def start(self, work: Shared[tuple[Job, PeerAlgorithm[Part]]], parts: Sequence[Part], *, brings_rows: bool) -> None:
         """Start the workers, each with its part of the state. ``brings_rows`` lets them run away from their shards."""
-        stage = self._shards.barrier(partial(_attend, self._rendezvous, work, self._left), brings_rows=brings_rows)
+        stage = self._shards.barrier(partial(barrier_task.run, self._rendezvous, work), brings_rows=brings_rows)
         properties = jvm.local_properties(self._context)
         self._thread = threading.Thread(
-            target=self._hold, args=(stage, properties), name="sparktrain-gang", daemon=True
+            target=self._hold, args=(stage, properties), name="sparktrain-barrier", daemon=True
         )
         self._thread.start()
-        self._had_slots, greetings = time.monotonic(), {}
-        while len(self._met) < len(self._ranks):
-            rank, greetings[rank] = self._node.receive_any(self._ranks, self._check_meeting)
-            if rank in self._met:
-                raise LostError("Spark started the workers again as they were meeting")
-            self._met.add(rank)
-            self._node.connect(rank, Address(*greetings[rank]["address"]))
-        if any(each["checksum"] is None for each in greetings.values()):
+        self._had_slots, hellos = time.monotonic(), dict[int, Hello]()
+        while len(self._connected) < len(self._ranks):
+            rank, hellos[rank] = self._node.receive_any(self._ranks, self._check_start)
+            if rank in self._connected:
+                raise LostError("Spark started the workers again as they were connecting")
+            self._connected.add(rank)
+            self._node.connect(rank, Address(*hellos[rank].address))
+        if any(each.checksum is None for each in hellos.values()):
             raise MissedError("a worker ran on an executor without its shard")
-        self._shards.require_unchanged({self._shards.workers[rank]: greetings[rank]["checksum"] for rank in greetings})
-        self._node.send(self._ranks, [greetings[rank]["address"] for rank in self._ranks])
+        self._shards.require_unchanged({self._shards.workers[rank]: hellos[rank].checksum or 0 for rank in hellos})
+        addresses = [hellos[rank].address for rank in self._ranks]
         for rank, part in zip(self._ranks, parts, strict=True):
-            self._node.send([rank], part)
+            self._node.send([rank], Start(addresses, part))
 
-    def _hold(self, stage: Any, properties: Any) -> None:
+    def _hold(self, stage: RDD[str], properties: object) -> None:
         """Wait for the job. Its tasks return why they ended, as Spark would run a failed barrier stage again."""
         try:
             jvm.adopt_properties(self._context, properties)
@@ -102,21 +102,21 @@ class BarrierStage:
             jvm.end_thread(self._context)
         self._node.lose(cause)
 
-    def _check_meeting(self) -> None:
-        if self._left.value:
-            raise LostError(self._left.value)
+    def _check_start(self) -> None:
+        if self._rendezvous.ended.value:
+            raise LostError(self._rendezvous.ended.value)
         if jvm.task_slots(self._context) >= len(self._ranks):
             self._had_slots = time.monotonic()
         elif time.monotonic() - self._had_slots > self._node.timeout:
-            raise LostError("an executor went away as the workers were meeting")
+            raise LostError("an executor went away as the workers were connecting")
 
-    def ask(self, order: str, argument: Any = None) -> list[Any]:
-        self._node.send(self._ranks, (order, argument))
+    def ask(self, request: Request) -> list[Any]:
+        self._node.send(self._ranks, request)
         return [self._node.receive(rank) for rank in self._ranks]
 
     def close(self, *, is_orderly: bool) -> None:
         """Workers that are idle leave by themselves, which keeps their Python processes for the next job."""
-        self._node.send(self._met, (_ENDED, False), is_alarm=True)
+        self._node.send(self._connected, Alarm(_ENDED))
         self._node.hang_up()
         if self._thread is not None:
             self._thread.join(_SECONDS_TO_LEAVE if is_orderly else 0.3)
@@ -135,24 +135,3 @@ def _driver_address(context: SparkContext, option: str) -> tuple[str, str]:
     host = "127.0.0.1" if jvm.is_local(context) else str(settings.get("spark.driver.host")).strip("[]")
     bound = host if jvm.is_local(context) else settings.get("spark.driver.bindAddress") or host
     return host, option if is_wildcard(option) else bound
-
-
-def _attend(
-    rendezvous: Rendezvous,
-    work: Shared[tuple[Job, Scheme]],
-    left: Accumulator[str],
-    rank: int,
-    worker: int,
-    shards: Mapping[str, Shard] | None,
-) -> str:
-    job, scheme = work.value
-
-    def join(node: Node, size: int, part: Any) -> Member:
-        assert shards is not None
-        seat = PeerContext(node=node, size=size, job=job, worker=worker, shards=shards, gpu=tasks.task_gpu())
-        return scheme.member(seat, part)
-
-    with tasks.task_threads(job.model):
-        cause = attend(rendezvous, rank, None if shards is None else checksum_of(shards), join)
-    left.add(cause)
-    return cause

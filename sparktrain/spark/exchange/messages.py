@@ -1,9 +1,14 @@
-"""A worker's result without its arrays, as it travels to the driver."""
+"""What the driver and the tasks of a barrier stage send each other."""
 
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, Literal
 
+from sparktrain.algorithms.peers import Means, Part
+from sparktrain.mesh.wire import message
 from sparktrain.training.observers.records import packed, unpacked
 from sparktrain.training.observers.stats import Event, SparkTrainingStats
 from sparktrain.training.result import ParameterAveragingTrainingResult as Result
@@ -11,13 +16,52 @@ from sparktrain.training.result import ParameterAveragingTrainingResult as Resul
 _RECORDS = ("listener_meta_data", "listener_static_info", "listener_updates")
 
 
-def of_result(result: Result) -> str:
-    records = {name: list(map(packed, getattr(result, name))) for name in _RECORDS}
-    return json.dumps([result.rows, result.score, result.training_stats and result.training_stats.events, records])
+@message
+@dataclass(frozen=True)
+class Hello:
+    address: tuple[str, int]
+    checksum: int | None  # Of the worker's rows. Without one, its shard is on another executor.
 
 
-def to_result(report: str) -> Result:
-    rows, score, events, records = json.loads(report)
-    rebuilt = {name: unpacked(each) for name, each in records.items()}
-    stats = SparkTrainingStats(Event(*event) for event in events or ())
-    return Result(rows=rows, score=score, training_stats=stats, **rebuilt)  # type: ignore[arg-type]
+@message
+@dataclass(frozen=True)
+class Start(Generic[Part]):
+    addresses: Sequence[tuple[str, int]]  # By rank.
+    part: Part
+
+
+@message
+@dataclass(frozen=True)
+class Request:
+    action: Literal["train", "validate", "snapshot"]
+    rounds: Sequence[tuple[int, int, int, int]] = ()
+
+
+@message
+@dataclass(frozen=True)
+class RoundReport:
+    """A worker's result without its arrays."""
+
+    rows: int
+    score: float
+    observed: str  # The timings and the listeners' records, in JSON.
+    means: Means
+
+    @classmethod
+    def of(cls, result: Result, means: Means) -> RoundReport:
+        records = {name: list(map(packed, getattr(result, name))) for name in _RECORDS}
+        events = result.training_stats.events if result.training_stats else []
+        return cls(result.rows, result.score, json.dumps([events, records]), means)
+
+    def result(self) -> Result:
+        events, records = json.loads(self.observed)
+        result = Result(rows=self.rows, score=self.score, training_stats=SparkTrainingStats(map(Event._make, events)))
+        vars(result).update({name: unpacked(each) for name, each in records.items()})
+        return result
+
+
+@message
+@dataclass(frozen=True)
+class Trained:
+    reports: Sequence[RoundReport]
+    diverged: str | None = None  # Why the round after these was not committed.

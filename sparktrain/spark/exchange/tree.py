@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from sparktrain.algorithms.averaging.algorithm import Averaging
 from sparktrain.data.shards.shard import Shard
 from sparktrain.spark import tasks
 from sparktrain.spark.session import connect_heap
@@ -21,21 +22,21 @@ from sparktrain.training.loop import Commit
 from sparktrain.training.observers.stats import SparkTrainingStats
 from sparktrain.training.result import ParameterAveragingTrainingResult as Result
 from sparktrain.training.schedule import Round
-from sparktrain.training.state import State, commit
+from sparktrain.training.state import State
 from sparktrain.training.worker import Job, Replica, train_round
 
 
 class TreeExchange:
     is_stopped = False
 
-    def __init__(self, shards: Shards, job: Job, shipment: Shipment, depth: int) -> None:
-        self._cluster, self._shards, self._plan, self._depth = shards.cluster, shards, job.plan, depth
+    def __init__(self, shards: Shards, job: Job, algorithm: Averaging, shipment: Shipment, depth: int) -> None:
+        self._cluster, self._shards, self._algorithm, self._depth = shards.cluster, shards, algorithm, depth
         data = shipment.dumps(job)
         self._job: Shared[Any] = shards.cluster.share(Pickled(data))
-        self._job_bytes = len(data)
+        self._job_bytes, self._slots = len(data), job.averaged_slots
 
     def start(self, state: State) -> None:
-        own, optimizers = len(state.parameters) + len(state.buffers), len(state.parameters) * self._plan.averaged_slots
+        own, optimizers = len(state.parameters) + len(state.buffers), len(state.parameters) * self._slots
         workers, (limit, _) = len(self._shards.workers), self._cluster.driver_limits
         if is_connect(self._cluster.session):
             connect_heap.require_room(self._cluster, self._job_bytes + 4 * (own + optimizers), workers)
@@ -58,7 +59,7 @@ class TreeExchange:
         stats.add("map_partitions", sent, busy, round.number, rows=result.rows)
         stats.add("aggregate", sent + busy, job_seconds - busy, round.number)
         with stats.timed("process_params", round.number):
-            self.state = commit(self.state, result, self._plan, round)
+            self.state = self._algorithm.commit(self.state, result, round)
         result.set_stats(stats.merge(workers))
         return [Commit(round, result)]
 

@@ -5,13 +5,9 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from pyspark.sql import DataFrame
-
-if TYPE_CHECKING:
-    from sparktrain.spark.shards.base import Shards
-    from sparktrain.spark.shards.ingest import Ingested
 
 R = TypeVar("R")
 V = TypeVar("V", covariant=True)
@@ -27,8 +23,6 @@ class Shared(Protocol, Generic[V]):
 
 
 class Cluster(ABC):
-    ingested: type[Ingested]
-    shards: type[Shards]
     how_to_ship: str
 
     def __init__(self, session: Any) -> None:
@@ -66,13 +60,3 @@ class Cluster(ABC):
 
 def is_connect(frame_or_session: Any) -> bool:
     return any(each.__module__.startswith("pyspark.sql.connect") for each in type(frame_or_session).__mro__)
-
-
-def cluster_of(frame: DataFrame) -> Cluster:
-    if is_connect(frame):
-        from sparktrain.spark.session.connect import ConnectCluster
-
-        return ConnectCluster(frame.sparkSession)
-    from sparktrain.spark.session.classic import ClassicCluster
-
-    return ClassicCluster(frame.sparkSession)

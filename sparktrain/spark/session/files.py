@@ -11,7 +11,7 @@ from pyspark.sql import SparkSession
 
 from sparktrain.spark.session.cluster import is_connect
 from sparktrain.spark.session.table_folder import TableFolder
-from sparktrain.storage.model_format import DamagedError, Folder, read_local
+from sparktrain.storage.folders import DamagedError, Folder, read_local
 
 
 def spark_folder(uri: str) -> Folder:
@@ -33,7 +33,7 @@ class HadoopFolder:
     """It has the settings that Spark's own reads and writes have, with those from ``spark.conf.set``."""
 
     def __init__(self, session: Any, uri: str) -> None:
-        self._hadoop = session.sparkContext._jvm.org.apache.hadoop.fs
+        self.path, self._hadoop = uri, session.sparkContext._jvm.org.apache.hadoop.fs
         self._path, self._folder = self._hadoop.Path, self._hadoop.Path(uri)
         self._settings = session._jsparkSession.sessionState().newHadoopConf()
 

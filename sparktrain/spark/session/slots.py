@@ -13,20 +13,21 @@ _YOUNG_SECONDS = 20  # The executors of a session that has just started may stil
 
 @dataclass(frozen=True)
 class SlotRequirement:
-    cluster: Cluster
+    """``who`` needs the slots, and ``remedy`` says how to do without."""
+
     who: str
     remedy: str
 
-    def require(self, workers: int, patience: float = 0) -> int:
+    def require(self, cluster: Cluster, workers: int, patience: float = 0) -> int:
         """Gives the slots that there are, after waiting that many seconds for enough of them."""
-        if is_connect(self.cluster.session):
+        if is_connect(cluster.session):
             raise TrainingError(
                 f"{self.who} has the executors call this process, which Spark Connect does not allow. "
                 f"{self.remedy}, or use a classic session."
             )
         from sparktrain.spark import jvm
 
-        context = self.cluster.session.sparkContext
+        context = cluster.session.sparkContext
         is_local = jvm.is_local(context)
         if jvm.is_set(context, "spark.dynamicAllocation.enabled") and not is_local:
             raise TrainingError(

@@ -9,7 +9,7 @@ from pyspark.errors import AnalysisException, PySparkException
 from pyspark.sql import functions as F
 
 from sparktrain.spark.session.value_rows import PIECE_BYTES
-from sparktrain.storage.model_format import DamagedError
+from sparktrain.storage.folders import DamagedError
 
 _SCHEMA = "piece int, record binary"
 
@@ -18,7 +18,7 @@ class TableFolder:
     """It reads ordinary files too. It cannot delete a folder, so it leaves an empty one, which it does not list."""
 
     def __init__(self, session: Any, path: str) -> None:
-        self._session, self._path = session, path.rstrip("/")
+        self._session, self.path = session, path.rstrip("/")
 
     def _files(self, path: str) -> Any:
         return self._session.read.format("binaryFile").option("recursiveFileLookup", "true").load(path)
@@ -35,11 +35,11 @@ class TableFolder:
         return bool(self.names())
 
     def names(self) -> list[str]:
-        own = self._path.rpartition(":")[2].lstrip("./").partition("/")[2] or self._path.rpartition("/")[2]
-        return sorted({path.rpartition(f"/{own}/")[2].partition("/")[0] for path in self._paths(self._path)})
+        own = self.path.rpartition(":")[2].lstrip("./").partition("/")[2] or self.path.rpartition("/")[2]
+        return sorted({path.rpartition(f"/{own}/")[2].partition("/")[0] for path in self._paths(self.path)})
 
     def read(self, name: str) -> bytes:
-        path = f"{self._path}/{name}"
+        path = f"{self.path}/{name}"
         if any(each.endswith(f"/{name}") for each in self._paths(path)):
             starts = F.explode(F.sequence(F.lit(0), F.col("length"), F.lit(PIECE_BYTES))).alias("piece")
             pieces = self._files(path).select(starts, "content")
@@ -54,10 +54,10 @@ class TableFolder:
     def write(self, name: str, data: bytes) -> None:
         rows = list(enumerate(data[start : start + PIECE_BYTES] for start in range(0, len(data), PIECE_BYTES)))
         table = self._session.createDataFrame(rows, _SCHEMA).coalesce(1)
-        table.write.mode("overwrite").parquet(f"{self._path}/{name}")
+        table.write.mode("overwrite").parquet(f"{self.path}/{name}")
 
     def delete(self, name: str = "") -> None:
         nothing = self._session.range(0, numPartitions=1).select(F.lit("").alias("value"), "id")
         nothing.write.mode("overwrite").option("partitionOverwriteMode", "static").partitionBy("id").text(
-            f"{self._path}/{name}"
+            f"{self.path}/{name}"
         )

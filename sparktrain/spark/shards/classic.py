@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import logging
+import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any, TypeVar
 
 from pyspark import RDD, SparkContext, StorageLevel
+from pyspark.sql import DataFrame
 
 from sparktrain.data.shards.shard import Shard
 from sparktrain.spark import frames, jvm, tasks
@@ -20,6 +23,7 @@ from sparktrain.spark.shards.executor_files import (
     ShardTask,
     drain,
 )
+from sparktrain.spark.shards.ingest import Ingested, Pack, Report, Step, stepped
 from sparktrain.spark.shards.merge_tree import Tree
 from sparktrain.training.observers.stats import SparkTrainingStats
 
@@ -27,6 +31,54 @@ logger = logging.getLogger("sparktrain")
 R = TypeVar("R")
 _TRIES = 3  # A task waits only so long for the executor that it prefers.
 _HEAP_FOR_RESULTS = 1 / 32  # Executor and driver each make three copies of a result, and Spark's cache takes half.
+
+
+class ShuffledRows(Ingested):
+    """One shuffle carries the rows and the summaries. Shuffles' files are all that is kept."""
+
+    _shuffles: tuple[RDD[bytes], ...] = ()
+    _shuffled: RDD[bytes]
+
+    def _as_frame(self, frame: DataFrame, names: list[str], pack: Pack) -> DataFrame:
+        return frames.map_to_bytes(frame, names, pack)
+
+    def _deal(self, merge: Callable[[Report, Report], Report]) -> Report:
+        records = jvm.binary_rdd(self._packed("train"))
+        self.shards = self._chunker.workers or max(records.getNumPartitions(), 1)
+        if (validation := self._packed("validation")) is not None:
+            records = records.union(jvm.binary_rdd(validation))
+        self._shuffled = self._shuffle(records, self._first_shard + self.shards)
+        return jvm.only(self._shuffled, range(self._first_shard)).map(pickle.loads).fold(Report(), merge)
+
+    def _shuffle(self, records: RDD[bytes], partitions: int) -> RDD[bytes]:
+        self._shuffles += (jvm.shuffle(records, partitions),)
+        return self._shuffles[-1]
+
+    def _sent(self, records: RDD[bytes], step: Step, partitions: int) -> RDD[bytes]:
+        return self._shuffle(jvm.map_to_bytes(records, partial(_stepped, step)), partitions)
+
+    def _add_picks(self, tally: Step, ranges: int, pick: Step) -> None:
+        tallies = self._sent(self.chunks(self.shards), tally, ranges)
+        self._shuffled = jvm.side_by_side(self._shuffled, self._sent(tallies, pick, self._first_shard + self.shards))
+
+    def _report(self, step: Step, merge: Callable[[Report, Report], Report]) -> Report:
+        return self._sent(self.chunks(self.shards), step, self._first_shard).map(pickle.loads).fold(Report(), merge)
+
+    def chunks(self, workers: int) -> RDD[bytes]:
+        shards = range(self._first_shard, self._first_shard + self.shards)
+        if workers == self.shards:
+            return jvm.only(self._shuffled, shards)
+        groups = [jvm.only(self._shuffled, shards[worker::workers]).coalesce(1) for worker in range(workers)]
+        return self._shuffled.context.union(groups)
+
+    def close(self) -> None:
+        """Delete the shuffles' files now, and not when the driver next collects garbage."""
+        for each in self._shuffles:
+            jvm.delete_shuffle(each)
+
+
+def _stepped(step: Step, partition: int, records: Iterable[bytes]) -> Iterator[bytes]:
+    return chain.from_iterable(stepped(step, records))
 
 
 class RddShards(Shards):

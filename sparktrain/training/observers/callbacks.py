@@ -6,14 +6,12 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sparktrain import checks
 from sparktrain.serialization import storable
-
-if TYPE_CHECKING:
-    from sparktrain.api.fitted_model import FittedModel
-    from sparktrain.training.journal import Journal
+from sparktrain.training.journal import Journal
+from sparktrain.training.state import State
 
 _BETTER_WHEN_HIGHER = ("accuracy", "auc", "f1", "precision", "recall", "r2")
 _BETTER_WHEN_LOWER = ("loss", "rmse", "mae")
@@ -57,8 +55,8 @@ class CallbackContext:
     def rounds(self) -> list[dict[str, Any]]:
         return self._journal.rounds
 
-    def model(self) -> FittedModel:
-        """The model as it stands, to predict with or to save. In ``on_fit_end``, the one that ``fit`` returns."""
+    def model(self) -> Any:
+        """The fitted model as it stands, to predict with or save. In ``on_fit_end``, the one that ``fit`` returns."""
         return self._callbacks.snapshot(self._journal.best_state if self._callbacks.has_ended else None)
 
     def stop(self, *, resumable: bool = False) -> None:
@@ -171,7 +169,9 @@ def state_keys(callbacks: Sequence[Callback]) -> list[str]:
 class Callbacks:
     """One fit's callbacks, each with its context."""
 
-    def __init__(self, callbacks: Sequence[Callback], journal: Journal, snapshot: Callable[[Any], FittedModel]) -> None:
+    def __init__(
+        self, callbacks: Sequence[Callback], journal: Journal, snapshot: Callable[[State | None], object]
+    ) -> None:
         self.journal, self.snapshot = journal, snapshot
         self.metrics: dict[str, Any] = {}
         self.is_stopped, self.has_ended = journal.is_ended, False

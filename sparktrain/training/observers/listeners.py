@@ -5,15 +5,13 @@ from __future__ import annotations
 import math
 import time
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sparktrain import checks
 from sparktrain.models.base import Network
 from sparktrain.serialization import storable
 from sparktrain.training.observers.records import Persistable, StatsStorageRouter, StorageMetaData
-
-if TYPE_CHECKING:
-    from sparktrain.training.result import ParameterAveragingTrainingResult
+from sparktrain.training.result import ParameterAveragingTrainingResult
 
 
 @dataclass(kw_only=True)

@@ -5,9 +5,8 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Mapping
-from typing import Any
 
-from sparktrain.training.schedule import Plan
+from sparktrain.training.schedule import Schedule
 
 _SECONDS_BETWEEN_LINES = 30
 
@@ -18,29 +17,31 @@ def _is_notebook() -> bool:
 
 
 class Progress:
-    def __init__(self, plan: Plan, *, enabled: bool, rows_before: int = 0) -> None:
+    def __init__(self, schedule: Schedule, *, enabled: bool, rows_before: int = 0) -> None:
         from tqdm import tqdm  # Executors need not have it.
 
-        self._plan, self._enabled, self._clock = plan, enabled, tqdm.format_interval
+        self._schedule, self._enabled, self._clock = schedule, enabled, tqdm.format_interval
         self._started = self._last_line = time.perf_counter()
         self._rows, self._rows_before, self._validation = rows_before, rows_before, ""
         self._bar = None
         if enabled and (sys.stderr.isatty() or _is_notebook()):
             layout = "{percentage:3.0f}%|{bar}| {desc}"
-            self._bar = tqdm(total=plan.rows * plan.epochs, bar_format=layout, dynamic_ncols=True, file=sys.stderr)
+            self._bar = tqdm(
+                total=schedule.rows * schedule.epochs, bar_format=layout, dynamic_ncols=True, file=sys.stderr
+            )
 
     def round_ended(self, epoch: int, rows: int, loss: float) -> None:
         self._rows += rows
         if self._bar is not None:
             self._bar.n = self._rows
-        is_mid_epoch = self._rows < epoch * self._plan.rows
+        is_mid_epoch = self._rows < epoch * self._schedule.rows
         if is_mid_epoch and (self._bar is not None or time.perf_counter() - self._last_line > _SECONDS_BETWEEN_LINES):
             self._show(epoch, loss)
 
-    def epoch_ended(self, record: Mapping[str, Any]) -> None:
+    def epoch_ended(self, record: Mapping[str, float]) -> None:
         shown = next((name for name in ("val_accuracy", "val_rmse", "val_loss") if name in record), None)
         self._validation = f", {shown} {record[shown]:.4g}" if shown else ""
-        self._show(record["epoch"], record["loss"])
+        self._show(int(record["epoch"]), record["loss"])
 
     def close(self) -> None:
         if self._bar is not None:
@@ -49,8 +50,9 @@ class Progress:
     def _show(self, epoch: int, loss: float) -> None:
         self._last_line = time.perf_counter()
         speed = (self._rows - self._rows_before) / (self._last_line - self._started)
-        left = self._clock((self._plan.rows * self._plan.epochs - self._rows) / speed) if speed else "?"
-        text = f"epoch {epoch}/{self._plan.epochs}, loss {loss:.4g}{self._validation}, {speed:,.0f} rows/s, {left} left"
+        left = self._clock((self._schedule.rows * self._schedule.epochs - self._rows) / speed) if speed else "?"
+        text = f"epoch {epoch}/{self._schedule.epochs}, loss {loss:.4g}{self._validation}, "
+        text += f"{speed:,.0f} rows/s, {left} left"
         if self._bar is not None:
             self._bar.set_description_str(text)
         elif self._enabled:

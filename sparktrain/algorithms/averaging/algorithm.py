@@ -1,0 +1,85 @@
+"""Parameter averaging. Workers train apart, their results merge into a mean, and ``commit`` makes the next state."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from sparktrain.algorithms.averaging import warm_start
+from sparktrain.algorithms.base import Algorithm, Problem
+from sparktrain.errors import DivergenceError
+from sparktrain.optim.base import Optimizer, Updater
+from sparktrain.optim.schedules import rate_at
+from sparktrain.optim.sgd import SGD
+from sparktrain.training.result import ParameterAveragingTrainingResult as Result
+from sparktrain.training.schedule import Round
+from sparktrain.training.state import State
+
+PLAIN_AVERAGING = SGD(learning_rate=1.0)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Averaging(Algorithm):
+    optimizer: Optimizer
+    outer_optimizer: Optimizer
+    starts_at_prior: bool = False
+
+    @np.errstate(all="ignore")
+    def commit(self, state: State, result: Result, round: Round) -> State:
+        """Apply the outer optimizer, whose gradient is the way back from the workers' mean to where they started."""
+        mean, buffers, merged = result.parameters, result.buffers, result.updater_state
+        steps = (state.updater_steps + round.stop - round.start) * self.average_optimizer_state
+        if mean is None or buffers is None or result.counters is None:
+            return replace(state, updater_steps=steps)  # No worker had a row in these steps.
+        outer, parameters, outer_state = self.outer_optimizer, mean, None
+        if outer != PLAIN_AVERAGING:
+            parameters = state.parameters.astype(np.float64)
+            outer_state = outer.initial_state(parameters) if state.outer_state is None else state.outer_state.copy()
+            rate = rate_at(outer.learning_rate, round.number - 1, self.schedule.total_rounds)
+            Updater(outer, parameters, outer_state).step(np.subtract(parameters, mean, out=mean), rate, round.number)
+        committed = State(
+            parameters=parameters.astype(np.float32),
+            buffers=buffers.astype(np.float32),
+            counters=result.counters,
+            updater_state=None if merged is None else self.optimizer.from_mergeable(merged).astype(np.float32),
+            outer_state=outer_state if outer.slots else None,
+            updater_steps=steps,
+        )
+        changed = committed.buffers[committed.buffers != state.buffers]  # A constant mask may well hold infinities.
+        arrays = (result.score, committed.parameters, changed, committed.updater_state)
+        if not all(array is None or np.isfinite(array).all() for array in arrays):
+            raise _divergence(result, round)
+        return committed
+
+    def first_state(self, problem: Problem) -> State:
+        if problem.earlier:
+            return warm_start.state(problem.earlier, self.optimizer if self.average_optimizer_state else None)
+        state = State.initial(problem.model.on_cpu().build(problem.signature), self.schedule.seed)
+        if self.starts_at_prior and (bias := problem.prior_bias) is not None:
+            state.parameters[-len(bias) :] = bias
+        return state
+
+    def settings(self) -> dict[str, object]:
+        settings = {**vars(self.schedule), "optimizer": self.optimizer, "outer_optimizer": self.outer_optimizer}
+        settings["averaging_frequency"] = settings.pop("steps_per_round")
+        return settings
+
+    def round_settings(self, round: Round) -> dict[str, float]:
+        step, steps = self.schedule.steps_before(round), self.schedule.total_steps
+        return {"learning_rate": rate_at(self.optimizer.learning_rate, step, steps)}
+
+
+def _divergence(result: Result, round: Round) -> DivergenceError:
+    if result.diverged:
+        step, worker, what = min(result.diverged)
+        others = f", and {len(result.diverged) - 1} more workers diverged" if len(result.diverged) > 1 else ""
+        where = f"worker {worker}'s {what} became NaN or infinite by step {step:,} of the fit{others}"
+        remedy = 'Lower the optimizer\'s learning_rate, set its clip_norm, use normalize="auto", or check the hooks'
+    else:
+        where = "the workers' losses and parameters were finite, but the outer optimizer's step or the buffers were not"
+        remedy = "Lower the outer_optimizer's learning_rate or momentum, or check the model's buffers"
+    return DivergenceError(
+        f"Training diverged in round {round.number} (epoch {round.epoch}): {where}. {remedy}. "
+        "The error's last_good is the model before this round."
+    )

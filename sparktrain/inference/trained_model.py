@@ -1,0 +1,172 @@
+"""A trained model in this process: its weights, its records, and predictions for local rows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from scipy import sparse
+
+from sparktrain.data import arrow
+from sparktrain.data.encoding.encoder import Encoder
+from sparktrain.data.encoding.labels import ClassLabels
+from sparktrain.data.encoding.local_tables import local_batches
+from sparktrain.data.limits import MAX_WIDTH
+from sparktrain.errors import DataError
+from sparktrain.inference.predictor import Predictor
+from sparktrain.models.base import Model
+from sparktrain.models.row_table import RowTable
+from sparktrain.models.signature import Signature
+from sparktrain.training.observers.records import StatsStorageRouter
+from sparktrain.training.observers.stats import SparkTrainingStats
+from sparktrain.training.state import State
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class _Rows(list[dict[str, Any]]):
+    def to_pandas(self) -> pd.DataFrame:
+        import pandas as pd
+
+        return pd.DataFrame(self)
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class TrainedModel:
+    """All of a ``FittedModel`` that needs neither Spark, nor storage, nor a report."""
+
+    model: Model
+    encoder: Encoder
+    state: State
+    history: list[dict[str, Any]]
+    rounds: list[dict[str, Any]]
+    stats: SparkTrainingStats
+    config: dict[str, Any]
+    class_balance: dict[str, dict[str, Any]]
+    best_epoch: int | None = None
+    evaluation: dict[str, Any] | None = None
+    records: StatsStorageRouter | None = field(default=None)
+    thresholds: list[float] | None = None
+
+    def __post_init__(self) -> None:
+        self.history, self.rounds = _Rows(self.history), _Rows(self.rounds)
+
+    @cached_property
+    def predictor(self) -> Predictor:
+        return Predictor(self.model, self.encoder, self.state.for_scoring(), self.thresholds)
+
+    @property
+    def signature(self) -> Signature:
+        return Signature.of(self.encoder)
+
+    @property
+    def weight_table(self) -> RowTable:
+        """A linear model's weights, with a row for each feature and then one for any intercept."""
+        tables = self.state.tables
+        return tables[0] if tables else RowTable.of_dense(self.state.parameters.reshape(-1, self.signature.outputs))
+
+    @property
+    def dense_state(self) -> State:
+        """The state with every parameter in the flat vector."""
+        if not self.state.tables:
+            return self.state
+        weights = self.weight_table.dense(self.signature.inputs + self.model.needs.has_intercept)
+        return replace(self.state, parameters=weights.ravel(), tables=())
+
+    @property
+    def flat_parameters(self) -> np.ndarray:
+        """A copy of all parameters. A linear model's are the encoded features' weights in order, then any intercept."""
+        return self.dense_state.parameters.copy()
+
+    @property
+    def named_parameters(self) -> dict[str, np.ndarray]:
+        return dict(self.dense_state.network(self.model.on_cpu(), self.signature).named_parameters)
+
+    @property
+    def sparse_parameters(self) -> dict[str, Any]:
+        """A linear model's ``named_parameters``, with the weights as a SciPy array. It works at any width."""
+        if not self.model.is_linear:
+            raise TypeError(f"{self.model!r} is not a linear model. Its weights are in named_parameters.")
+        signature, table = self.signature, self.weight_table
+        is_weight = table.keys < signature.inputs
+        rows, outputs = np.nonzero(table.values * is_weight[:, None])
+        entries = table.values[rows, outputs], (table.keys[rows], outputs)
+        named = {"weights_0": sparse.csc_array(entries, shape=(signature.inputs, signature.outputs))}
+        return {**named, "bias_0": table.values[~is_weight].sum(axis=0)} if self.model.needs.has_intercept else named
+
+    @property
+    def classes(self) -> Any:
+        """The labels in sorted order, which is that of the probabilities; ``None`` for a regression.
+
+        For named labels, this and the predictions are dicts by name.
+        """
+        heads = self.encoder.heads.items()
+        return self._by_head({name: each.values if isinstance(each, ClassLabels) else None for name, each in heads})
+
+    def _by_head(self, values: dict[str, Any]) -> Any:
+        return next(iter(values.values())) if self.encoder.label_names is None else values
+
+    @property
+    def feature_names(self) -> list[str]:
+        """A name for each encoded feature."""
+        if (width := self.signature.inputs) > MAX_WIDTH:
+            raise ValueError(f"The model has {width:,} features, too many to name. Use describe_columns().")
+        return [name for feature in self.encoder.features for name in feature.names()]
+
+    def describe_columns(self) -> list[dict[str, Any]]:
+        """For each feature column: its ``kind``, ``width``, ``nulls`` in training, and ``treatment`` in words."""
+        return self.encoder.describe()
+
+    def predict(self, data: object) -> Any:
+        """Each row's label or targets, in the label column's own values.
+
+        ``data`` is a pandas or Arrow table, a dict of columns, one or several rows as dicts, or a NumPy or SciPy
+        matrix of the feature columns in order.
+        """
+        return self._scores(data, "prediction")
+
+    def predict_proba(self, data: object) -> Any:
+        """Each row's probability of each of ``classes``."""
+        if not self.predictor.types(["probability"]):
+            raise TypeError(
+                f"{self.model!r} does not give each row a class, and so has no probabilities. Call predict."
+            )
+        return self._scores(data, "probability")
+
+    def _scores(self, data: object, kind: str) -> Any:
+        scores = self.predictor.scores(local_batches(data, self.encoder, self.encoder.feature_columns), [kind])
+        arrays = {name: arrow.from_lists(column) for (_, name), column in scores.items()}
+        for name, labels in self.encoder.heads.items():
+            if kind == "probability" and isinstance(labels, ClassLabels):  # Also with no rows.
+                arrays[name] = arrays[name].reshape(-1, len(labels.classes or ()))
+        return self._by_head(arrays)
+
+    def encode(self, data: object) -> Any:
+        """What the network gets for these raw rows: a matrix, or a ``MultiDataSet`` without labels."""
+        batches = local_batches(data, self.encoder, self.encoder.feature_columns)
+        if not batches:
+            raise DataError("The input is empty. Pass at least one row.")
+        return self.encoder.encode_inputs(batches[0])
+
+    def to_torch(self) -> Any:
+        """A ``TorchModel``'s trained module: a new one, on the CPU and in eval mode. It takes what ``encode`` gives."""
+        if not hasattr(self.model, "trained_module"):
+            raise TypeError(f"{self.model!r} is not a TorchModel. Its weights are in named_parameters.")
+        return self.model.trained_module(self.signature, self.state.values)
+
+    @property
+    def kept_record(self) -> dict[str, Any]:
+        """The history's record of the best epoch, or else of the last."""
+        return self.history[(self.best_epoch or 0) - 1] if len(self.history) >= (self.best_epoch or 1) else {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "records": None}
+
+    def __repr__(self) -> str:
+        last = self.kept_record
+        shown = "".join(f", {name}={last[name]:.4g}" for name in ("loss", "val_accuracy", "val_rmse") if name in last)
+        shown = shown if self.best_epoch is None else f", best_epoch={self.best_epoch}{shown}"
+        return f"FittedModel({self.model!r}, parameters={self.state.size}, epochs={len(self.history)}{shown})"

@@ -1,0 +1,45 @@
+"""Weights of which a step reads and writes only the rows that it touches."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sparktrain.serialization import storable
+
+_MOST_DENSE_VALUES = 2**27
+
+
+@storable
+@dataclass(frozen=True, kw_only=True, eq=False)
+class RowTable:
+    """A row of ``values`` for each of the rising ``keys``. The row of any other key is zero."""
+
+    name: str = "weights"
+    keys: np.ndarray
+    values: np.ndarray
+    optimizer_states: Sequence[Any] = ()  # One for each server, in the form that its updater chose.
+
+    @classmethod
+    def of_dense(cls, values: np.ndarray) -> RowTable:
+        keys = np.flatnonzero(values.any(axis=1)).astype(np.int32)
+        return cls(keys=keys, values=values[keys])
+
+    def read(self, keys: np.ndarray) -> np.ndarray:
+        if not len(self.keys):
+            return np.zeros((len(keys), self.values.shape[1]), np.float32)
+        places = np.minimum(np.searchsorted(self.keys, keys), len(self.keys) - 1)
+        return self.values.take(places, axis=0) * (self.keys.take(places) == keys)[:, None]
+
+    def dense(self, rows: int) -> np.ndarray:
+        if (size := rows * self.values.shape[1]) > _MOST_DENSE_VALUES:
+            raise ValueError(
+                f"The model has {size:,} parameters, and at most {_MOST_DENSE_VALUES:,} are given as a dense array. "
+                "Use sparse_parameters."
+            )
+        values = np.zeros((rows, self.values.shape[1]), np.float32)
+        values[self.keys] = self.values
+        return values

@@ -1,0 +1,67 @@
+"""What the data decides about a network: the fields that it gets, and the outputs that it must give."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from sparktrain.data.encoding.encoder import Encoder
+from sparktrain.data.encoding.inputs import FieldKind
+from sparktrain.data.encoding.labels import ClassLabels, Labels, Targets
+from sparktrain.models.losses import Loss, cross_entropy, squared_error
+
+
+class Field(NamedTuple):
+    name: str
+    kind: FieldKind
+    size: int
+
+
+@dataclass(frozen=True, eq=False)
+class Signature:
+    """Labels that are arrays have neither classes nor units."""
+
+    fields: Sequence[Field]
+    classes: int = 0
+    target_units: np.ndarray | None = None  # For regression: the size of one normalized unit of each target.
+    heads: Mapping[str, Signature] | None = None  # For named labels.
+
+    @classmethod
+    def of(cls, encoder: Encoder) -> Signature:
+        inputs = zip(encoder.input_names or ["features"], encoder.inputs, strict=True)
+        fields = [Field(name, each.kind, each.width) for name, each in inputs]
+
+        def head(labels: Labels) -> Signature:
+            if isinstance(labels, Targets):
+                return cls(fields, target_units=labels.normalizer.units)
+            return cls(fields, classes=len(labels.values) if isinstance(labels, ClassLabels) else 0)
+
+        if encoder.label_names is None:
+            return head(encoder.labels[0])
+        return cls(fields, heads={name: head(labels) for name, labels in encoder.heads.items()})
+
+    @classmethod
+    def of_numbers(cls, size: int, classes: int = 0, target_units: np.ndarray | None = None) -> Signature:
+        return cls([Field("features", "numbers", size)], classes, target_units)
+
+    @property
+    def inputs(self) -> int:
+        return sum(field.size for field in self.fields)
+
+    @property
+    def is_sparse(self) -> bool:
+        return any(field.kind == "sparse" for field in self.fields[:1])
+
+    @property
+    def outputs(self) -> int:
+        if self.target_units is not None:
+            return len(self.target_units)
+        return 1 if self.classes == 2 else self.classes
+
+    @property
+    def usual_loss(self) -> Loss:
+        return cross_entropy if self.target_units is None else partial(squared_error, units=self.target_units)

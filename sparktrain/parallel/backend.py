@@ -1,0 +1,125 @@
+"""One machine's side of a fit: it turns local tables into shards in a temporary folder."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import pyarrow as pa
+from threadpoolctl import threadpool_limits
+
+from sparktrain.algorithms.averaging.algorithm import Averaging
+from sparktrain.checks import Auto
+from sparktrain.data.encoding.encoder import Encoder, Summary
+from sparktrain.data.encoding.local_tables import local_table
+from sparktrain.data.encoding.schema import ColumnOptions, require_like_training
+from sparktrain.data.shards import chunks
+from sparktrain.data.shards.chunks import Chunk, Chunker, Contents
+from sparktrain.data.shards.hold_out import Picks
+from sparktrain.errors import DataError
+from sparktrain.models.base import Model
+from sparktrain.parallel.exchange import ThreadExchange
+from sparktrain.parallel.trainer import Trainer
+from sparktrain.training.observers.stats import SparkTrainingStats
+from sparktrain.training.worker import Job, Replica
+
+
+class ThreadBackend:
+    """A list of tables is taken as a DataFrame's partitions."""
+
+    time_zone = "UTC"
+
+    def __init__(self, data: object) -> None:
+        self._data, self._cleanup = data if isinstance(data, list) and data else [data], ExitStack()
+        self._validation: pa.Table | None = None
+
+    def schema(self, columns: ColumnOptions) -> pa.Schema:
+        self._tables = [local_table("The training data", part, columns.named_columns()) for part in self._data]
+        if len(kinds := {str(table.schema.types) for table in self._tables if len(table)}) > 1:
+            raise DataError(f"The tables' columns differ in type: {' and '.join(kinds)}. Convert them to the same.")
+        if not kinds:
+            raise DataError("The training data is empty. Check the filters and joins that made it.")
+        return next(table for table in self._tables if len(table)).schema
+
+    def add_validation(self, encoder: Encoder, table: object) -> None:
+        self._validation = local_table("validation, unless it is a fraction,", table, encoder.columns)
+
+    @contextmanager
+    def running(self, run_id: str, stats: SparkTrainingStats) -> Iterator[None]:
+        with tempfile.TemporaryDirectory(prefix="sparktrain-") as folder, self._cleanup:
+            self._folder = Path(folder)
+            yield
+
+    def prepare_workers(self, model: Model, users_objects: Mapping[str, object]) -> int:
+        return model.local_gpus or _cores()
+
+    def ingest(self, chunker: Chunker) -> tuple[Summary, int]:
+        encoder, shards = chunker.encoder, chunker.workers or len(self._tables)
+        sources = [(chunker, table, "the training data") for table in self._tables]
+        if self._validation is not None:
+            for_validation = encoder.for_columns(self._validation.column_names)
+            own = replace(chunker, encoder=for_validation, split="validation", workers=shards)
+            sources.append((own, self._validation, "the validation data"))
+        dealt, summary = [], None
+        for partition, (each, table, name) in enumerate(sources):
+            for chunk, more in each.chunks(_batches(each.encoder, table, name), partition):
+                dealt.append(chunk)
+                summary = chunks.joined_summary(encoder, summary, more)
+        self._records: list[Chunk | Picks] = [*dealt]
+        if hold_out := chunker.hold_out:
+            self._records += hold_out.picks(tally for _, tally in chunks.tallies_of(hold_out, 1, dealt))
+            for shard in range(shards):
+                more = chunks.training_summary(encoder, self._records_of(shard, shards), self._folder)
+                summary = chunks.joined_summary(encoder, summary, more)
+        assert summary is not None
+        return summary, shards
+
+    def _records_of(self, worker: int, workers: int) -> Iterator[Chunk | Picks]:
+        return (each for each in self._records if each.shard % workers == worker)
+
+    def check_model(self, model: Model) -> None:
+        """Threads can run whatever this process can."""
+
+    def fill(self, encoder: Encoder, workers: int) -> list[Contents]:
+        def write(worker: int) -> Contents:
+            return chunks.write_shards(self._folder / str(worker), encoder, self._records_of(worker, workers))
+
+        with ThreadPoolExecutor(_cores()) as pool:
+            contents = list(pool.map(write, range(workers)))
+        self._records, self._shards = [], [chunks.open_shards(self._folder / str(each)) for each in range(workers)]
+        return contents
+
+    @property
+    def active_workers(self) -> int:
+        return sum(len(each["train"]) > 0 for each in self._shards)
+
+    def exchange(
+        self,
+        job: Job,
+        algorithm: Averaging,
+        make_trainer: Callable[[Replica, str], Trainer],
+        threads_per_worker: int | Auto,
+        stop: threading.Event,
+    ) -> ThreadExchange:
+        threads = max(1, _cores() // self.active_workers) if threads_per_worker == "auto" else threads_per_worker
+        exchange = ThreadExchange(job, algorithm, self._shards, make_trainer, stop)
+        self._cleanup.enter_context(threadpool_limits(threads, "blas"))
+        self._cleanup.enter_context(job.model.limit_threads(threads))
+        return self._cleanup.enter_context(closing(exchange))
+
+
+def _batches(encoder: Encoder, table: pa.Table, name: str) -> Sequence[pa.RecordBatch]:
+    if not len(table):
+        return []
+    require_like_training(encoder, table.schema, name, labelled=True)
+    return table.select(encoder.columns).to_batches()
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
