@@ -13,6 +13,32 @@ from sparktrain.cli.arguments import parsers
 
 MODULES = ["", ".torch", ".paramserver", ".ml", ".mlflow", ".testing"]
 
+# A method or property is in the manual only if it is named here, under one class. The others serve sparktrain itself.
+MEMBERS = {
+    "Callback": "on_fit_start on_round_end on_epoch_end on_fit_end on_fit_error",
+    "CallbackContext": "state round epoch metrics model stop mark_best",
+    "FittedModel": """flat_parameters named_parameters sparse_parameters classes feature_names describe_columns
+        predict predict_proba encode to_torch transform evaluate plot report save""",
+    "Loader": "class_lengths fetch rows minibatches serve acknowledge drop snapshot restore",
+    "LoaderMSEMixin": "nearest_class",
+    "ModelUpdater": "open handle_push handle_pull model_segments snapshot restore nonzero_weights",
+    "Normalizer": "named analyze merge normalize denormalize row_statistics",
+    "ParallelWrapper": "fit stop_fit",
+    "ParameterAveragingTrainingMaster": "fit add_hook remove_hook to_json from_json",
+    "ParameterAveragingTrainingResult": "updater_state score merge",
+    "Persistable": "to_bytes from_bytes",
+    "SparkTrainClassifierModel": "to_local predict evaluate",
+    "SparkTrainRegressorModel": "to_local predict evaluate",
+    "SparkTrainingStats": "seconds to_pandas to_csv",
+    "StatsStorage": "run_ids worker_ids latest_update updates_after subscribe",
+    "StatsStorageRouter": "put_storage_meta_data put_static_info put_update",
+    "Trainer": """fit_minibatch averaging_required feed_data_set feed_multi_data_set feed_stream get_model
+        get_updater_params update_model_params update_updater_params update_model get_uuid start is_running
+        wait_till_running wait_until_idle set_uncaught_exception_handler shutdown""",
+    "TrainingHook": "pre_update post_update",
+    "TrainingListener": "on_start on_step on_round_end on_result",
+}
+
 
 def call(name: str, thing: Any) -> str:
     """The signature without its types."""
@@ -27,33 +53,44 @@ def call(name: str, thing: Any) -> str:
 def prose(doc: str | None) -> str:
     """A docstring's sections of arguments become lists."""
     text = re.sub(r"^(\w+):$", r"\1:\n", inspect.cleandoc(doc or ""), flags=re.M)
-    text = re.sub(r"^    (\w+): ", r"- `\1`: ", text, flags=re.M)
+    text = re.sub(r"^    (\**\w+(?:, \w+)*): ", r"- `\1`: ", text, flags=re.M)
     return re.sub(r"^ {4,}", "  ", text, flags=re.M).replace("``", "`")
 
 
-def members(kind: type) -> Iterator[str]:
-    seen = set()
-    for owner in (each for each in kind.__mro__ if each.__module__.startswith("sparktrain")):
-        for name, member in vars(owner).items():
-            is_property = isinstance(member, property)
-            is_accessor = re.match("[gs]et[A-Z]", name)
-            if name[0] == "_" or name in seen or is_accessor or not (is_property or inspect.isroutine(member)):
-                continue
-            seen.add(name)
-            if member.__doc__:
-                title = name if is_property else call(name, getattr(kind, name))
-                yield f"#### `{title}`\n\n{prose(member.__doc__)}"
+def members(name: str, kind: type) -> Iterator[str]:
+    for each in MEMBERS.get(name, "").split():
+        member = getattr(kind, each)
+        title = call(each, member) if callable(member) else each
+        yield f"#### `{title}`\n\n{prose(inspect.getdoc(member))}".strip()
+
+
+def shared_members(kind: type, public: dict[str, Any]) -> Iterator[str]:
+    """A link to the class under which they are listed."""
+    for name, listed in MEMBERS.items():
+        other, link = public[name], f"[`{name}`](#{name.lower()})"
+        if issubclass(other, kind) or MEMBERS.get(kind.__name__) == listed:
+            continue
+        own = inspect.getattr_static
+        if issubclass(kind, other):
+            yield f"It is a subclass of {link}."
+        elif same := [f"`{each}`" for each in listed.split() if own(kind, each, None) is own(other, each)]:
+            yield f"It shares these with {link}: {', '.join(same)}."
 
 
 def sections() -> Iterator[str]:
     yield "# Reference\n\n`make reference` builds this page from the docstrings and the flags."
-    for module in (importlib.import_module(f"sparktrain{each}") for each in MODULES):
+    modules = [importlib.import_module(f"sparktrain{each}") for each in MODULES]
+    public = {name: getattr(module, name) for module in modules for name in module.__all__}
+    for module in modules:
         yield f"## `{module.__name__}`\n\n{prose(module.__doc__)}"
         for name in module.__all__:
-            thing = getattr(module, name)
+            thing = public[name]
             doc = "" if (thing.__doc__ or "").startswith(f"{name}(") else thing.__doc__
             yield f"### `{name}`" + ("" if thing is st.FittedModel else f"\n\n`{call(name, thing)}`")
-            yield from filter(None, [prose(doc), *(members(thing) if inspect.isclass(thing) else ())])
+            yield from filter(None, [prose(doc)])
+            if inspect.isclass(thing):
+                yield from shared_members(thing, public)
+                yield from members(name, thing)
         if module.__name__ == "sparktrain.ml":
             params = (f"| `{each.name}` | {each.doc} |" for each in module.SparkTrainClassifier().params)
             yield "### Params\n\n| Param | Meaning |\n|---|---|\n" + "\n".join(
