@@ -1,29 +1,25 @@
 import re
-import shlex
 
 import pytest
+from compatibility import manual
 from support import ROOT, run_python
 
-from sparktrain.cli.main import main
-
-PAGES = [
-    page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))] if "```python" in page.read_text()
-]
+SLOW = {"docs/notebooks.md": pytest.mark.ecosystem, "docs/pipelines.md": pytest.mark.ecosystem}
 
 
-SLOW = {"notebooks.md": pytest.mark.ecosystem, "pipelines.md": pytest.mark.ecosystem}
+def pages_with(find):
+    return [page for page in manual.todays_pages() if find(manual.read_today, page)]
 
 
-@pytest.mark.parametrize("page", [pytest.param(each, id=each.name, marks=SLOW.get(each.name, ())) for each in PAGES])
+@pytest.mark.parametrize("page", [pytest.param(each, marks=SLOW.get(each, ())) for each in pages_with(manual.blocks)])
 def test_a_pages_examples_run_in_order(spark, page, tmp_path, monkeypatch):
-    """The manual's pages may use the session and the frames of the README's first fit."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
-    first_fit = re.search(r"```python\n(.*?)^master = ", (ROOT / "README.md").read_text(), re.S | re.M)[1]
-    names = {"__name__": "__main__"}
-    exec(first_fit, names)
-    for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.S):
-        exec(compile(code, page.name, "exec"), names)
+    manual.run_blocks(manual.read_today, page, tmp_path, monkeypatch)
+
+
+@pytest.mark.ecosystem
+@pytest.mark.parametrize("page", pages_with(manual.commands))
+def test_a_pages_commands_run_in_order(spark, page, tmp_path, monkeypatch):
+    manual.run_commands(manual.read_today, page, tmp_path, monkeypatch)
 
 
 def test_the_demo_learns_the_digits():
@@ -42,18 +38,22 @@ def test_the_reference_is_up_to_date():
     assert run_python(ROOT / "docs/make_reference.py").stdout == (ROOT / "docs/reference.md").read_text()
 
 
-def test_links_between_pages_lead_somewhere():
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_to_a_page_and_a_heading():
+    broken = []
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\(([^)#:]+)[#)]", page.read_text()):
-            assert (page.parent / target).exists(), (page.name, target)
+        for path, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", page.read_text()):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append((page.name, path, anchor))
+    assert not broken
 
 
-@pytest.mark.ecosystem
-@pytest.mark.parametrize("page", ["README.md", "docs/command-line.md"])
-def test_a_pages_commands_run_in_order(spark, page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    lines = re.findall(r"^\$ sparktrain (.*)", (ROOT / page).read_text().replace("\\\n", ""), re.M)
-    assert lines
-    for line in lines:  # The session's JVM has another working folder.
-        line = re.sub(r"\b(examples|conf)/", rf"{ROOT}/\g<0>", line).replace("--out ", f"--out {tmp_path}/")
-        assert main(shlex.split(line)) == 0
+def test_the_readme_lists_every_page():
+    readme = manual.read_today("README.md")
+    assert not [page for page in manual.todays_pages()[1:] if f"]({page})" not in readme]
