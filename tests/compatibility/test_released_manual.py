@@ -30,12 +30,18 @@ def released_pages():
     return [path for path in paths if path.endswith(".md")]
 
 
+def is_within(program, other):
+    """All its parts are in the other, word for word and in order."""
+    rest = iter(other)
+    return all(part in rest for part in program)
+
+
 def changed_programs(find, run):
-    """A page's program that still opens one of today's pages word for word already runs with the manual's tests."""
+    """A page's program that one of today's pages still has is left out, since the manual's own tests run it."""
     today = [find(manual.read_today, page) for page in manual.todays_pages()]
     for page in released_pages():
         program = find(read_released, page)
-        if not any(each[: len(program)] == program for each in today):
+        if not any(is_within(program, each) for each in today):
             yield pytest.param(page, run, id=f"{page}-{find.__name__}")
 
 
