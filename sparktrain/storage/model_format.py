@@ -99,7 +99,8 @@ def read(folder: Folder) -> tuple[dict[str, Any], dict[str, Any]]:
     if manifest.get("format_version") not in range(1, FORMAT_VERSION + 1):  # A new field's default is the old way.
         raise ValueError(
             f"The model in {folder.path} has format version {manifest.get('format_version')}, but sparktrain "
-            f"{VERSION} reads up to version {FORMAT_VERSION}. Upgrade to sparktrain {manifest.get('written_by')} or later."
+            f"{VERSION} reads up to version {FORMAT_VERSION}. "
+            f"Upgrade to sparktrain {manifest.get('written_by')} or later."
         )
     if manifest.get("tensors") not in present:
         raise damaged(f"{manifest.get('tensors')} is missing")

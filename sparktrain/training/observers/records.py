@@ -44,12 +44,17 @@ def packed(record: Persistable) -> tuple[str, str]:
 
 def unpacked(records: Sequence[Sequence[str]]) -> list[Persistable]:
     """A record's class is looked up among those that this process has defined, and is never imported."""
-    classes = {_name(each): each for each in _family(Persistable)} if records else {}
-    return [classes.get(kind, Persistable).from_bytes(data.encode("latin-1")) for kind, data in records]
+    classes = {_short(_name(each)): each for each in _family(Persistable)} if records else {}
+    return [classes.get(_short(kind), Persistable).from_bytes(data.encode("latin-1")) for kind, data in records]
 
 
 def _name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__name__}"
+
+
+def _short(name: str) -> str:
+    """sparktrain's own classes may be in another file than when a checkpoint was written."""
+    return name.rpartition(".")[2] if name.startswith("sparktrain.") else name
 
 
 def _family(kind: type[Persistable]) -> Iterator[type[Persistable]]:
