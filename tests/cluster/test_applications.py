@@ -27,7 +27,7 @@ np.save(out, [each.fit(st.MLPClassifier(), frame, epochs=2).flat_parameters for 
 """
 
 
-def test_scenario_8_applications_with_different_cores_agree(tmp_path):
+def test_applications_with_different_cores_agree(tmp_path):
     run_python("-c", SEEDED, "local[2]", 10_000, tmp_path / "two.npy", env=ENVIRONMENT)
     run_python("-c", SEEDED, "local[4]", 70, tmp_path / "four.npy", env=ENVIRONMENT)
     two, four = np.load(tmp_path / "two.npy"), np.load(tmp_path / "four.npy")
@@ -46,7 +46,7 @@ except st.TrainingError as error:
 """
 
 
-def test_scenario_11_a_library_that_the_executors_lack_is_named(tmp_path):
+def test_a_library_that_the_executors_lack_is_named(tmp_path):
     run_python("-m", "venv", "--without-pip", tmp_path / "bare")
     python = str(tmp_path / "bare/bin/python")
     environment = {**ENVIRONMENT, "PYSPARK_PYTHON": python, "PYSPARK_DRIVER_PYTHON": sys.executable}
@@ -108,7 +108,7 @@ except TypeError as error:
 """
 
 
-def test_scenario_10_code_from_the_main_script_travels_and_a_lock_is_named(tmp_path):
+def test_code_from_the_main_script_travels_and_a_lock_is_named(tmp_path):
     (tmp_path / "job.py").write_text(MAIN_SCRIPT)
     assert run_python(tmp_path / "job.py", env=ENVIRONMENT).stdout.startswith(
         "3 The hook Hook (number 1) cannot be pickled"
@@ -200,7 +200,7 @@ except st.TrainingError as error:
 """
 
 
-def test_scenario_15_results_stay_within_the_drivers_limit_or_are_refused():
+def test_results_stay_within_the_drivers_limit_or_are_refused():
     """One result for each worker would take 960 MB, and Spark would end the job."""
     done, refusal = run_python("-c", LARGE, env=ENVIRONMENT).stdout.splitlines()
     assert done == "25 64"

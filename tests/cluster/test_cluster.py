@@ -61,7 +61,7 @@ def refit(cluster, undisturbed, **options):
     return fitted
 
 
-def test_scenario_11_fit_and_scoring_work_on_executors_without_sparktrain(cluster, undisturbed):
+def test_fit_and_scoring_work_on_executors_without_sparktrain(cluster, undisturbed):
     frame = frame_of(cluster, X, Y)
     assert len({event.process for event in undisturbed.stats.events if event.worker is not None}) > 1
     assert undisturbed.evaluate(frame)["accuracy"] > 0.8

@@ -97,7 +97,7 @@ def test_an_executor_killed_in_a_round_changes_nothing_and_the_shards_spread_aga
     assert not [path for folder in last for path in Path(folder).glob("sparktrain-*")]
 
 
-def test_scenario_13_executors_that_go_between_rounds_change_nothing(cluster, frame):
+def test_executors_that_go_between_rounds_change_nothing(cluster, frame):
     """Spark takes one away as dynamic allocation does, and later another is killed."""
     context = cluster.sparkContext
 
@@ -157,7 +157,7 @@ def test_a_source_that_changed_is_not_trained_on(cluster, frame, tmp_path):
         fit(frame_of(cluster, *blobs(400, classes=3)).withColumn("label", changed("label")), callbacks=[Change()])
 
 
-def test_scenario_13_allreduce_is_refused_before_the_data_is_read(cluster):
+def test_allreduce_with_dynamic_allocation_is_refused_before_the_data_is_read(cluster):
     unreadable = cluster.range(9).withColumn("label", F.raise_error("read").cast("long"))
     with pytest.raises(st.TrainingError, match=r'dynamic allocation. Use exchange="tree"'):
         fit(unreadable, exchange="allreduce")

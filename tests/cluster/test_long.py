@@ -1,4 +1,4 @@
-"""Scenario 16. ``make bench-long`` measures time and the processes' memory too."""
+"""Long sessions level off. ``make bench-long`` measures time and the processes' memory too."""
 
 import gc
 import tracemalloc
@@ -19,7 +19,7 @@ def session():
     spark.stop()
 
 
-def test_scenario_16_a_long_fit_and_many_short_ones_leave_nothing(session):
+def test_a_long_fit_and_many_short_ones_leave_nothing(session):
     frame, held = frame_of(session, *blobs(1000, width=100)).cache(), {}
     frame.count()
     before = leftovers(session)

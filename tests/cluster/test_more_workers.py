@@ -64,7 +64,7 @@ def test_a_model_with_fewer_parameters_than_workers(session):
     compare(frame_of(session, x, y.astype(float)), st.LinearRegression(), num_workers=5)
 
 
-def test_scenario_2_partitions_of_10000_100_and_1_rows(session):
+def test_partitions_of_10000_100_and_1_rows_use_each_row_once(session):
     frame = frame_of(session, *blobs(10_101), sizes=[10_000, 100, 1])
     fitted = compare(frame, repartition=False, batch_size=64, averaging_frequency=20)
     assert [each["examples"] for each in fitted.history] == [10_101] * 2

@@ -1,4 +1,4 @@
-"""Scenario 17, against a real Spark Connect server in a process of its own."""
+"""Fits, scoring and the estimators, against a real Spark Connect server in a process of its own."""
 
 import os
 import signal
@@ -61,7 +61,7 @@ def undisturbed(frame):
     return master(**OPTIONS).fit(MLP, frame, validation=0.1, epochs=2)
 
 
-def test_scenario_17_fit_transform_and_evaluate_match_and_leave_nothing(frame, undisturbed, scratch):
+def test_fit_transform_and_evaluate_match_and_leave_nothing(frame, undisturbed, scratch):
     expected = wrapper(**OPTIONS).fit(MLP, partitions(frame), validation=0.1, epochs=2)
     np.testing.assert_allclose(undisturbed.flat_parameters, expected.flat_parameters, atol=1e-6)
     assert undisturbed.history == [pytest.approx(each) for each in expected.history]
@@ -135,7 +135,7 @@ def test_a_validation_fraction_resumes_on_other_partitions_and_a_taken_folder_is
     assert "Another fit has taken checkpoint_dir" in caplog.text
 
 
-def test_scenario_17_the_estimators_tune_save_and_load(frame, tmp_path):
+def test_the_estimators_tune_save_and_load(frame, tmp_path):
     table = frame.select(*(F.col("features")[each].alias(f"x{each}") for each in range(4)), "label")
     stage = SparkTrainClassifier(hiddenLayers=[], epochs=1, batchSize=8, progress=False)
     pipeline = Pipeline(stages=[VectorAssembler(inputCols=table.columns[:4], outputCol="features"), stage])

@@ -76,7 +76,7 @@ def test_wine_matches_least_squares(spark):
 
 
 @pytest.mark.skipif(not FASHION_MNIST.is_dir() and not os.environ.get("CI"), reason=f"{FASHION_MNIST} is absent")
-def test_scenario_7_accuracy_holds_with_8_and_32_workers():
+def test_accuracy_holds_with_8_and_32_workers():
     """Threads give Spark's model for the same shards and seed, and spare 3,000 tasks."""
     train, test = map(BENCHMARKS["fashion_mnist"], ("train", "t10k"))
 

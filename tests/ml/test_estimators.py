@@ -63,7 +63,7 @@ def test_a_models_params_change_what_it_reads_and_adds(frame, model):
 
 
 @pytest.mark.any_spark
-def test_scenario_9_both_ways_keep_one_record_for_each_epoch(frame, tmp_path):
+def test_the_master_and_the_estimator_keep_one_record_for_each_epoch(frame, tmp_path):
     marked = frame.withColumn("held", F.when(F.expr("int(a * 1000) % 4 = 0"), True))  # A null is a training row.
     stop = [st.EarlyStopping(patience=1, min_delta=9)]
     estimator = SparkTrainClassifier(validationIndicatorCol="held", callbacks=stop, **{**QUICK, "epochs": 30})
@@ -77,7 +77,7 @@ def test_scenario_9_both_ways_keep_one_record_for_each_epoch(frame, tmp_path):
     assert loaded.history[0].keys() > {"loss", "val_loss", "val_accuracy"}
 
 
-def test_scenario_18_cross_validation_in_parallel(frame):
+def test_cross_validation_in_parallel_scores_as_in_sequence(frame):
     estimator = SparkTrainClassifier(**{**QUICK, "epochs": 1})
     before, grid = estimator.extractParamMap(), ParamGridBuilder().addGrid(estimator.learningRate, [1e-9, 1e-2]).build()
 
@@ -109,7 +109,7 @@ for model in (fitted, tuned):
 """
 
 
-def test_scenario_19_pipelines_load_in_a_new_process(spark, tmp_path):
+def test_pipelines_load_in_a_new_process(spark, tmp_path):
     models = [st.MLPClassifier(hidden_layer_sizes=[3]), st.LogisticRegression(l2=0.1)]
     names = {"featuresCol": "x", "labelCol": "y", "probabilityCol": "p", "predictionCol": "guess"}
     options = {"optimizer": st.SGD(learning_rate=st.CosineDecay(0.1)), "classWeight": {0.0: 2}, **QUICK}

@@ -56,7 +56,7 @@ def test_it_gives_the_trees_model_records_and_stats(frame, tree, leaves_nothing)
 
 
 @pytest.mark.any_spark
-def test_scenario_2_unequal_and_empty_shards_are_weighted_by_rows(spark):
+def test_unequal_and_empty_shards_are_weighted_by_rows(spark):
     class Own(st.TrainingListener):
         def __init__(self):
             self.rows, self.results = 0, []
@@ -129,14 +129,14 @@ def test_16_bit_transfer_is_close_and_recovers_exactly(frame, tree, tmp_path):
     np.testing.assert_array_equal(disturbed.flat_parameters, clean.flat_parameters)
 
 
-def test_scenario_14_an_error_that_comes_once_changes_nothing(frame, tree, tmp_path, leaves_nothing):
+def test_an_error_that_comes_once_changes_nothing(frame, tree, tmp_path, leaves_nothing):
     fitted = fit(frame, listeners=[broken(tmp_path, 1), st.ScoreListener(every=2)])
     assert any(tmp_path.iterdir())
     assert_same(fitted, tree)
     assert [each.data for each in fitted.records.updates] == [each.data for each in tree.records.updates]
 
 
-def test_scenario_14_an_error_that_stays_is_raised_with_its_own_message(frame, tmp_path, leaves_nothing):
+def test_an_error_that_stays_is_raised_with_its_own_message(frame, tmp_path, leaves_nothing):
     with pytest.raises(st.TrainingError, match=r"^Python code failed on an executor with KeyError: 'no such thing'"):
         fit(frame, listeners=[broken(tmp_path, 99)])
     assert len(list(tmp_path.iterdir())) == 2
@@ -235,7 +235,7 @@ def test_a_worker_that_finds_no_port_says_so(frame, leaves_nothing):
         fit(frame, port_range=(27311, 27312), max_restarts=0)
 
 
-def test_scenario_12_too_few_slots_are_refused_before_any_job(spark, frame):
+def test_too_few_slots_are_refused_before_any_job(spark, frame):
     jobs = spark.sparkContext.statusTracker().getJobIdsForGroup()
     with pytest.raises(st.TrainingError, match=r'needs 8 task slots, but the session has 2. Use exchange="tree"'):
         fit(frame, num_workers=8)

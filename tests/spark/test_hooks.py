@@ -108,7 +108,7 @@ def test_stats_say_where_each_rounds_time_went(frame):
     assert fit(frame, collect_training_stats=False).stats.events == []
 
 
-def test_scenario_14_a_hook_that_raises_in_round_3_once_or_always(spark, frame, tmp_path):
+def test_a_hook_that_raises_once_changes_nothing_and_one_that_always_does_is_quoted(spark, frame, tmp_path):
     class Broken(st.TrainingHook):
         def __init__(self, is_once):
             self.is_once = is_once
@@ -156,12 +156,12 @@ def driver_only(monkeypatch, folder, name):
     return __import__(name)
 
 
-def test_scenario_11_a_hook_from_the_users_own_module_is_shipped(frame, tmp_path, monkeypatch):
+def test_a_hook_from_the_users_own_module_is_shipped(frame, tmp_path, monkeypatch):
     module = driver_only(monkeypatch, tmp_path / "project", "my_hooks")
     assert fit(frame, hooks=[module.Pin()]).flat_parameters[-1] == 7
 
 
-def test_scenario_11_a_library_that_executors_lack_is_named_and_the_advice_works(spark, frame, tmp_path, monkeypatch):
+def test_a_library_that_executors_lack_is_named_and_the_advice_works(spark, frame, tmp_path, monkeypatch):
     module = driver_only(monkeypatch, tmp_path / "site-packages", "their_hooks")
     with pytest.raises(st.TrainingError, match=r"hook Pin.*module 'their_hooks'.*addPyFile"):
         fit(frame, hooks=[module.Pin()])

@@ -94,7 +94,7 @@ class Trace(st.TrainingHook, st.TrainingListener):
         context.router.put_update(context.record("trace", {**data, "parameters": context.model.flat_parameters.copy()}))
 
 
-def test_scenario_2_unequal_partitions_use_each_row_once_and_average_by_rows(spark):
+def test_unequal_partitions_use_each_row_once_and_average_by_rows(spark):
     x, y = blobs(10_101)
     x[:, 0] = np.arange(10_101) / 2**14
     trace, means = Trace(), []
@@ -144,7 +144,7 @@ def test_train_ratio_uses_a_new_part_of_the_rows_in_each_epoch(spark):
 
 
 @pytest.mark.parametrize("repartition", [True, False])
-def test_scenario_1_five_rows_in_sixteen_partitions(spark, repartition):
+def test_five_rows_in_sixteen_partitions_train_and_no_rows_are_refused(spark, repartition):
     table = spark.range(0, 160, 1, 16).selectExpr("id", "array(id / 100, 1.0) AS features", "id % 2 AS label")
     five, trainer = table.where("id IN (0, 1, 52, 103, 159)"), master(num_workers=8, repartition=repartition)
     with pytest.warns(UserWarning, match="validation rows have none of the classes 0"):
@@ -165,7 +165,7 @@ def test_scenario_1_five_rows_in_sixteen_partitions(spark, repartition):
 
 
 @pytest.mark.parametrize("width", [6, 400])
-def test_scenario_3_mixed_sparse_and_dense_vectors_equal_a_dense_copy(spark, width):
+def test_mixed_sparse_and_dense_vectors_equal_a_dense_copy(spark, width):
     random = np.random.default_rng(0)
     x = random.normal(size=(120, width)) * (random.random((120, width)) < 3 / width)
     x[:, -1] = x[80:] = x[5] = 0  # No row uses the last index, and the last partition has only zeros.

@@ -214,7 +214,9 @@ def test_a_checkpoint_resumes_inside_an_epoch(frame, undisturbed, tmp_path):
     assert (resumed.history, resumed.rounds) == (undisturbed.history, undisturbed.rounds)
 
 
-def test_scenario_14_a_hook_that_raises_once_or_always(frame, undisturbed, tmp_path, leaves_nothing):
+def test_a_hook_that_raises_once_changes_nothing_and_one_that_always_does_is_quoted(
+    frame, undisturbed, tmp_path, leaves_nothing
+):
     class Broken(st.TrainingHook):
         def __init__(self, is_once):
             self.is_once = is_once
@@ -266,7 +268,7 @@ def test_ctrl_c_leaves_no_job_thread_or_port(frame, undisturbed, leaves_nothing)
         (None, {"sharding": "modulo"}, "sharding must be"),
     ],
 )
-def test_scenario_12_and_other_mistakes_are_refused_before_any_job(spark, frame, model, options, words):
+def test_too_few_slots_and_other_mistakes_are_refused_before_any_job(spark, frame, model, options, words):
     jobs = spark.sparkContext.statusTracker().getJobIdsForGroup()
     with pytest.raises((st.TrainingError, TypeError, ValueError), match=words):
         fit(frame, model, **options)

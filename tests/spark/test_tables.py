@@ -31,7 +31,7 @@ import sparktrain as st
         ("label", "NULL", "Label column 'label' has a null"),
     ],
 )
-def test_scenario_5_one_bad_row_in_ten_thousand_stops_the_fit(spark, column, bad, words):
+def test_one_bad_row_in_ten_thousand_stops_the_fit(spark, column, bad, words):
     table = spark.range(0, 10_000, 1, 2).selectExpr("id", "array(id / 9, 1) features", "id / 3 size", "id % 2 label")
     table = table.withColumn(column, F.expr(f"IF(id = 7777, {bad}, {column})")).drop("id")
     with pytest.raises(st.DataError, match=words):
@@ -50,7 +50,7 @@ def test_scenario_5_one_bad_row_in_ten_thousand_stops_the_fit(spark, column, bad
         ("decimal(3,1)", [Decimal("0.5"), Decimal("10.0")]),
     ],
 )
-def test_scenario_6_labels_come_back_as_they_were_given(spark, tmp_path, kind, classes):
+def test_labels_come_back_as_they_were_given(spark, tmp_path, kind, classes):
     codes = np.repeat(np.arange(len(classes))[::-1], 30)  # The first class is in the last partition alone.
     x, labels = np.eye(3)[codes], [classes[code] for code in codes]
     frame = partitioned(spark, list(zip(x.tolist(), labels, strict=True)), f"features array<double>, label {kind}")
@@ -65,7 +65,7 @@ def test_scenario_6_labels_come_back_as_they_were_given(spark, tmp_path, kind, c
 
 @pytest.mark.parametrize("model", [st.LogisticRegression(), st.MLPClassifier(hidden_layer_sizes=[2])])
 @pytest.mark.any_spark
-def test_scenario_4_hashed_rows_are_never_made_dense(spark, model):
+def test_hashed_rows_are_never_made_dense(spark, model):
     from pyspark.ml.feature import HashingTF
 
     words = "transform(sequence(0, 29), k -> string(IF(k < 3, id % 2 * 3 + k, hash(id, k))))"
@@ -139,7 +139,7 @@ except st.DataError as error:
 """
 
 
-def test_scenario_20_a_raw_table_trains_in_one_call_and_serves_without_spark(raw_table, tmp_path):
+def test_a_raw_table_trains_in_one_call_and_serves_without_spark(raw_table, tmp_path):
     fitted = master().fit(
         st.MLPClassifier(), raw_table, label="the label", categorical="zone", hash_features="note", epochs=8
     )
