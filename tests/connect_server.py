@@ -1,7 +1,7 @@
 """A real Spark Connect server on the loopback address, for the tests and the benchmark."""
 
 import os
-import socket
+import re
 import subprocess
 import sys
 import time
@@ -11,15 +11,15 @@ from pyspark.find_spark_home import _find_spark_home
 from pyspark.sql import SparkSession
 from support import end_process
 
+STARTED = r"Spark Connect server started at: \S*:(\d+)\s"
+
 
 @contextmanager
 def connect_server(folder, master, memory="1g"):
-    """Gives the server's URL."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    """Gives the server's URL. The server chooses its own port, and logs it."""
     settings = {
         "spark.connect.grpc.binding.address": "127.0.0.1",
-        "spark.connect.grpc.binding.port": port,
+        "spark.connect.grpc.binding.port": 0,
         "spark.driver.memory": memory,
         "spark.local.dir": folder,
         "spark.ui.enabled": "false",
@@ -32,10 +32,10 @@ def connect_server(folder, master, memory="1g"):
     with open(folder / "server.log", "w") as log:
         server = subprocess.Popen(command, env={**os.environ, **own}, cwd=folder, stdout=log, stderr=log)
     try:
-        while "Spark Connect server started" not in (text := (folder / "server.log").read_text()):
+        while not (started := re.search(STARTED, text := (folder / "server.log").read_text())):
             assert server.poll() is None, text
             time.sleep(0.2)
-        yield f"sc://127.0.0.1:{port}"
+        yield f"sc://127.0.0.1:{started[1]}"
     finally:
         end_process(server)
 
