@@ -8,6 +8,7 @@ import sys
 
 import numpy as np
 import pytest
+from quick_start import INSTALLED_SPARK
 from support import ROOT, run_python
 
 pytestmark = pytest.mark.cluster
@@ -35,33 +36,31 @@ def test_applications_with_different_cores_agree(tmp_path):
     assert np.abs(two[0] - two[1]).max() > 0.01
 
 
-BARE = """
+UNFIT = """
+import os, sys
 import sparktrain as st
 from support import master, start_spark
 
-try:
-    master().fit(st.LinearSVC(), start_spark("local[1]").range(9).selectExpr("id", "id % 2 AS label"))
-except st.TrainingError as error:
-    print(error)
+for python in sys.argv[1:]:
+    os.environ["PYSPARK_PYTHON"] = python
+    with start_spark("local[1]") as spark:
+        try:
+            master().fit(st.LinearSVC(), spark.range(9).selectExpr("id", "id % 2 AS label"))
+        except st.TrainingError as error:
+            print(error)
 """
 
 
-def test_a_library_that_the_executors_lack_is_named(tmp_path):
+def test_a_library_that_the_executors_lack_or_have_too_old_is_named(tmp_path):
     run_python("-m", "venv", "--without-pip", tmp_path / "bare")
-    python = str(tmp_path / "bare/bin/python")
-    environment = {**ENVIRONMENT, "PYSPARK_PYTHON": python, "PYSPARK_DRIVER_PYTHON": sys.executable}
-    message = run_python("-c", BARE, env=environment).stdout
-    assert all(words in message for words in ("module 'numpy'", python, "PYSPARK_PYTHON"))
-
-
-def test_a_library_that_is_too_old_on_the_executors_is_named(tmp_path):
+    bare, old = str(tmp_path / "bare/bin/python"), tmp_path / "python"
     (tmp_path / "pyarrow.py").write_text("__version__ = '16.1.0'")
-    python = tmp_path / "python"
-    python.write_text(f'#!/bin/sh\nPYTHONPATH="{tmp_path}:$PYTHONPATH" exec {sys.executable} "$@"\n')
-    python.chmod(0o755)
-    environment = {**ENVIRONMENT, "PYSPARK_PYTHON": str(python), "PYSPARK_DRIVER_PYTHON": sys.executable}
-    message = run_python("-c", BARE, env=environment).stdout
-    assert "it has pyarrow 16.1.0, which is too old. Install 'pyarrow>=17'" in message
+    old.write_text(f'#!/bin/sh\nPYTHONPATH="{tmp_path}:$PYTHONPATH" exec {sys.executable} "$@"\n')
+    old.chmod(0o755)
+    environment = {**ENVIRONMENT, "SPARK_HOME": str(INSTALLED_SPARK)}  # The bare Python needs Spark's own pyspark.zip.
+    lacking, too_old = run_python("-c", UNFIT, bare, old, env=environment).stdout.splitlines()
+    assert all(words in lacking for words in ("module 'numpy'", bare, "PYSPARK_PYTHON"))
+    assert "it has pyarrow 16.1.0, which is too old. Install 'pyarrow>=17'" in too_old
 
 
 MAIN_SCRIPT = """

@@ -1,3 +1,4 @@
+import os
 import shutil
 import subprocess
 
@@ -28,11 +29,12 @@ def test_a_wheel_trains_and_a_git_url_installs_the_same_files(tmp_path):
     run_python("-m", "build", "--wheel", "--outdir", tmp_path, source)
     run_python("-m", "venv", tmp_path / "venv")
 
-    outside = {"python": tmp_path / "venv/bin/python", "cwd": tmp_path}
+    own = {name: value for name, value in os.environ.items() if name not in ("SPARK_HOME", "PYSPARK_PYTHON")}
+    outside = {"python": tmp_path / "venv/bin/python", "cwd": tmp_path, "env": own}
     installed = []
     for requirement in (f"sparktrain[spark] @ git+file://localhost{source}", f"{next(tmp_path.glob('*.whl'))}[spark]"):
         run_python("-m", "pip", "uninstall", "-qy", "sparktrain", **outside)
-        run_python("-m", "pip", "install", "-q", requirement, **outside)
+        run_python("-m", "pip", "install", "-q", "--no-compile", requirement, **outside)
         installed.append(sorted(tmp_path.glob("venv/lib/*/site-packages/sparktrain/**/*")))
     assert installed[0] == installed[1]
     assert run_python("-c", TRAIN, **outside).stdout.strip() == "[False  True]"
