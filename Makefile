@@ -3,6 +3,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # pyproject.toml's lowest versions of the dependencies and of pyspark, as exact pins.
 LOWEST = $(shell sed -n -e '/^dependencies = /,/^]/p' -e '/^spark = /p' pyproject.toml | grep -o '[a-z]*>=[0-9.]*' | tr '>' '=')
+# The test files that use a marker. Collecting the others would import torch, MLflow and more for nothing.
+marked = $(sort $(shell grep -rl 'mark\.$(1)' tests --include='test_*.py'))
+# pip would compile tens of thousands of modules. Python compiles the few that are used, and must be free to keep them.
+INSTALL = pip install -q --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint reference test-cluster test-ecosystem test-install test-realdata test-spark35 bench bench-scaling bench-tables bench-defaults bench-cnn bench-threads bench-gpu bench-search bench-workers bench-long bench-streaming bench-exchanges bench-clicks bench-connect java
 
@@ -21,14 +26,14 @@ reference: $(VENV)/.dev
 	$(BIN)/python docs/make_reference.py > docs/reference.md
 
 test-cluster test-ecosystem test-install test-realdata: test-%: java $(VENV)/.dev
-	$(BIN)/pytest -q -m $*
+	$(BIN)/pytest -q -m $* $(call marked,$*)
 
-test-cluster: $(VENV)/classes.jsa
+test test-cluster test-ecosystem test-realdata: $(VENV)/classes.jsa
 
-# The classes that a fit loads, parsed once. Each of the suite's dozens of JVMs then starts in half the time.
+# The classes that a fit loads, parsed once. Each of the tests' dozens of JVMs then starts in half the time.
 $(VENV)/classes.jsa: $(VENV)/.dev | java
-	PATH="$(abspath $(BIN)):$$PATH" SPARK_SUBMIT_OPTS="-XX:TieredStopAtLevel=1 -XX:ArchiveClassesAtExit=$@.new -Xlog:disable" \
-		spark-submit examples/digits.py >$@.log 2>&1
+	PATH="$(abspath $(BIN)):$$PATH" SPARK_SUBMIT_OPTS="-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:ArchiveClassesAtExit=$@.new -Xlog:disable" \
+		spark-submit --conf spark.ui.enabled=false examples/digits.py >$@.log 2>&1
 	mv -f $@.new $@
 
 # The lowest version of Spark and of each library that pyproject.toml allows. They need Python 3.10 or 3.11.
@@ -46,10 +51,11 @@ java:
 
 $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q -e ".[$*]"
+	$(BIN)/$(INSTALL) -e ".[$*]"
 	touch $@
 
 .venv-spark35/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv-spark35
-	.venv-spark35/bin/pip install -q -e . $(LOWEST) setuptools scikit-learn psutil pytest pytest-timeout
+	.venv-spark35/bin/$(INSTALL) $(LOWEST) setuptools scikit-learn psutil pytest pytest-timeout
+	.venv-spark35/bin/$(INSTALL) -e . $(LOWEST)
 	touch $@
