@@ -1,13 +1,16 @@
 """What many tests share."""
 
+import io
 import os
+import runpy
 import subprocess
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from itertools import pairwise
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
@@ -31,11 +34,11 @@ def start_spark(url, **settings):
     return local_session(url, settings)
 
 
-def wait_until(condition, seconds=120):
+def wait_until(condition, seconds=120, every=0.1):
     deadline = time.time() + seconds
     while not condition():
         assert time.time() < deadline
-        time.sleep(0.1)
+        time.sleep(every)
 
 
 def wait_for_executors(session, count=2):
@@ -46,6 +49,11 @@ def wait_for_executors(session, count=2):
 
 def master(**options):
     return st.ParameterAveragingTrainingMaster(**{"num_workers": 2, "progress": False, **options})
+
+
+def brief_master(**options):
+    """One round an epoch, for a test that is not about rounds. Each is a Spark job, and the default takes ten."""
+    return master(averaging_frequency=10**6, **options)
 
 
 def server_master(**options):
@@ -123,6 +131,13 @@ def run_python(*arguments, python=sys.executable, **options):
     done = subprocess.run([python, *map(str, arguments)], capture_output=True, text=True, timeout=1400, **options)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     return done
+
+
+def run_example(name, *arguments):
+    """What it prints. It runs in this process, and so takes a session that is already running."""
+    with patch.object(sys, "argv", [name, *map(str, arguments)]), redirect_stdout(io.StringIO()) as output:
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+    return output.getvalue()
 
 
 def listening():

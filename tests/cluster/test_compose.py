@@ -77,7 +77,7 @@ def test_the_job_survives_a_killed_worker_and_resumes_after_a_killed_driver(serv
             port, service = free_port(), services[name]
             process = start(name, on_this_machine(service["command"], name, port))
             check = [*on_this_machine(service["healthcheck"]["test"][1:], name, port), "127.0.0.1"]
-            wait_until(lambda: subprocess.run(check, capture_output=True).returncode == 0)
+            wait_until(lambda: subprocess.run(check, capture_output=True).returncode == 0, every=1)
             return process
 
         def submit(name):

@@ -41,13 +41,18 @@ def frame(session):
     return frame_of(session, *blobs(303, classes=3))
 
 
-def compare(frame, model=MLP, *, disturbed=None, **options):
-    tree, fitted = (
-        master(**{"batch_size": 10, "averaging_frequency": 4, **options, **more}).fit(
-            model, frame, epochs=2, validation=None if "repartition" in options else 0.1
-        )
-        for more in ({}, {"exchange": "allreduce", **(disturbed or {})})
-    )
+def fit(frame, model=MLP, **options):
+    trainer = master(**{"batch_size": 10, "averaging_frequency": 4, **options})
+    return trainer.fit(model, frame, epochs=2, validation=None if "repartition" in options else 0.1)
+
+
+@pytest.fixture(scope="module")
+def tree(frame):
+    return fit(frame)
+
+
+def compare(frame, model=MLP, *, tree=None, **options):
+    tree, fitted = tree or fit(frame, model, **options), fit(frame, model, exchange="allreduce", **options)
     for mine, theirs in zip(fitted.state.values, tree.state.values, strict=True):
         np.testing.assert_allclose(mine, theirs, atol=1e-6)
     assert fitted.history == [pytest.approx(each) for each in tree.history]
@@ -56,7 +61,7 @@ def compare(frame, model=MLP, *, disturbed=None, **options):
 
 @pytest.mark.parametrize("workers", [1, 3, 5])
 def test_it_gives_the_trees_model(frame, workers):
-    compare(frame, num_workers=workers)
+    compare(frame, num_workers=workers, averaging_frequency=15 // workers)
 
 
 def test_a_model_with_fewer_parameters_than_workers(session):
@@ -76,7 +81,7 @@ def test_a_torch_module_with_batch_norm_and_dropout(frame):
     assert compare(frame, TorchModel(module)).state.counters.min() > 0
 
 
-def test_the_servers_speak_only_tls(frame):
+def test_the_servers_speak_only_tls(frame, tree):
     class Knock(st.Callback):
         def on_round_end(self, context):
             for port in listening() - before if context.round == 1 else ():
@@ -88,22 +93,22 @@ def test_the_servers_speak_only_tls(frame):
                 knocked.append(port)
 
     before, knocked = listening(), []
-    compare(frame, disturbed={"callbacks": [Knock()]})
+    compare(frame, tree=tree, callbacks=[Knock()])
     assert len(knocked) == 3
 
 
-def test_a_frozen_worker_is_noticed_within_the_timeout(frame, tmp_path, caplog):
+def test_a_frozen_worker_is_noticed_within_the_timeout(frame, tree, tmp_path, caplog):
     class Freeze(st.TrainingListener):
         def on_step(self, context):
             if (context.round, context.worker) == (3, 1) and not (tmp_path / "fired").exists():
                 (tmp_path / "fired").touch()
                 os.kill(os.getpid(), signal.SIGSTOP)
 
-    compare(frame, disturbed={"listeners": [Freeze()], "timeout": 4})
+    compare(frame, tree=tree, listeners=[Freeze()], timeout=4)
     assert "was silent for 4 seconds" in caplog.text
 
 
-def test_workers_without_their_shards_fill_them(session, frame, caplog):
+def test_workers_without_their_shards_fill_them(session, frame, tree, caplog):
     class Remove(st.Callback):
         def on_fit_start(self, context):
             (folder,) = (each for each in leftovers(session) if isinstance(each, Path) and "sparktrain-" in each.name)
@@ -111,7 +116,7 @@ def test_workers_without_their_shards_fill_them(session, frame, caplog):
 
     before = leftovers(session)
     with caplog.at_level("INFO", "sparktrain"):
-        compare(frame, disturbed={"callbacks": [Remove()]})
+        compare(frame, tree=tree, callbacks=[Remove()])
     assert "without their shards" in caplog.text
     assert leftovers(session) <= before
 

@@ -2,7 +2,7 @@ import re
 
 import pytest
 from compatibility import manual
-from support import ROOT, run_python
+from support import ROOT, run_example, run_python
 
 SLOW = {"docs/notebooks.md": pytest.mark.ecosystem, "docs/pipelines.md": pytest.mark.ecosystem}
 
@@ -22,6 +22,7 @@ def test_a_pages_commands_run_in_order(spark, page, tmp_path, monkeypatch):
     manual.run_commands(manual.read_today, page, tmp_path, monkeypatch)
 
 
+@pytest.mark.ecosystem
 def test_the_demo_learns_the_digits():
     done = run_python(ROOT / "examples/digits.py")
     assert "epoch 15/15" in done.stderr
@@ -29,7 +30,7 @@ def test_the_demo_learns_the_digits():
 
 
 def test_the_example_with_two_outputs_learns_both():
-    scores = re.findall(r"Test \w+: ([\d.]+)", run_python(ROOT / "examples/two_outputs.py").stdout)
+    scores = re.findall(r"Test \w+: ([\d.]+)", run_example("two_outputs.py"))
     assert [float(score) > 0.9 for score in scores] == [True, True]
 
 

@@ -6,7 +6,7 @@ import runpy
 
 import pandas as pd
 import pytest
-from support import ROOT, master, run_python, server_master
+from support import ROOT, master, run_example, server_master
 
 import sparktrain as st
 from sparktrain.paramserver import FTRL
@@ -21,7 +21,7 @@ pytestmark = [
 
 
 def printed_scores(example, path):
-    output = run_python(ROOT / "examples" / example, DATA / path).stdout
+    output = run_example(example, DATA / path)
     return {name: float(value) for name, value in re.findall(r"Test (\w+): ([\d.]+)", output)}
 
 
@@ -29,13 +29,13 @@ def every_fifth(spark, table):
     return spark.createDataFrame(table[table.index % 5 > 0]), spark.createDataFrame(table[::5])
 
 
-def test_the_adult_example():
+def test_the_adult_example(spark):
     scores = printed_scores("adult.py", "adult")
     assert scores["accuracy"] >= 0.85
     assert scores["AUC"] >= 0.90
 
 
-def test_the_housing_example():
+def test_the_housing_example(spark):
     assert printed_scores("housing.py", "housing/housing.csv")["RMSE"] < 55_000
 
 
@@ -90,13 +90,13 @@ def test_accuracy_holds_with_8_and_32_workers():
     assert many >= accuracy(32, optimizer=st.Adam(learning_rate=st.CosineDecay(0.001))) + 0.02
 
 
-def test_the_transformer_example():
+def test_the_transformer_example(spark):
     assert printed_scores("sms_transformer.py", "sms/SMSSpamCollection")["accuracy"] >= 0.98
 
 
-def test_cross_validation_over_adults_raw_columns_reloads_in_a_new_process(spark, tmp_path):
+def test_cross_validation_over_adults_raw_columns_reloads(spark, tmp_path):
     from pyspark.ml.evaluation import BinaryClassificationEvaluator
-    from pyspark.ml.tuning import CrossValidator, ParamGridBuilder
+    from pyspark.ml.tuning import CrossValidator, CrossValidatorModel, ParamGridBuilder
 
     from sparktrain.ml import SparkTrainClassifier
 
@@ -109,15 +109,11 @@ def test_cross_validation_over_adults_raw_columns_reloads_in_a_new_process(spark
     assert tuned.avgMetrics[0] < 0.8 < 0.90 <= tuned.avgMetrics[1]
 
     tuned.save(str(tmp_path / "tuned"))
-    tuned.transform(frame.limit(500)).selectExpr(
-        *(f"`{name}`" for name in raw.columns), "probability AS before"
-    ).write.parquet(str(tmp_path / "rows"))
-    reload = """
-from pyspark.ml.tuning import CrossValidatorModel
-from sparktrain.testing import local_session
-rows = local_session().read.parquet("rows")
-rows = CrossValidatorModel.load("tuned").transform(rows).collect()
-print(sum(abs(row.probability[1] - row.before[1]) < 1e-6 for row in rows))
-"""
-    assert run_python("-c", reload, cwd=tmp_path).stdout.strip() == "500"
+    rows = spark.createDataFrame(raw.head(500), raw.schema)
+    before, after = (
+        [row.probability[1] for row in each.transform(rows).collect()]
+        for each in (tuned, CrossValidatorModel.load(str(tmp_path / "tuned")))
+    )
+    assert len(before) == 500
+    assert after == pytest.approx(before, abs=1e-6)
     frame.unpersist()

@@ -109,6 +109,7 @@ for model in (fitted, tuned):
 """
 
 
+@pytest.mark.ecosystem
 def test_pipelines_load_in_a_new_process(spark, tmp_path):
     models = [st.MLPClassifier(hidden_layer_sizes=[3]), st.LogisticRegression(l2=0.1)]
     names = {"featuresCol": "x", "labelCol": "y", "probabilityCol": "p", "predictionCol": "guess"}

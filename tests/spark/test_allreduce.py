@@ -117,6 +117,7 @@ def broken(folder, times):
     return Broken()
 
 
+@pytest.mark.any_spark
 def test_16_bit_transfer_is_close_and_recovers_exactly(frame, tree, tmp_path):
     class Peek(st.Callback):
         def on_round_end(self, context):

@@ -19,6 +19,7 @@ def fit(frame, **options):
     return master(batch_size=10, averaging_frequency=3, **options).fit(st.LogisticRegression(), frame, epochs=1)
 
 
+@pytest.mark.any_spark
 def test_hooks_run_in_order_on_the_live_minibatch_and_model(frame):
     class Flip(st.TrainingHook):
         def pre_update(self, minibatch, model):
@@ -74,6 +75,7 @@ def test_a_retried_task_changes_nothing(frame, tmp_path):
     assert [each.data for each in disturbed.records.updates] == [each.data for each in clean.records.updates]
 
 
+@pytest.mark.any_spark
 def test_records_reach_the_router_once_and_in_order(frame):
     storage, heard = st.StatsStorage(), []
     lock = threading.Lock()
@@ -92,6 +94,7 @@ def test_records_reach_the_router_once_and_in_order(frame):
     assert [each.data["step"] for each in storage.updates] == [3, 3, 6, 6]
 
 
+@pytest.mark.any_spark
 def test_stats_say_where_each_rounds_time_went(frame):
     class Straggle(st.TrainingHook):
         def post_update(self, minibatch, model):

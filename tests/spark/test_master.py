@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from pyspark.sql import functions as F
-from support import blobs, frame_of, leftovers, master
+from support import blobs, brief_master, frame_of, leftovers, master
 
 import sparktrain as st
 
@@ -22,7 +22,9 @@ def test_the_users_query_runs_once(spark, frame, repartition):
         return label
 
     query = frame.withColumn("label", counted("label")).repartition(2)
-    master(repartition=repartition).fit(st.LinearSVC(), query, features="features", validation=0.2, epochs=1)
+    master(repartition=repartition, averaging_frequency=3).fit(
+        st.LinearSVC(), query, features="features", validation=0.2, epochs=1
+    )
     assert calls.value == 100
 
 
@@ -38,7 +40,7 @@ def test_a_fit_leaves_nothing_behind_also_when_it_fails(spark, frame):
     cached, peek = frame.select("features", "label").cache(), Peek()
     cached.count()
     before = leftovers(spark)
-    fitted = master(listeners=[peek]).fit(st.LinearSVC(), cached, validation=cached, epochs=1)
+    fitted = brief_master(listeners=[peek]).fit(st.LinearSVC(), cached, validation=cached, epochs=1)
     fitted.evaluate(cached)
     with pytest.raises(st.TrainingError, match="injected fault"):
         master(hooks=[Broken()]).fit(st.LinearSVC(), cached)
@@ -98,6 +100,7 @@ def test_an_empty_validation_frame_is_refused(frame):
         master().fit(st.LinearSVC(), frame, validation=frame.where("w < 0"))
 
 
+@pytest.mark.any_spark
 def test_divergence_is_an_error_and_not_a_model(frame):
     trainer = master(optimizer=st.SGD(learning_rate=1e6), averaging_frequency=99, batch_size=2)
     with pytest.raises(st.TrainingError, match="diverged in round 1"):

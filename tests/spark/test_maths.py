@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from pyspark.ml.linalg import SparseVector, Vectors
-from support import blobs, frame_of, master, partitioned
+from support import blobs, brief_master, frame_of, master, partitioned
 
 import sparktrain as st
 
@@ -178,7 +178,9 @@ def test_mixed_sparse_and_dense_vectors_equal_a_dense_copy(spark, width):
         partitioned(spark, [(vector(i), i % 2) for i in range(120)], ["features", "label"], [40, 40, 40])
         for vector in (stored, lambda index: Vectors.dense(x[index]))
     )
-    one, other = (master().fit(st.MLPClassifier(hidden_layer_sizes=[4]), each, epochs=1) for each in (mixed, dense))
+    one, other = (
+        brief_master().fit(st.MLPClassifier(hidden_layer_sizes=[4]), each, epochs=1) for each in (mixed, dense)
+    )
     assert one.named_parameters["weights_0"].shape == (width, 4)
     np.testing.assert_allclose(one.flat_parameters, other.flat_parameters, atol=1e-5)
     scored = [row.probability for row in one.transform(mixed).collect()]

@@ -81,7 +81,14 @@ def undisturbed(frame):
     return fit(frame)
 
 
-@pytest.mark.parametrize(("workers", "servers", "sharding"), [(1, 1, "range"), (2, 3, "range"), (2, 7, "hash")])
+@pytest.mark.parametrize(
+    ("workers", "servers", "sharding"),
+    [
+        pytest.param(1, 1, "range", marks=pytest.mark.any_spark),
+        pytest.param(2, 3, "range", marks=pytest.mark.any_spark),
+        (2, 7, "hash"),
+    ],
+)
 def test_it_reproduces_flinks_published_weights(spark, workers, servers, sharding):
     options = {"num_workers": workers, "num_servers": servers, "sharding": sharding, "updater": FTRL(reduction="mean")}
     frame, model = frame_of(spark, FLINK_ROWS, FLINK_LABELS), st.LogisticRegression(fit_intercept=False)

@@ -10,7 +10,7 @@ from awkward import check_every_path
 from pyspark.ml.evaluation import BinaryClassificationEvaluator, MulticlassClassificationEvaluator
 from pyspark.ml.feature import StringIndexer, VectorAssembler
 from pyspark.sql import functions as F
-from support import master, wrapper
+from support import brief_master, master, wrapper
 
 import sparktrain as st
 from sparktrain.data.encoding.features.clock import on_the_clock
@@ -44,7 +44,9 @@ def test_a_filter_on_the_prediction_stays_above_a_join_and_others_still_go_below
 @pytest.mark.any_spark
 def test_labels_that_sparks_evaluators_would_misread_bring_advice_that_works(spark):
     frame = spark.range(0, 200, 1, 2).selectExpr("id % 7 + id % 2 * 2 x", "double(id % 2 + 1) label")
-    estimator = SparkTrainClassifier(featuresCols=["x"], hiddenLayers=[], epochs=2, progress=False)
+    estimator = SparkTrainClassifier(
+        featuresCols=["x"], hiddenLayers=[], epochs=2, averagingFrequency=99, progress=False
+    )
     with pytest.warns(UserWarning, match=r"labels in 'label' are 1.0, 2.0.*StringIndexer"):
         model = estimator.fit(frame)
     with pytest.warns(UserWarning, match="would be wrong"):
@@ -65,7 +67,7 @@ def test_a_column_whose_metadata_shows_another_layout_is_refused(spark, tmp_path
         frame = frame.withMetadata("city", {"ml_attr": {"type": "nominal", "vals": list(cities)}})
         return VectorAssembler(inputCols=list(columns), outputCol="v").transform(frame)
 
-    master().fit(st.LogisticRegression(), built(), features=["v", "city"], epochs=1).save(tmp_path)
+    brief_master().fit(st.LogisticRegression(), built(), features=["v", "city"], epochs=1).save(tmp_path)
     fitted = st.load(tmp_path)
     for use in (fitted.transform, fitted.evaluate, lambda frame: master().fit(fitted, frame)):
         with pytest.raises(st.DataError, match=r"'v' is not laid out.*'b' at index 0, where training had 'a'"):

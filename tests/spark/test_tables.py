@@ -15,7 +15,7 @@ from pyspark.ml.linalg import Vectors
 from pyspark.sql import functions as F
 from scipy import sparse
 from sklearn import datasets, linear_model, model_selection
-from support import blobs, frame_of, master, partitioned, run_python
+from support import blobs, brief_master, frame_of, master, partitioned, run_python
 
 import sparktrain as st
 
@@ -54,7 +54,7 @@ def test_labels_come_back_as_they_were_given(spark, tmp_path, kind, classes):
     codes = np.repeat(np.arange(len(classes))[::-1], 30)  # The first class is in the last partition alone.
     x, labels = np.eye(3)[codes], [classes[code] for code in codes]
     frame = partitioned(spark, list(zip(x.tolist(), labels, strict=True)), f"features array<double>, label {kind}")
-    master().fit(st.LogisticRegression(), frame, epochs=2).save(tmp_path)
+    brief_master().fit(st.LogisticRegression(), frame, epochs=2).save(tmp_path)
     loaded = st.load(tmp_path)
     scored = loaded.transform(frame)
     assert loaded.classes == classes
@@ -63,23 +63,28 @@ def test_labels_come_back_as_they_were_given(spark, tmp_path, kind, classes):
     np.testing.assert_array_equal(loaded.predict_proba(x).argmax(axis=1), codes)
 
 
-@pytest.mark.parametrize("model", [st.LogisticRegression(), st.MLPClassifier(hidden_layer_sizes=[2])])
-@pytest.mark.any_spark
-def test_hashed_rows_are_never_made_dense(spark, model):
+@pytest.fixture(scope="module")
+def hashed(spark):
     from pyspark.ml.feature import HashingTF
 
     words = "transform(sequence(0, 29), k -> string(IF(k < 3, id % 2 * 3 + k, hash(id, k))))"
     table = spark.range(0, 50_000, 1, 2).selectExpr(f"{words} AS words", "id % 2 AS label")
     table = HashingTF(inputCol="words", outputCol="features", numFeatures=2**20).transform(table).drop("words")
+    yield table.cache()
+    table.unpersist()
 
+
+@pytest.mark.parametrize("model", [st.LogisticRegression(), st.MLPClassifier(hidden_layer_sizes=[2])])
+@pytest.mark.any_spark
+def test_hashed_rows_are_never_made_dense(hashed, model):
     class RequireSparse(st.TrainingHook):
         def pre_update(self, minibatch, model):
             assert sparse.issparse(minibatch.features)
 
-    fitted = master(hooks=[RequireSparse()], averaging_frequency=999).fit(model, table, epochs=1)
+    fitted = master(hooks=[RequireSparse()], averaging_frequency=999).fit(model, hashed, epochs=1)
     assert len(fitted.named_parameters["weights_0"]) == 2**20
-    assert fitted.evaluate(table)["accuracy"] > 0.99
-    assert fitted.transform(table).where("prediction = label").count() > 49_500
+    assert fitted.evaluate(hashed)["accuracy"] > 0.99
+    assert fitted.transform(hashed).where("prediction = label").count() > 49_500
     children = psutil.Process().children(recursive=True)  # Spark 3.5's launcher stays as a zombie, with no command.
     workers = [each for each in children if "pyspark.daemon" in each.as_dict(["cmdline"], [])["cmdline"]]
     if os.path.exists("/proc"):
@@ -93,7 +98,7 @@ def test_rows_with_vectors_are_scored_straight_from_parquet(spark, tmp_path, fea
     rows = [(Vectors.dense(row), row, label) for row, label in zip(x.tolist(), y.tolist(), strict=True)]
     spark.createDataFrame(rows, ["vector", "array", "label"]).write.parquet(str(tmp_path / "rows"))
     frame = spark.read.parquet(str(tmp_path / "rows"))
-    fitted = master().fit(st.LogisticRegression(), frame, features=features, epochs=1)
+    fitted = brief_master().fit(st.LogisticRegression(), frame, features=features, epochs=1)
     scored = fitted.transform(frame).collect()
     assert [row.vector for row in scored] == [row.vector for row in frame.collect()]
     assert [row.prediction for row in scored] == fitted.predict(np.array([row.array for row in scored])).tolist()
@@ -167,17 +172,19 @@ def test_a_raw_table_trains_in_one_call_and_serves_without_spark(raw_table, tmp_
 @pytest.mark.any_spark
 def test_a_row_id_brings_a_warning(spark):
     with pytest.warns(UserWarning, match="'id' looks like a row id") as caught:
-        master().fit(st.LinearSVC(), spark.range(100).selectExpr("id", "id % 2 label"), epochs=1)
+        brief_master().fit(st.LinearSVC(), spark.range(100).selectExpr("id", "id % 2 label"), epochs=1)
     assert __file__ in [each.filename for each in caught]
 
 
-@pytest.mark.parametrize("label", ["price", ["price", "rate"], "both"])
+@pytest.mark.parametrize("label", ["price", pytest.param(["price", "rate"], marks=pytest.mark.any_spark), "both"])
 def test_targets_are_reported_in_their_own_units(spark, label):
     x, _ = blobs(400)
     truth = np.stack([1e6 + 5e4 * x[:, 0].astype(float), 1e-3 * x[:, 1]], axis=1)
     rows = [(row, *pair, pair) for row, pair in zip(x.tolist(), truth.tolist(), strict=True)]
     frame = partitioned(spark, rows, ["features", "price", "rate", "both"])
-    fitted = master().fit(st.LinearRegression(), frame, features="features", label=label, validation=frame, epochs=6)
+    fitted = brief_master().fit(
+        st.LinearRegression(), frame, features="features", label=label, validation=frame, epochs=6
+    )
 
     expected, predicted = truth[:, 0] if label == "price" else truth, fitted.predict(x)
     assert (np.abs(predicted - expected) < 0.1 * expected.std(axis=0)).all()
@@ -207,7 +214,7 @@ def test_class_weights_give_scikit_learns_optimum(spark):
 def test_a_validation_fraction_is_stratified_and_hidden_from_the_encoder(spark):
     table = spark.range(0, 1000, 1, 2).selectExpr("CONCAT('v', id) AS word", "IF(id % 10 = 0, 'rare', 'usual') label")
     with pytest.warns(UserWarning, match="row id"):
-        fitted = master().fit(st.LogisticRegression(), table, validation=0.1, epochs=1)
+        fitted = brief_master().fit(st.LogisticRegression(), table, validation=0.1, epochs=1)
     assert fitted.class_balance["validation"]["counts"] == [10, 90]
     assert fitted.history[0]["examples"] == len(fitted.feature_names) == 900
 
