@@ -8,6 +8,11 @@ from support import leftovers, listening, own_threads, wait_until
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_collection_modifyitems(items):
+    """PySpark refuses a Connect session while the shared classic one is running, so those tests go first."""
+    items.sort(key=lambda item: "remote" not in item.fixturenames)
+
+
 @pytest.fixture(scope="session")
 def spark(sparktrain_spark):
     return sparktrain_spark
