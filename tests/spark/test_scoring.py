@@ -44,9 +44,7 @@ def test_a_filter_on_the_prediction_stays_above_a_join_and_others_still_go_below
 @pytest.mark.any_spark
 def test_labels_that_sparks_evaluators_would_misread_bring_advice_that_works(spark):
     frame = spark.range(0, 200, 1, 2).selectExpr("id % 7 + id % 2 * 2 x", "double(id % 2 + 1) label")
-    estimator = SparkTrainClassifier(
-        featuresCols=["x"], hiddenLayers=[], epochs=2, averagingFrequency=99, progress=False
-    )
+    estimator = SparkTrainClassifier(featuresCols=["x"], hiddenLayers=[], epochs=2, progress=False)
     with pytest.warns(UserWarning, match=r"labels in 'label' are 1.0, 2.0.*StringIndexer"):
         model = estimator.fit(frame)
     with pytest.warns(UserWarning, match="would be wrong"):
