@@ -3,6 +3,7 @@
 import io
 import os
 import runpy
+import signal
 import subprocess
 import sys
 import threading
@@ -162,6 +163,14 @@ def kill_own_executor(fired):
         fired.write_text(str(executor.pid))
         executor.kill()
         time.sleep(5)
+
+
+def press_ctrl_c(driver, pressed):
+    """From a task: interrupt the driver and hang. A thread that outlives the test must not interrupt a later one."""
+    if not pressed.exists():
+        pressed.touch()
+        os.kill(driver, signal.SIGINT)
+    time.sleep(300)
 
 
 def end_process(process):

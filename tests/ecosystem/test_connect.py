@@ -1,8 +1,6 @@
 """Fits, scoring and the estimators, against a real Spark Connect server in a process of its own."""
 
 import os
-import signal
-import time
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +14,7 @@ from pyspark.ml.evaluation import MulticlassClassificationEvaluator
 from pyspark.ml.feature import VectorAssembler
 from pyspark.ml.tuning import CrossValidator, ParamGridBuilder
 from pyspark.sql import functions as F
-from support import Crash, blobs, master, server_master, wrapper
+from support import Crash, blobs, master, press_ctrl_c, server_master, wrapper
 
 import sparktrain as st
 from sparktrain.ml import SparkTrainClassifier, SparkTrainClassifierModel
@@ -128,9 +126,9 @@ def test_a_validation_fraction_resumes_on_other_partitions_and_a_taken_folder_is
         def on_epoch_end(self, context):
             if context.epoch == 2:
                 monkeypatch.setattr("sparktrain.data.shards.hold_out.ROWS_IN_A_RANGE", 150)
-                self.fitted = master().fit(MLP, rows.repartition(3), **arguments)
+                self.fitted = master(averaging_frequency=12).fit(MLP, rows.repartition(3), **arguments)
 
-    master(checkpoint_every=1, callbacks=[resume := Resume()]).fit(MLP, rows, **arguments)
+    master(averaging_frequency=12, checkpoint_every=1, callbacks=[resume := Resume()]).fit(MLP, rows, **arguments)
     assert len(resume.fitted.stats.to_pandas().query("phase == 'ingest'")) == 2
     assert "Another fit has taken checkpoint_dir" in caplog.text
 
@@ -166,13 +164,12 @@ def test_errors_read_as_on_a_classic_session(frame):
             trainer.fit(st.LogisticRegression(), unreadable)
 
 
-def test_ctrl_c_frees_the_slots(frame):
+def test_ctrl_c_frees_the_slots(frame, tmp_path):
     client = os.getpid()
 
     class Interrupt(st.TrainingHook):
         def pre_update(self, minibatch, model):
-            os.kill(client, signal.SIGINT)
-            time.sleep(300)
+            press_ctrl_c(client, tmp_path / "pressed")
 
     with pytest.raises(KeyboardInterrupt):
         master(hooks=[Interrupt()], num_workers=1).fit(MLP, frame)

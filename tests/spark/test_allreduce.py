@@ -1,5 +1,4 @@
 import os
-import signal
 import time
 from dataclasses import dataclass
 
@@ -7,7 +6,7 @@ import numpy as np
 import pytest
 from pyarrow import flight
 from pyspark import TaskContext
-from support import Crash, blobs, frame_of, listening, master
+from support import Crash, blobs, frame_of, listening, master, press_ctrl_c
 
 import sparktrain as st
 
@@ -207,14 +206,13 @@ def test_calls_without_the_token_do_not_disturb_the_fit(frame, tree):
     assert len(fitted.stats.to_pandas().query("phase == 'meet'")) == 1
 
 
-def test_ctrl_c_leaves_no_job_thread_or_port(frame, leaves_nothing):
+def test_ctrl_c_leaves_no_job_thread_or_port(frame, leaves_nothing, tmp_path):
     driver = os.getpid()
 
     class Interrupt(st.TrainingListener):
         def on_step(self, context):
             if (context.round, context.worker) == (2, 0):
-                os.kill(driver, signal.SIGINT)
-                time.sleep(300)
+                press_ctrl_c(driver, tmp_path / "pressed")
 
     with pytest.raises(KeyboardInterrupt):
         fit(frame, listeners=[Interrupt()])

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from pyspark import InheritableThread
-from support import Crash, blobs, frame_of, leftovers, master, wait_until, wrapper
+from support import Crash, blobs, brief_master, frame_of, leftovers, master, press_ctrl_c, wait_until, wrapper
 
 import sparktrain as st
 from sparktrain.spark.shards.merge_tree import Tree
@@ -39,7 +39,7 @@ def test_a_fit_resumes_from_a_uri_and_then_warm_starts(frame, undisturbed, tmp_p
     np.testing.assert_array_equal(resumed.flat_parameters, undisturbed.flat_parameters)
     assert "round-00000003 is passed over" in caplog.text
     assert sorted(path.name[-1] for path in tmp_path.iterdir()) == ["1", "2", "4"]
-    assert master().fit(resumed, frame, epochs=1).history[0]["loss"] < resumed.history[0]["loss"]
+    assert brief_master().fit(resumed, frame, epochs=1).history[0]["loss"] < resumed.history[0]["loss"]
 
 
 def test_a_fit_with_a_validation_fraction_resumes_on_other_partitions(spark, tmp_path):
@@ -77,8 +77,7 @@ def test_ctrl_c_cancels_the_fits_jobs_and_no_others(spark, frame, tmp_path):
 
     class Interrupt(st.TrainingHook):
         def pre_update(self, minibatch, model):
-            os.kill(driver, signal.SIGINT)
-            time.sleep(300)
+            press_ctrl_c(driver, tmp_path / "pressed")
 
     other = InheritableThread(lambda: counted.append(context.range(1, numSlices=1).map(hold).count()))
     other.start()

@@ -1,7 +1,5 @@
 import json
 import os
-import signal
-import time
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +19,7 @@ from support import (
     frame_of,
     master,
     partitioned,
+    press_ctrl_c,
     rare_positives,
     server_master,
 )
@@ -253,13 +252,12 @@ def test_a_round_that_diverges_is_not_committed(frame, undisturbed):
     )
 
 
-def test_ctrl_c_leaves_no_job_thread_or_port(frame, undisturbed, leaves_nothing):
+def test_ctrl_c_leaves_no_job_thread_or_port(frame, undisturbed, leaves_nothing, tmp_path):
     driver = os.getpid()
 
     class Interrupt(DenseSGD):
         def handle_push(self, keys, values):
-            os.kill(driver, signal.SIGINT)
-            time.sleep(300)
+            press_ctrl_c(driver, tmp_path / "pressed")
 
     with pytest.raises(KeyboardInterrupt):
         fit(frame, updater=Interrupt(), num_servers=1)
