@@ -26,7 +26,7 @@ def load(path: str | os.PathLike[str], *, module: Any = None, trust: bool = Fals
 
 def from_stored(parts: dict[str, Any], notes: dict[str, Any], module: Any, *, trust: bool) -> FittedModel:
     if isinstance(parts["model"], StoredTorchModel):
-        from sparktrain.torch.saving import restore
+        from sparktrain.torch.loading import restore
 
         parts["model"] = restore(
             parts["model"], signature_of(parts["encoder"]), module, trust=checks.flag("trust", trust)

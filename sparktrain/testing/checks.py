@@ -97,8 +97,8 @@ def _dense(gradient: Any, size: int) -> np.ndarray:
     if isinstance(gradient, SparseGradient):
         whole[gradient.indices] = gradient.values
     else:
-        for stretch in getattr(gradient, "stretches", [slice(None)]):
-            whole[stretch] = np.asarray(getattr(gradient, "values", gradient)[stretch])
+        for where in getattr(gradient, "slices", [slice(None)]):
+            whole[where] = np.asarray(getattr(gradient, "values", gradient)[where])
     return whole
 
 

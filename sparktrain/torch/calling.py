@@ -9,24 +9,28 @@ from typing import Any
 import torch
 from torch import nn
 
-from sparktrain.data.dataset import MultiDataSet
+from sparktrain.data.dataset import Matrix, MultiDataSet
 from sparktrain.torch.devices import to_tensor, to_tensors
 
-Tensors = dict[str, torch.Tensor]
+Output = str | int | Callable[[Any], object] | None  # The option ``output``.
+ByHead = dict[str | None, torch.Tensor]  # Labels without a name have their one output under ``None``.
 
 
-def caller(module: nn.Module, *, ignores_masks: bool = False) -> Callable[[Tensors, Tensors], Any]:
-    """A function that passes named inputs, and each mask that ``forward`` has a ``<name>_mask`` parameter for."""
-    parameters = _parameters(module)
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    required = [
-        each for each in parameters.values() if each.default is each.empty and each.kind is not each.VAR_KEYWORD
-    ]
+def caller(
+    module: nn.Module, device: torch.device, *, ignores_masks: bool = False
+) -> Callable[[Matrix | MultiDataSet], object]:
+    """A function that passes the inputs, and each mask that ``forward`` has a ``<name>_mask`` parameter for."""
+    parameters = inspect.signature(module.forward).parameters
+    named = [each for each in parameters.values() if each.kind is not each.VAR_KEYWORD]
+    takes_kwargs, required = len(named) < len(parameters), [each.name for each in named if each.default is each.empty]
 
-    def call(inputs: Tensors, masks: Tensors) -> Any:
+    def call(features: Matrix | MultiDataSet) -> object:
+        if not isinstance(features, MultiDataSet):
+            return module(to_tensor(features, device))
+        inputs, masks = to_tensors(features.features, device), to_tensors(features.features_masks, device)
         masks = {_mask_name(name, parameters): mask for name, mask in masks.items()}
         wanted = {name: mask for name, mask in masks.items() if name in parameters and not ignores_masks}
-        if all(name in parameters for name in inputs) or (takes_any and all(each.name in inputs for each in required)):
+        if inputs.keys() <= parameters.keys() or (takes_kwargs and inputs.keys() >= set(required)):
             return module(**{**wanted, **inputs})
         if len(inputs) == 1:
             return module(*inputs.values(), **wanted)
@@ -42,40 +46,30 @@ def caller(module: nn.Module, *, ignores_masks: bool = False) -> Callable[[Tenso
 
 def unused_masks(module: nn.Module, features: MultiDataSet) -> list[str]:
     """The padded inputs whose padding the module has no way to tell from values."""
-    parameters = _parameters(module)
+    parameters = inspect.signature(module.forward).parameters
     takes_a_dict = len(features.features) > 1 and not set(features.features) & set(parameters)
     if takes_a_dict or any("mask" in name or "length" in name for name in features.features):
         return []
     return [name for name in features.features_masks if _mask_name(name, parameters) not in parameters]
 
 
-def _parameters(module: nn.Module) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(module.forward).parameters
-
-
-def _mask_name(name: str, parameters: Mapping[str, Any]) -> str:
+def _mask_name(name: str, parameters: Mapping[str, inspect.Parameter]) -> str:
     """Hugging Face's models have their own name for the mask of ``input_ids``."""
     return "attention_mask" if name == "input_ids" and "attention_mask" in parameters else f"{name}_mask"
 
 
-def run(module: nn.Module, features: Any, device: torch.device, call: Callable[[Tensors, Tensors], Any]) -> Any:
-    if not isinstance(features, MultiDataSet):
-        return module(to_tensor(features, device))
-    return call(to_tensors(features.features, device), to_tensors(features.features_masks, device))
-
-
-def select(returned: Any, output: Any, heads: Sequence[str] | None) -> Any:
-    """One tensor or, for named labels, a dict of them."""
+def select(returned: Any, output: Output, heads: Sequence[str] | None) -> ByHead:
     if callable(output):
         returned = output(returned)
+    elif isinstance(output, str) and not isinstance(returned, Mapping):
+        returned = getattr(returned, output)
     elif output is not None:
-        is_attribute = isinstance(output, str) and not isinstance(returned, Mapping)
-        returned = getattr(returned, output) if is_attribute else returned[output]
+        returned = returned[output]
     if not (heads and isinstance(returned, Mapping) and all(name in returned for name in heads)):
         returned = returned.get("logits", returned) if isinstance(returned, Mapping) else returned
     if heads is None:
         if isinstance(returned, torch.Tensor):
-            return returned
+            return {None: returned}
     elif isinstance(returned, Mapping):
         if all(name in returned for name in heads):
             return {name: returned[name] for name in heads}

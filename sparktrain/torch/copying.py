@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from types import CellType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from sparktrain.torch import modules, wrappers
+from sparktrain.torch import modules
 from sparktrain.torch.rebuilding import Memo, rebuilding
 from sparktrain.torch.references import References, is_code, is_users_object
+from sparktrain.torch.wrappers import parametrize_anew, uncompiled
 
+T = TypeVar("T")
 Replacement = Callable[[str, torch.Tensor], torch.Tensor]
-Twins = Sequence[tuple[Any, Any]]  # Each part of a module, with its copy.
+Copies = Sequence[tuple[object, object]]  # Each part of a module, with its copy.
 _FORWARD_HOOKS = (
     "_forward_pre_hooks",
     "_forward_pre_hooks_with_kwargs",
@@ -29,62 +33,69 @@ _FORWARD_HOOKS = (
 class Clone(NamedTuple):
     module: nn.Module
     code: dict[str, Any]
-    twins: Twins
+    copies: Copies
 
 
-def clone(module: nn.Module, replacement: Replacement, code: Mapping[str, Any] | None = None) -> Clone:
+def clone(module: nn.Module, replacement: Replacement, code: Mapping[str, object] | None = None) -> Clone:
     """A copy whose parameters and buffers hold what ``replacement`` gives for each. Tied ones stay tied.
 
-    The copy is plain, without ``torch.compile`` wrappers. Of ``code``, the modules are copied, and whatever leads to
-    a part of ``module``. The rest is shared.
+    The copy has no ``torch.compile`` wrappers. Of ``code``, such as the loss, the modules are copied, and whatever
+    leads to a part of ``module``. The rest is shared.
     """
     code, memo = dict(code or {}), _replaced(module, replacement)
     graph = References(module, code)
-    beside = graph.of_type(nn.Module, graph.below([code], lambda each: not isinstance(each, dict | nn.Module)))
-    owned = graph.below([module, *beside], is_code)
+    in_code = graph.of_type(nn.Module, graph.descendants([code], lambda each: not isinstance(each, dict | nn.Module)))
+    owned = graph.descendants([module, *in_code], is_code)  # What deepcopy would copy by itself.
     parts = _parts(graph, module, code, owned)
-    copied = owned | graph.above(parts) | {id(code)}
+    copied = owned | graph.ancestors(parts) | {id(code)}
     layers = graph.of_type(nn.Module, copied)
-    compiled = [each for each in layers if wrappers.plain(each) is not each]
+    compiled = [each for each in layers if uncompiled(each) is not each]
     with rebuilding(graph, copied, memo):
-        for wrapper in sorted(compiled, key=lambda each: len(list(each.modules()))):
-            memo[id(wrapper)] = inner = deepcopy(wrappers.plain(wrapper), memo)
+        for wrapper in sorted(compiled, key=lambda each: len(list(each.modules()))):  # Inner ones first.
+            memo[id(wrapper)] = inner = deepcopy(uncompiled(wrapper), memo)
             for name in _FORWARD_HOOKS:
                 getattr(inner, name).update(deepcopy(vars(wrapper).get(name, {}), memo))
         module, code = deepcopy((module, code), memo)
     for layer in layers:
-        if id(layer) in memo and wrappers.plain(layer) is layer and parametrize.is_parametrized(layer):
-            wrappers.parametrize_anew(memo[id(layer)], deepcopy(type(layer).__bases__[0], memo))
+        if id(layer) in memo and uncompiled(layer) is layer and parametrize.is_parametrized(layer):
+            parametrize_anew(memo[id(layer)], deepcopy(type(layer).__bases__[0], memo))
     return Clone(module, code, [(graph.objects[key], memo[key]) for key in parts if key in memo])
 
 
-def following(value: Any, twins: Twins) -> Any:
-    """A deep copy that refers to the second of each pair where ``value`` refers to the first."""
-    graph, memo = References(value), {id(first): second for first, second in twins}
-    with rebuilding(graph, graph.below([value], is_code) | graph.above(memo), memo):
+def redirected(value: T, copies: Copies) -> T:
+    """A deep copy that refers to each part's copy where ``value`` refers to the part."""
+    graph, memo = References(value), {id(part): copy for part, copy in copies}
+    with rebuilding(graph, graph.descendants([value], is_code) | graph.ancestors(memo), memo):
         return deepcopy(value, memo)
 
 
-def require_no_nonlocal(twins: Twins) -> None:
+def pickled_without_state(module: nn.Module, code: Mapping[str, object]) -> np.ndarray | None:
+    """The module and its code, with the tensors of its state dict on the meta device."""
+    import cloudpickle  # Executors need not have it.
+
+    saved = module.state_dict().keys()
+    skeleton = clone(module, lambda name, tensor: tensor.to("meta") if name in saved else tensor, code)
+    try:
+        require_no_nonlocal(skeleton.copies)
+        return np.frombuffer(cloudpickle.dumps((skeleton.module, skeleton.code)), np.uint8)
+    except Exception as error:
+        warnings.warn(f"The module does not pickle ({error}), so loading it will need module=.", stacklevel=2)
+        return None
+
+
+def require_no_nonlocal(copies: Copies) -> None:
     """A pickle gives each function a closure of its own, so the loss would not see what a hook assigns."""
-    if any(isinstance(each, CellType) for each, _ in twins):
+    if any(isinstance(part, CellType) for part, _ in copies):
         raise TypeError(
             "the module and its loss share a nonlocal variable, which a pickle splits. Share a dict instead"
         )
 
 
-def modules_in(value: Any) -> list[nn.Module]:
-    """All the modules that it refers to."""
-    return References(value).of_type(nn.Module)
-
-
-def refers_to_another(value: Any, module: nn.Module) -> bool:
+def refers_to_another(value: object, module: nn.Module) -> bool:
     """Whether it refers to a module that is built like that one, and is not frozen."""
-    own, shapes = set(module.modules()), modules.trained_shapes(module)
-    others = (each for each in modules_in(value) if each not in own)
-    return any(
-        type(each).__name__ == type(module).__name__ and modules.trained_shapes(each) == shapes for each in others
-    )
+    own, name, shapes = set(module.modules()), type(module).__name__, modules.trained_shapes(module)
+    others = (each for each in References(value).of_type(nn.Module) if each not in own)
+    return any(type(each).__name__ == name and modules.trained_shapes(each) == shapes for each in others)
 
 
 def _replaced(module: nn.Module, replacement: Replacement) -> Memo:
@@ -96,19 +107,19 @@ def _replaced(module: nn.Module, replacement: Replacement) -> Memo:
     return memo
 
 
-def _parts(graph: References, module: nn.Module, code: Any, owned: set[int]) -> set[int]:
+def _parts(graph: References, module: nn.Module, code: object, owned: set[int]) -> set[int]:
     """What each copy needs for itself: layers, tensors, hook objects, and where hooks leave tensors for the loss."""
-    parts = set(map(id, graph.of_type(nn.Module | torch.Tensor, graph.below([module], is_code))))
+    own = set(map(id, graph.of_type((nn.Module, torch.Tensor), graph.descendants([module], is_code))))
     classes = graph.of_type(type)
-    objects = {key for key in owned if is_users_object(graph.objects[key])} - graph.below(classes)
-    shared = graph.below([module]) & graph.below([code], lambda each: id(each) in parts)
-    stores = {key for key in shared | owned if _is_store(graph.objects[key])}
+    users_objects = {key for key in owned if is_users_object(graph.objects[key])} - graph.descendants(classes)
+    shared = graph.descendants([module]) & graph.descendants([code], lambda each: id(each) in own)
+    stores = {key for key in shared | owned if _holds_only_tensors(graph.objects[key])}
     stores -= {id(each) for kind in classes for each in graph.children[id(kind)]}  # Those are caches and registries.
-    return parts | objects | stores | (shared & graph.assigned)
+    return own | users_objects | stores | (shared & graph.assigned)
 
 
-def _is_store(value: Any) -> bool:
-    """Whether it holds nothing but tensors, or places for them."""
+def _holds_only_tensors(value: object) -> bool:
+    """An empty container counts, and so does ``None`` in place of a tensor."""
     if isinstance(value, SimpleNamespace) or is_users_object(value):
         value = getattr(value, "__dict__", None)
     if not isinstance(value, dict | list | deque):

@@ -6,13 +6,12 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
 from scipy import sparse
 
-from sparktrain.data.dataset import Key, Rows, from_arrays, to_arrays
+from sparktrain.data.dataset import Key, Matrix, Rows, from_arrays, to_arrays
 from sparktrain.data.shards.shard import Shard
 
 _ROWS_IN_A_COPY = 4096
@@ -30,7 +29,7 @@ def choose_device(asked: str, gpu: int | None) -> torch.device:
     return torch.device("cuda", gpu or 0) if asked in ("auto", "cuda") else torch.device(asked)
 
 
-def to_tensor(array: Any, device: torch.device) -> torch.Tensor:
+def to_tensor(array: Matrix | torch.Tensor, device: torch.device) -> torch.Tensor:
     """On the CPU, it shares the array's memory. Floats become float32."""
     if not isinstance(array, torch.Tensor):
         array = array.toarray() if sparse.issparse(array) else np.asarray(array)
@@ -39,7 +38,7 @@ def to_tensor(array: Any, device: torch.device) -> torch.Tensor:
     return array.to(device, torch.float32 if array.is_floating_point() else None)
 
 
-def to_tensors(arrays: Mapping[str, Any], device: torch.device) -> dict[str, torch.Tensor]:
+def to_tensors(arrays: Mapping[str, Matrix], device: torch.device) -> dict[str, torch.Tensor]:
     return {name: to_tensor(array, device) for name, array in arrays.items()}
 
 
@@ -67,7 +66,7 @@ class StagedRows:
 class RandomStream:
     """A private stream of torch's random numbers, for dropout and the like.
 
-    Modules draw from the device's global generator, so threads take turns to lend it their own state. Once a module
+    Modules draw from the device's global generator, so threads take turns to give it their own state. Once a module
     has drawn nothing it is taken not to be random, and runs without waiting for a turn.
     """
 
@@ -79,7 +78,7 @@ class RandomStream:
         self._is_used: bool | None = None
 
     @contextmanager
-    def lent(self) -> Iterator[None]:
+    def as_default(self) -> Iterator[None]:
         if self._is_used is False:
             yield
             return

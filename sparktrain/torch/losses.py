@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import TypeGuard
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.modules.loss import _Loss
 
-from sparktrain.torch.wrappers import plain
+from sparktrain.torch.wrappers import uncompiled
 
+Loss = Callable[..., Tensor] | None  # ``None`` is the task's default.
 _REGRESSION = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
-_AS_MODULES: dict[Any, type[nn.Module]] = {
+_AS_MODULES: dict[Loss, type[nn.Module]] = {
     F.mse_loss: nn.MSELoss,
     F.l1_loss: nn.L1Loss,
     F.smooth_l1_loss: nn.SmoothL1Loss,
@@ -29,44 +31,43 @@ _AS_MODULES: dict[Any, type[nn.Module]] = {
 _RESHAPES = ("Squeeze", "Unsqueeze", "View", "Reshape", "UnsafeView", "Select", "Permute", "Transpose", "ToCopy")
 
 
-def checked(loss: Any) -> Any:
+def checked(loss: Loss) -> Loss:
     """The loss, as a module if it is one of torch's functions, since a module says more about itself."""
     if isinstance(loss, type):
         raise TypeError(f"loss is the class {loss.__name__}. Pass an instance of it: {loss.__name__}().")
     if loss is not None and not callable(loss):
         raise TypeError(f"loss must be a function of the outputs and the labels, but it is {loss!r:.80}.")
-    loss = plain(loss)
+    loss = uncompiled(loss)
     function, keywords = (loss.func, loss.keywords) if isinstance(loss, partial) and not loss.args else (loss, {})
     return next((kind(**keywords) for known, kind in _AS_MODULES.items() if known is function), loss)
 
 
-def require_no_parameters(loss: Any, module: nn.Module) -> None:
+def require_no_parameters(losses: Iterable[Loss], module: nn.Module) -> None:
     """A loss may hold the module or parts of it, but nothing else to train."""
     trained = set(map(id, module.parameters()))
-    if isinstance(loss, nn.Module) and any(
-        each.requires_grad and id(each) not in trained for each in loss.parameters()
-    ):
+    held = (each for loss in losses if isinstance(loss, nn.Module) for each in loss.parameters())
+    if any(each.requires_grad and id(each) not in trained for each in held):
         raise ValueError("The loss has parameters, which would not be trained. Move them into the module.")
 
 
-def task_of(loss: Any) -> str:
+def task_of(loss: Loss) -> str:
     return "regression" if isinstance(loss, (*_REGRESSION, nn.PoissonNLLLoss)) else "classification"
 
 
-def suits_any_scale(loss: Any) -> bool:
+def suits_any_scale(loss: Loss) -> bool:
     return loss is None or isinstance(loss, _REGRESSION)
 
 
-def has_reduction(loss: Any) -> bool:
+def has_reduction(loss: object) -> TypeGuard[_Loss]:
     """Whether it is like torch's own loss modules, which take one output and can give a loss for each row."""
     return isinstance(loss, nn.Module) and isinstance(getattr(loss, "reduction", None), str)
 
 
-def reading_of(loss: Any, task: str, outputs: torch.Tensor, labels: Sequence[int]) -> list[str]:
+def reading_of(loss: Loss, task: str, outputs: Tensor, labels: Sequence[int]) -> list[str]:
     """What ``as_scores`` must undo. The graph of ``outputs`` shows whether the module ends in a sigmoid or softmax."""
     if task == "regression":
         return ["log_rates"] if isinstance(loss, nn.PoissonNLLLoss) and loss.log_input else []
-    last: Any = outputs.grad_fn
+    last = outputs.grad_fn
     while last is not None and last.name().startswith(_RESHAPES):
         last = last.next_functions[0][0]
     name = "" if last is None else last.name()
@@ -77,7 +78,7 @@ def reading_of(loss: Any, task: str, outputs: torch.Tensor, labels: Sequence[int
     return [*reading, "sigmoid"] if is_probability else reading
 
 
-def as_scores(outputs: torch.Tensor, reading: Sequence[str]) -> torch.Tensor:
+def as_scores(outputs: Tensor, reading: Sequence[str]) -> Tensor:
     """Logits with the classes on the last axis, or predicted values."""
     outputs = outputs.movedim(1, -1).float() if "classes_first" in reading else outputs.float()
     if "sigmoid" in reading:
@@ -94,8 +95,8 @@ def _has_classes_first(outputs: Sequence[int], labels: Sequence[int]) -> bool:
 
 
 def head_loss(
-    loss: Any, task: str, outputs: torch.Tensor, labels: torch.Tensor, mask: torch.Tensor | None, weights: Any
-) -> torch.Tensor:
+    loss: Loss, task: str, outputs: Tensor, labels: Tensor, mask: Tensor | None, weights: Tensor | None
+) -> Tensor:
     """The mean loss over the rows, or over the places that ``mask`` keeps. Any classes are on the last axis."""
     outputs = outputs.float()
     if mask is not None:
@@ -106,7 +107,7 @@ def head_loss(
         outputs, labels = outputs[mask], labels[mask]
         if not len(labels):
             return outputs.sum()
-    usual: Callable[..., torch.Tensor]
+    default: Callable[..., Tensor]
     if outputs.numel() == labels.numel():  # Equal shapes, so that the loss never broadcasts by accident.
         if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss):
             raise ValueError(
@@ -115,15 +116,15 @@ def head_loss(
             )
         labels = labels.reshape(outputs.shape).float()
         labels = labels * 2 - 1 if isinstance(loss, nn.SoftMarginLoss) else labels
-        usual = F.mse_loss if task == "regression" else F.binary_cross_entropy_with_logits
+        default = F.mse_loss if task == "regression" else F.binary_cross_entropy_with_logits
     elif task == "classification" and outputs.shape[:-1] == labels.shape:
-        outputs, labels, usual = outputs.movedim(-1, 1), labels.long(), F.cross_entropy
+        outputs, labels, default = outputs.movedim(-1, 1), labels.long(), F.cross_entropy
     elif loss is None or has_reduction(loss):
         raise _mismatch(outputs, labels)
     if weights is None:
-        return mean_loss((usual if loss is None else loss)(outputs, labels), None)
+        return mean_loss((default if loss is None else loss)(outputs, labels), None)
     if loss is None:
-        return mean_loss(usual(outputs, labels, reduction="none"), weights)
+        return mean_loss(default(outputs, labels, reduction="none"), weights)
     if not has_reduction(loss):
         return mean_loss(loss(outputs, labels), weights)
     unreduced = copy.copy(loss)
@@ -134,7 +135,7 @@ def head_loss(
     return mean_loss(each, weights) * scale
 
 
-def mean_loss(losses: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
+def mean_loss(losses: Tensor, weights: Tensor | None) -> Tensor:
     if weights is None:
         return losses.mean() if losses.dim() else losses
     if not losses.dim() or len(losses) != len(weights):
@@ -142,7 +143,7 @@ def mean_loss(losses: torch.Tensor, weights: torch.Tensor | None) -> torch.Tenso
     return (losses.reshape(len(weights), -1).mean(dim=1) * weights).mean()
 
 
-def _mismatch(outputs: torch.Tensor, labels: torch.Tensor) -> ValueError:
+def _mismatch(outputs: Tensor, labels: Tensor) -> ValueError:
     return ValueError(
         f"The outputs have the shape {tuple(outputs.shape)}, but the labels {tuple(labels.shape)}. "
         "They need the same shape, or one more axis for the classes. Reshape them with output=."

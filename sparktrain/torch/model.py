@@ -9,22 +9,26 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import nn
 
 from sparktrain import checks
-from sparktrain.data.dataset import MultiDataSet, Rows
+from sparktrain.data.dataset import Matrix, MultiDataSet, Rows
 from sparktrain.data.encoding.schema import Needs, by_name
 from sparktrain.errors import DataError
 from sparktrain.models.base import Model, Network, Signature, Values
+from sparktrain.models.stored import StoredTorchModel
 from sparktrain.randomness import generator
 from sparktrain.torch import calling, copying, losses, modules, wrappers
 from sparktrain.torch.devices import RandomStream, choose_device
 from sparktrain.torch.network import TorchNetwork, inputs_of
+from sparktrain.torch.references import References
 
+T = TypeVar("T")
 _CPU = torch.device("cpu")
 _TASKS = ("classification", "regression")
 _FROZEN: WeakKeyDictionary[nn.Module, dict[torch.device, dict[str, torch.Tensor]]] = WeakKeyDictionary()
@@ -53,9 +57,9 @@ class TorchModel(Model):
         self,
         module: nn.Module | Callable[..., nn.Module],
         *,
-        loss: Any = None,
+        loss: losses.Loss | Mapping[str, losses.Loss] = None,
         task: str | Mapping[str, str] | None = None,
-        output: str | int | Callable[[Any], Any] | None = None,
+        output: calling.Output = None,
         device: str | torch.device = "auto",
         autocast: str | None = None,
     ) -> None:
@@ -64,10 +68,8 @@ class TorchModel(Model):
                 f"module must be a torch.nn.Module or a function that builds one, but it is {module!r:.80}."
             )
         each_loss = {name: losses.checked(each) for name, each in by_name(loss).items()}
-        loss = each_loss if isinstance(loss, Mapping) else each_loss[None]
-        self._is_task_a_guess = task is None and not all(
-            each is None or losses.has_reduction(each) for each in each_loss.values()
-        )
+        is_known = all(each is None or losses.has_reduction(each) for each in each_loss.values())
+        self._is_task_a_guess = task is None and not is_known
         if task is None:
             guessed = {name: losses.task_of(each) for name, each in each_loss.items()}
             task = guessed.get(None) or guessed
@@ -75,18 +77,18 @@ class TorchModel(Model):
             checks.one_of("task", each, _TASKS)
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(device)):
             raise ValueError(f'device must be "auto", "cpu", "cuda" or "cuda:N", but it is {device!r}.')
-        for each in each_loss.values() if isinstance(module, nn.Module) else ():
-            losses.require_no_parameters(each, module)  # type: ignore[arg-type]
+        if isinstance(module, nn.Module):
+            losses.require_no_parameters(each_loss.values(), module)
         self.module: Any = module
-        self.loss, self.task, self.output, self.device = loss, task, output, str(device)
-        self.autocast = (
-            None if autocast is None else checks.one_of("autocast", str(autocast).removeprefix("torch."), ["bfloat16"])
-        )
+        self.loss = each_loss if isinstance(loss, Mapping) else each_loss[None]
+        self.task, self.output, self.device = task, output, str(device)
+        dtype = str(autocast).removeprefix("torch.")
+        self.autocast = None if autocast is None else checks.one_of("autocast", dtype, ["bfloat16"])
         self.readings: dict[str | None, list[str]] = {}  # How each output is read, once the module has been tried.
         self.has_lost_its_loss = False  # It was loaded without the loss that it was trained with.
         self.ignores_masks = False  # It was trained without them.
         self.attachments: list[wrappers.Attachment] = []
-        self._twins: copying.Twins | None = None  # Once the module is a private copy: the user's parts, and its own.
+        self._copies: copying.Copies | None = None  # Of the user's module's parts, once the module is a private copy.
 
     @property
     def code(self) -> dict[str, Any]:  # What may refer to the module, and so goes with each copy of it.
@@ -120,11 +122,11 @@ class TorchModel(Model):
     def _with_clone(self, module: nn.Module, replacement: copying.Replacement) -> TorchModel:
         code = {**self.code, "attachments": [*self.attachments, *wrappers.attachments(module)]}
         model, clone = copy.copy(self), copying.clone(module, replacement, code)
-        vars(model).update(clone.code, module=clone.module, _twins=clone.twins)
+        vars(model).update(clone.code, module=clone.module, _copies=clone.copies)
         vars(model).pop("buffer_names", None)
-        if self._twins is not None:
-            newer = {id(old): new for old, new in clone.twins}
-            model._twins = [(users, newer[id(old)]) for users, old in self._twins if id(old) in newer]
+        if self._copies is not None:
+            newer = {id(old): new for old, new in clone.copies}
+            model._copies = [(users, newer[id(old)]) for users, old in self._copies if id(old) in newer]
         return model
 
     def __copy__(self) -> TorchModel:
@@ -132,23 +134,24 @@ class TorchModel(Model):
         vars(model).update(vars(self))
         return model
 
-    def __deepcopy__(self, memo: Any) -> TorchModel:
+    def __deepcopy__(self, memo: object) -> TorchModel:
         if not isinstance(self.module, nn.Module):
             return copy.copy(self)
         return self._with_clone(self.module, lambda _, tensor: tensor.clone())
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """The user's own module may not pickle, or its loss only by name, apart from it. A copy has neither fault."""
-        if self._twins is not None:
-            copying.require_no_nonlocal(self._twins)
-            return {**vars(self), "_twins": []}
+        if self._copies is not None:
+            copying.require_no_nonlocal(self._copies)
+            return {**vars(self), "_copies": []}
         if isinstance(self.module, nn.Module):
-            return {**self._with_clone(self.module, lambda _, tensor: tensor).__getstate__(), "_twins": None}
-        used = nn.ModuleList(copying.modules_in(self.module))
+            return {**self._with_clone(self.module, lambda _, tensor: tensor).__getstate__(), "_copies": None}
+        used = nn.ModuleList(References(self.module).of_type(nn.Module))
         return {**vars(self), **copying.clone(used, lambda _, each: each, {**self.code, "module": self.module}).code}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"ignores_masks": False, "attachments": [], "_twins": None, **state})
+    def __setstate__(self, state: dict[str, object]) -> None:
+        copies = state.pop("_twins", None)  # Its name in the pickles of some saved pipelines.
+        vars(self).update({"ignores_masks": False, "attachments": [], "_copies": copies, **state})
 
     def on_cpu(self) -> TorchModel:
         model = copy.copy(self)
@@ -164,16 +167,14 @@ class TorchModel(Model):
         if not isinstance(module, nn.Module):
             required = [each for each in inspect.signature(module).parameters.values() if each.default is each.empty]
             sizes = (signature.inputs, signature.classes or signature.outputs)
-            module = (
-                module(*sizes) if sum(each.kind <= each.POSITIONAL_OR_KEYWORD for each in required) == 2 else module()
-            )
+            takes_sizes = sum(each.kind <= each.POSITIONAL_OR_KEYWORD for each in required) == 2
+            module = module(*sizes) if takes_sizes else module()
             checks.instance("What the module's function returns", module, nn.Module, "a torch.nn.Module")
         if isinstance(module, torch.jit.ScriptModule):
             raise TypeError(
                 "The module is TorchScript, which cannot be pickled. Pass the module that it was made from."
             )
-        for loss in by_name(self.loss).values():
-            losses.require_no_parameters(loss, module)
+        losses.require_no_parameters(by_name(self.loss).values(), module)
         return self._with_clone(
             module, lambda _, each: each.to(_CPU, torch.float32 if each.is_floating_point() else None, copy=True)
         )
@@ -183,14 +184,14 @@ class TorchModel(Model):
         if isinstance(self.loss, Mapping) and set(self.loss) != set(signature.heads or ()):
             raise ValueError(f"loss names the outputs {list(self.loss)}. Pass label= a dict with those same keys.")
         features = inputs_of(sample)
-        with RandomStream(_CPU, int(generator(seed, "initialize").integers(2**63))).lent():
+        with RandomStream(_CPU, int(generator(seed, "initialize").integers(2**63))).as_default():
             bound = self.with_own_module(signature)
             bound.ignores_masks = False
             with _explained(features):
                 if any(map(nn.parameter.is_lazy, [*bound.module.parameters(), *bound.module.buffers()])):
                     with torch.no_grad():
                         bound.module.to(_CPU).float()
-                        calling.run(bound.module.eval(), features, _CPU, calling.caller(bound.module))
+                        calling.caller(bound.module.eval(), _CPU)(features)
                 if not modules.trained_parameters(bound.module):
                     raise DataError("The module has no parameter to train. Set requires_grad on at least one.")
                 network = TorchNetwork(bound, signature, _CPU)
@@ -211,8 +212,8 @@ class TorchModel(Model):
             )
         return bound
 
-    def adopt(self, objects: Any) -> Any:
-        adopted = copying.following(objects, self._twins or [])
+    def adopt(self, objects: T) -> T:
+        adopted = copying.redirected(objects, self._copies or [])
         if copying.refers_to_another(adopted, self.module):
             warnings.warn(
                 f"A hook or listener refers to a {type(self.module).__name__} other than the one that trains. "
@@ -246,10 +247,23 @@ class TorchModel(Model):
             )
             warnings.warn(message, stacklevel=2)
 
-    def stored(self) -> Any:
-        from sparktrain.torch.saving import store
-
-        return store(self)
+    def stored(self) -> StoredTorchModel:
+        is_code = {"loss": self.loss is not None or self.has_lost_its_loss, "output": callable(self.output)}
+        frozen = modules.frozen_parameters(self.module)
+        hooks = [each for each in self.attachments if each.kind != wrappers.COMPILE]  # A compiler suits one torch only.
+        return StoredTorchModel(
+            class_name=type(self.module).__name__,
+            task=list(self.task.items()) if isinstance(self.task, Mapping) else self.task,
+            output=None if callable(self.output) else self.output,
+            autocast=self.autocast,
+            readings=list(self.readings.items()),
+            own_code=[name for name in is_code if is_code[name]],
+            trained=modules.named_shapes(modules.trained_parameters(self.module)),
+            buffers=modules.named_shapes(modules.saved_buffers(self.module)),
+            frozen=[(name, each.detach().numpy().ravel()) for name, each in frozen.items()],
+            pickled=copying.pickled_without_state(self.module, {**self.code, "attachments": hooks}),
+            ignores_masks=self.ignores_masks or None,
+        )
 
     def __repr__(self) -> str:
         return f"TorchModel({getattr(self.module, '__name__', type(self.module).__name__)}, task={self.task!r})"
@@ -270,7 +284,7 @@ def _report_strays(strays: list[torch.Tensor], module: nn.Module) -> None:
     warnings.warn(message, stacklevel=6)
 
 
-def _require_width(name: str, head: Signature, outputs: Any) -> None:
+def _require_width(name: str, head: Signature, outputs: np.ndarray) -> None:
     allowed = {head.outputs, head.classes or head.outputs}
     if head.outputs and (outputs.ndim != 2 or outputs.shape[1] not in allowed):
         wanted = f"{head.classes} classes" if head.classes else f"{head.outputs} targets"
@@ -281,7 +295,7 @@ def _require_width(name: str, head: Signature, outputs: Any) -> None:
 
 
 @contextmanager
-def _explained(features: Any) -> Iterator[None]:
+def _explained(features: Matrix | MultiDataSet) -> Iterator[None]:
     try:
         yield
     except DataError:

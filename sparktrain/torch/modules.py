@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import torch
 from torch import nn
 
@@ -23,6 +25,11 @@ def saved_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
     """The buffers in the state dict. The others are constants or caches, which the module makes for itself."""
     saved = module.state_dict().keys()
     return {name: each for name, each in module.named_buffers() if name in saved}
+
+
+def named_shapes(tensors: Mapping[str, torch.Tensor]) -> list[list[object]]:
+    """In lists, as JSON gives them back."""
+    return [[name, list(tensor.shape)] for name, tensor in tensors.items()]
 
 
 def frozen_in_eval(module: nn.Module) -> list[nn.Module]:

@@ -3,26 +3,44 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from itertools import groupby
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import nn
 
-from sparktrain.data.dataset import MultiDataSet, Rows
+from sparktrain.data.dataset import Matrix, MultiDataSet, Rows
 from sparktrain.data.shards.shard import Shard
 from sparktrain.models.base import Network, Outputs, Signature, Values, named_views
 from sparktrain.optim.base import Optimizer, Updater
 from sparktrain.torch import calling, copying, losses, modules
+from sparktrain.torch.calling import ByHead
 from sparktrain.torch.devices import RandomStream, StagedRows, to_tensor, to_tensors
 from sparktrain.torch.updater import TorchGradient, TorchUpdater
 
-if TYPE_CHECKING:
-    from sparktrain.torch.model import TorchModel
+T = TypeVar("T")
+
+
+class BoundModel(Protocol):
+    """What a network reads of its ``TorchModel``."""
+
+    module: nn.Module
+    task: str | Mapping[str, str]
+    autocast: str | None
+    readings: dict[str | None, list[str]]
+    ignores_masks: bool
+
+    @property
+    def buffer_names(self) -> list[str]: ...
+    @property
+    def code(self) -> Mapping[str, object]: ...
+    def frozen_on(self, device: torch.device) -> dict[str, torch.Tensor]: ...
+    def warn_if_loss_is_lost(self) -> None: ...
 
 
 class TorchNetwork(Network):
@@ -31,29 +49,27 @@ class TorchNetwork(Network):
     ``flat_parameters`` and ``named_parameters`` are NumPy views on the CPU, and tensors on a GPU.
     """
 
-    def __init__(self, model: TorchModel, signature: Signature, device: torch.device) -> None:
+    def __init__(self, model: BoundModel, signature: Signature, device: torch.device) -> None:
         self._model, self.device = model, device
         self._heads = None if signature.heads is None else list(signature.heads)
         shapes = {name: tuple(each.shape) for name, each in modules.trained_parameters(model.module).items()}
-        self._tensor = torch.empty(
-            sum(int(np.prod(shape)) for shape in shapes.values()), dtype=torch.float32, device=device
-        )
+        self._tensor = torch.empty(sum(map(math.prod, shapes.values())), dtype=torch.float32, device=device)
         self._gradient = torch.empty_like(self._tensor)
         self._views = named_views(self._tensor, shapes)
         placed = {**model.frozen_on(device), **self._views}
-        self.module, code, self._twins = copying.clone(
+        self.module, code, self._copies = copying.clone(
             model.module,
             lambda name, tensor: placed[name] if name in placed else tensor.to(device, copy=True),
             model.code,
         )
         self._parameters = list(modules.trained_parameters(self.module).values())
         edges = np.cumsum([0, *(view.numel() for view in self._views.values())]).tolist()
-        self._places = list(zip(self._parameters, edges, edges[1:], strict=False))
+        self._spans = list(zip(self._parameters, edges, edges[1:], strict=False))
         self._flat = self._tensor.numpy() if device.type == "cpu" else self._tensor  # type: ignore[assignment]
         self.named_parameters = MappingProxyType(named_views(self._flat, shapes))
         self._loss = _moved(code["loss"], device)
         self._output, self._unattached = code["output"], list(code["attachments"])
-        self._call = calling.caller(self.module, ignores_masks=model.ignores_masks)
+        self._call = calling.caller(self.module, device, ignores_masks=model.ignores_masks)
         self._is_training: bool | None = None
         self._kept_in_eval = modules.frozen_in_eval(self.module)
         self._stream = RandomStream(device, 0)
@@ -62,16 +78,15 @@ class TorchNetwork(Network):
         for name, parameter in modules.trained_parameters(self._model.module).items():
             self._views[name].copy_(parameter.detach())
 
-    def _assign(self, values: Any) -> None:
+    def _assign(self, values: np.ndarray | torch.Tensor) -> None:
         self._retie()
         self._tensor.copy_(to_tensor(values, self.device))
 
     def _buffers(self) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         """The float ones and the others. They are looked up anew, since a module may assign to them."""
         buffers = [self.module.get_buffer(name) for name in self._model.buffer_names]
-        return [each for each in buffers if each.is_floating_point()], [
-            each for each in buffers if not each.is_floating_point()
-        ]
+        floats = [each for each in buffers if each.is_floating_point()]
+        return floats, [each for each in buffers if not each.is_floating_point()]
 
     def load(self, values: Values) -> None:
         super().load(values)
@@ -82,13 +97,12 @@ class TorchNetwork(Network):
 
     def export(self) -> Values:
         self._retie()
-        floats, counters = (
-            np.concatenate(
-                [np.zeros(0, dtype), *(each.detach().cpu().numpy().ravel() for each in buffers)], dtype=dtype
-            )
-            for buffers, dtype in zip(self._buffers(), (np.float32, np.int64), strict=True)
+        floats, counters = ([each.detach().cpu().numpy().ravel() for each in buffers] for buffers in self._buffers())
+        return Values(
+            self._tensor.cpu().numpy(),
+            np.concatenate([np.zeros(0, np.float32), *floats], dtype=np.float32),
+            np.concatenate([np.zeros(0, np.int64), *counters], dtype=np.int64),
         )
-        return Values(self._tensor.cpu().numpy(), floats, counters)
 
     def _retie(self) -> None:
         """Assigning to a parameter's ``data``, as hooks and cuDNN do, moves it out of the flat tensor. Move it back."""
@@ -102,21 +116,21 @@ class TorchNetwork(Network):
         while self._unattached:
             self._unattached.pop(0).attach()
 
-    def own_copy(self, objects: Any) -> Any:
-        return copying.following(objects, self._twins)
+    def own_copy(self, objects: T) -> T:
+        return copying.redirected(objects, self._copies)
 
     def updater(self, optimizer: Optimizer, state: np.ndarray | None) -> Updater:
         if state is None:
             state = optimizer.initial_state(np.empty(len(self._tensor), np.float32))
         return TorchUpdater(optimizer, self._tensor, torch.tensor(state, device=self.device))
 
-    def stage(self, shard: Shard) -> Any:
+    def stage(self, shard: Shard) -> Shard | StagedRows:
         size = shard.dense_bytes
         if self.device.type != "cuda" or size is None or size > torch.cuda.mem_get_info(self.device)[0] / 2:
             return shard
         return StagedRows(shard, self.device)
 
-    def forward(self, features: Any) -> Outputs:
+    def forward(self, features: Matrix | MultiDataSet) -> Outputs:
         with torch.no_grad():
             return self._for_numpy(self._outputs(features, is_training=False))
 
@@ -128,16 +142,15 @@ class TorchNetwork(Network):
             return self._for_numpy(outputs), float(self._mean_loss(outputs, rows)) * (1 if is_summed else len(rows))
 
     def ignored_label(self, head: str) -> int:
-        return getattr(_of(self._loss, head), "ignore_index", -100)
+        return getattr(_for_head(self._loss, head), "ignore_index", -100)
 
     def readings(self, rows: Rows) -> dict[str | None, list[str]]:
         """How each output is to be read, as those rows show."""
         with torch.enable_grad():
             outputs = self._outputs(inputs_of(rows), is_training=False)
-        labels = rows.labels if isinstance(rows, MultiDataSet) else {"": rows.labels}
         return {
-            head: losses.reading_of(_of(self._loss, head), _of(self._model.task, head), each, own.shape)
-            for (head, each), own in zip(outputs.items(), labels.values(), strict=True)
+            head: losses.reading_of(_for_head(self._loss, head), _for_head(self._model.task, head), each, own.shape)
+            for (head, each), own in zip(outputs.items(), _labels_of(rows).values(), strict=True)
         }
 
     def stray_parameters(self, rows: Rows) -> list[torch.Tensor]:
@@ -149,20 +162,19 @@ class TorchNetwork(Network):
         for parameter in self._parameters:
             parameter.grad = None
         with torch.enable_grad():
-            with self._stream.lent():
+            with self._stream.as_default():
                 loss = self._mean_loss(self._outputs(inputs_of(minibatch), is_training=True), minibatch)
             loss.backward()
         self._retie()
-        stretches = []
-        for is_reached, group in groupby(self._places, key=lambda place: place[0].grad is not None):
+        slices = []
+        for is_reached, group in groupby(self._spans, key=lambda span: span[0].grad is not None):
             if is_reached:
                 parameters, starts, stops = zip(*group, strict=True)
-                stretches.append(slice(starts[0], stops[-1]))
-                torch.cat([each.grad.to_dense().reshape(-1) for each in parameters], out=self._gradient[stretches[-1]])
-        return loss.item(), TorchGradient(self._gradient, stretches)
+                slices.append(slice(starts[0], stops[-1]))
+                torch.cat([each.grad.to_dense().reshape(-1) for each in parameters], out=self._gradient[slices[-1]])
+        return loss.item(), TorchGradient(self._gradient, slices)
 
-    def _outputs(self, features: Any, *, is_training: bool) -> dict[Any, torch.Tensor]:
-        """By name, which is ``None`` when the labels have none."""
+    def _outputs(self, features: Matrix | MultiDataSet, *, is_training: bool) -> ByHead:
         if self._is_training != is_training:
             self.module.train(is_training)
             for layer in self._kept_in_eval:
@@ -170,8 +182,8 @@ class TorchNetwork(Network):
             self._is_training = is_training
         rows = len(features) if isinstance(features, MultiDataSet) else features.shape[0]
         try:
-            with self._autocast():
-                returned = calling.run(self.module, features, self.device, self._call)
+            with torch.autocast(self.device.type, torch.bfloat16) if self._model.autocast else nullcontext():
+                returned = self._call(features)
         except ValueError as error:
             if rows == 1 and "more than 1 value per channel" in str(error):
                 raise ValueError(
@@ -179,17 +191,13 @@ class TorchNetwork(Network):
                     "so raise batch_size, use fewer workers, or leave repartition on."
                 ) from error
             raise
-        selected = calling.select(returned, self._output, self._heads)
-        outputs: dict[Any, torch.Tensor] = {None: selected} if self._heads is None else selected
+        outputs = calling.select(returned, self._output, self._heads)
         # A squeeze() in the module also removes the axis of the rows, when there is only one.
         return {name: each[None] if rows == 1 and each.shape[:1] != (1,) else each for name, each in outputs.items()}
 
-    def _autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, torch.bfloat16) if self._model.autocast else nullcontext()
-
-    def _mean_loss(self, outputs: dict[Any, torch.Tensor], rows: Rows) -> torch.Tensor:
+    def _mean_loss(self, outputs: ByHead, rows: Rows) -> torch.Tensor:
         weights = None if rows.weights is None else to_tensor(rows.weights, self.device)
-        labels = to_tensors(rows.labels if isinstance(rows, MultiDataSet) else {"": rows.labels}, self.device)
+        labels = to_tensors(_labels_of(rows), self.device)
         masks = to_tensors(getattr(rows, "labels_masks", {}), self.device)
         if self._heads is not None and callable(self._loss) and not losses.has_reduction(self._loss):
             if masks and "masks" not in inspect.signature(getattr(self._loss, "forward", self._loss)).parameters:
@@ -198,29 +206,32 @@ class TorchNetwork(Network):
             return losses.mean_loss(self._loss(outputs, labels, **({"masks": masks} if masks else {})), weights)
         parts = []
         for (head, each), name in zip(outputs.items(), self._heads or labels, strict=True):
-            loss, reading = _of(self._loss, head), self._model.readings.get(head, [])
+            loss, reading = _for_head(self._loss, head), self._model.readings.get(head, [])
             # The default losses take logits. The user's takes what the module gives.
             each = losses.as_scores(each, [step for step in reading if loss is None or step == "classes_first"])
-            parts.append(
-                losses.head_loss(loss, _of(self._model.task, head), each, labels[name], masks.get(name), weights)
-            )
+            task = _for_head(self._model.task, head)
+            parts.append(losses.head_loss(loss, task, each, labels[name], masks.get(name), weights))
         return sum(parts[1:], parts[0])
 
-    def _for_numpy(self, outputs: dict[Any, torch.Tensor]) -> Outputs:
+    def _for_numpy(self, outputs: ByHead) -> Outputs:
         scores = {head: losses.as_scores(each, self._model.readings.get(head, [])) for head, each in outputs.items()}
         arrays = {head: (each[:, None] if each.dim() == 1 else each).cpu().numpy() for head, each in scores.items()}
         return arrays[None] if self._heads is None else arrays
 
 
-def inputs_of(rows: Rows) -> Any:
+def inputs_of(rows: Rows) -> Matrix | MultiDataSet:
     return rows if isinstance(rows, MultiDataSet) else rows.features
 
 
-def _of(setting: Any, head: str | None) -> Any:
+def _labels_of(rows: Rows) -> dict[str, np.ndarray]:
+    return rows.labels if isinstance(rows, MultiDataSet) else {"": rows.labels}
+
+
+def _for_head(setting: Any, head: str | None) -> Any:
     return setting.get(head) if isinstance(setting, Mapping) else setting
 
 
-def _moved(loss: Any, device: torch.device) -> Any:
+def _moved(loss: object, device: torch.device) -> object:
     if isinstance(loss, Mapping):
         return {name: _moved(each, device) for name, each in loss.items()}
     return loss.to(device) if isinstance(loss, nn.Module) else loss

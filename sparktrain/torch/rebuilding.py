@@ -22,7 +22,7 @@ import torch
 
 from sparktrain.torch.references import Global, References
 
-Memo = dict[int, Any]
+Memo = dict[int, Any]  # As in deepcopy: each copy, under the id of its original.
 
 
 @contextmanager
@@ -35,37 +35,41 @@ def rebuilding(graph: References, copied: set[int], memo: Memo) -> Iterator[None
     memo.update({key: each for key, each in graph.objects.items() if key not in copied and key not in memo})
     # deepcopy refuses tensors that were computed from parameters, such as those that weight norm keeps.
     memo.update({id(each): each.detach() for each in graph.of_type(torch.Tensor, new) if not each.is_leaf})
-    cells, variables, functions, classes, files = (
-        graph.of_type(kind, new) for kind in (CellType, Global, FunctionType, type, ModuleType)
-    )
-    methods = [each for each in graph.of_type(MethodType, new) if id(each.__func__) in new]
-    methods += graph.of_type(BuiltinMethodType, new)
+    cells, variables, files = graph.of_type(CellType, new), graph.of_type(Global, new), graph.of_type(ModuleType, new)
+    functions, classes = graph.of_type(FunctionType, new), graph.of_type(type, new)
+    methods: list[MethodType | BuiltinMethodType] = [
+        *(each for each in graph.of_type(MethodType, new) if id(each.__func__) in new),
+        *graph.of_type(BuiltinMethodType, new),
+    ]
+    decorated: list[staticmethod | classmethod] = graph.of_type((staticmethod, classmethod), new)
     namespaces = {id(each.namespace): dict(each.namespace) for each in variables}
+
     memo.update({id(each): CellType() for each in cells})
-    memo.update({id(each): partial(print) for each in methods})
+    memo.update({id(each): partial(print) for each in methods})  # Unlike a method, a partial can be filled in later.
     memo.update({id(each): SimpleNamespace() for each in files})
     for function in functions:
         has_new_globals = any(isinstance(each, Global) and id(each) in new for each in graph.children[id(function)])
         namespace = namespaces[id(function.__globals__)] if has_new_globals else function.__globals__
         memo[id(function)] = _function_like(function, namespace, memo)
-    for each in graph.of_type(property, new):
-        memo[id(each)] = property(*deepcopy((each.fget, each.fset, each.fdel), memo))
-    for each in graph.of_type(staticmethod | classmethod, new):
-        memo[id(each)] = type(each)(deepcopy(each.__func__, memo))
-    for kind in sorted(classes, key=lambda each: len(each.__mro__)):
+    for prop in graph.of_type(property, new):
+        memo[id(prop)] = property(*deepcopy((prop.fget, prop.fset, prop.fdel), memo))
+    for decorator in decorated:
+        memo[id(decorator)] = type(decorator)(deepcopy(decorator.__func__, memo))
+    for kind in sorted(classes, key=lambda each: len(each.__mro__)):  # Bases first.
         memo[id(kind)] = _class_like(kind, memo)
-
     for kind in classes:
         for name, each in vars(kind).items():
             if id(each) in copied:
                 setattr(memo[id(kind)], name, deepcopy(each, memo))
+
     yield
+
     for cell in cells:
         with suppress(ValueError):  # It is empty.
             memo[id(cell)].cell_contents = deepcopy(cell.cell_contents, memo)
-    for each in variables:
-        if each.name in each.namespace:
-            namespaces[id(each.namespace)][each.name] = deepcopy(each.namespace[each.name], memo)
+    for variable in variables:
+        if variable.name in variable.namespace:
+            namespaces[id(variable.namespace)][variable.name] = deepcopy(variable.namespace[variable.name], memo)
     for function in functions:
         for name in ("__defaults__", "__kwdefaults__", "__dict__"):
             setattr(memo[id(function)], name, deepcopy(getattr(function, name), memo))
@@ -77,7 +81,7 @@ def rebuilding(graph: References, copied: set[int], memo: Memo) -> Iterator[None
             setattr(memo[id(file)], name, deepcopy(vars(file)[name], memo))
 
 
-def _function_like(function: FunctionType, namespace: dict[str, Any], memo: Memo) -> FunctionType:
+def _function_like(function: FunctionType, namespace: dict[str, object], memo: Memo) -> FunctionType:
     # torch.compile keeps its work with the code object, and counts on names that it has put among the globals.
     code = function.__code__ if namespace is function.__globals__ else function.__code__.replace()
     closure = tuple(memo[id(cell)] for cell in function.__closure__ or ())

@@ -7,17 +7,18 @@ import gc
 import sys
 import sysconfig
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
-from types import BuiltinMethodType, CodeType, FrameType, FunctionType, GeneratorType, ModuleType
-from typing import Any
+from types import BuiltinMethodType, CellType, CodeType, FrameType, FunctionType, GeneratorType, ModuleType
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
+T = TypeVar("T")
 _ATOMS = {str, bytes, int, float, bool, type(None)}
-_HOLDERS = ("builtins", "collections", "functools", "types", "torch")  # The libraries whose objects are looked into.
+_CONTAINER_PACKAGES = ("builtins", "collections", "functools", "types", "torch")  # Their objects are looked into.
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -25,7 +26,7 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 class Global:
     """A global variable. It is to a function's globals what a cell is to its closure."""
 
-    namespace: dict[str, Any]
+    namespace: dict[str, object]
     name: str
 
 
@@ -33,13 +34,14 @@ class References:
     """The graph of all that the roots reach, by ``id``. Reading it runs none of the user's code.
 
     Attributes:
+        children: What each object refers to directly.
         assigned: The cells and globals that a function assigns to.
         names: All the names in the user's functions, and so all that they can take from an imported file.
     """
 
-    def __init__(self, *roots: Any) -> None:
-        self.objects: dict[int, Any] = {}
-        self.children: dict[int, list[Any]] = {}
+    def __init__(self, *roots: object) -> None:
+        self.objects: dict[int, object] = {}
+        self.children: dict[int, list[object]] = {}
         self.assigned: set[int] = set()
         self.names: set[str] = set()
         self._globals: dict[tuple[int, str], Global] = {}
@@ -49,19 +51,20 @@ class References:
                 if id(each := self._pending.pop()) not in self.objects:
                     self.objects[id(each)] = each
                     self._link(each, self._referents(each))
-            for file in self.of_type(ModuleType):
+            for file in self.of_type(ModuleType):  # The functions just read may name more of its attributes.
                 if _is_users(file.__name__):
                     self._link(file, [vars(file)[name] for name in self.names & vars(file).keys()])
 
-    def of_type(self, kind: Any, among: Iterable[int] | None = None) -> list[Any]:
-        found = self.objects.values() if among is None else map(self.objects.__getitem__, among)
+    def of_type(self, kind: type[T] | tuple[type[T], ...], among: Iterable[int] | None = None) -> list[T]:
+        """It goes by ``type``, since ``isinstance`` would run a proxy's ``__class__``."""
+        found: Iterable[Any] = self.objects.values() if among is None else (self.objects[key] for key in among)
         return [each for each in found if issubclass(type(each), kind)]
 
-    def below(self, roots: Iterable[Any], stop: Callable[[Any], bool] = lambda _: False) -> set[int]:
+    def descendants(self, roots: Iterable[object], stop: Callable[[object], bool] = lambda _: False) -> set[int]:
         """The roots and what they reach, short of each object for which ``stop`` holds."""
-        return _spread(map(id, roots), lambda key: (id(each) for each in self.children[key] if not stop(each)))
+        return _reachable(map(id, roots), lambda key: (id(each) for each in self.children[key] if not stop(each)))
 
-    def above(self, targets: Iterable[int]) -> set[int]:
+    def ancestors(self, targets: Iterable[int]) -> set[int]:
         """The targets and what reaches them. A variable that is assigned goes with any function that uses it."""
         parents = defaultdict(list)
         for key, children in self.children.items():
@@ -69,15 +72,15 @@ class References:
                 parents[id(child)].append(key)
                 if id(child) in self.assigned and isinstance(child, Global):
                     parents[key].append(id(child))
-        return _spread((key for key in targets if key in self.objects), parents.__getitem__)
+        return _reachable((key for key in targets if key in self.objects), parents.__getitem__)
 
-    def _link(self, parent: Any, children: Iterable[Any]) -> None:
+    def _link(self, parent: object, children: Iterable[object]) -> None:
         self.children[id(parent)] = [
             each for each in children if type(each) not in _ATOMS and (type(each) is not tuple or gc.is_tracked(each))
         ]  # Python stops tracking a tuple that holds only atoms.
         self._pending += [each for each in self.children[id(parent)] if id(each) not in self.objects]
 
-    def _referents(self, value: Any) -> Iterable[Any]:
+    def _referents(self, value: Any) -> Iterable[object]:
         kind = type(value)
         if kind is FunctionType:
             return [*self._variables(value), value.__defaults__, value.__kwdefaults__, *vars(value).values()]
@@ -94,36 +97,37 @@ class References:
         if issubclass(kind, torch.Tensor | ModuleType | FrameType | GeneratorType):
             return []
         package = str(kind.__module__)
-        is_holder = package.partition(".")[0] in _HOLDERS and not package.startswith("torch._")
-        if is_holder or issubclass(kind, nn.Module | dict | list | tuple) or is_users_object(value):
+        is_container = package.partition(".")[0] in _CONTAINER_PACKAGES and not package.startswith("torch._")
+        if is_container or issubclass(kind, nn.Module | dict | list | tuple) or is_users_object(value):
             return gc.get_referents(value)
         return []
 
-    def _variables(self, function: FunctionType) -> Iterator[Any]:
-        """Of a library's globals, only modules and tensors are followed."""
+    def _variables(self, function: FunctionType) -> Iterable[CellType | Global]:
+        """The cells and globals that it uses. Of a library's globals, only modules and tensors are followed."""
         code, namespace = function.__code__, function.__globals__
         names, used, assigned = _names_in(code)
-        variables: dict[str, Any] = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        variables: dict[str, CellType | Global] = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         is_users = _is_users(namespace.get("__name__"))
         self.names |= names if is_users else set()
         for name in used - variables.keys():
             if is_users or issubclass(type(namespace.get(name)), nn.Module | torch.Tensor):
                 variables[name] = self._globals.setdefault((id(namespace), name), Global(namespace, name))
         self.assigned |= {id(variables[name]) for name in assigned & variables.keys()}
-        return iter(variables.values())
+        return variables.values()
 
 
-def is_code(value: Any) -> bool:
+def is_code(value: object) -> bool:
     """Whether ``copy.deepcopy`` stops at it."""
     return issubclass(type(value), FunctionType | BuiltinMethodType | ModuleType | type)
 
 
-def is_users_object(value: Any) -> bool:
+def is_users_object(value: object) -> bool:
     return not is_code(value) and _is_users(type(value).__module__)
 
 
 @lru_cache(maxsize=4096)
 def _is_users(name: str | None) -> bool:
+    """Whether the Python module of that name is the user's own, and not an installed library's."""
     if name is None or name == "__main__":
         return True
     if (package := name.partition(".")[0]) in ("sparktrain", "torch", "pyspark"):
@@ -136,17 +140,17 @@ def _is_users(name: str | None) -> bool:
 @lru_cache(maxsize=4096)
 def _names_in(code: CodeType) -> tuple[frozenset[str], ...]:
     """All the names, the globals, and the outer variables that are assigned; also those of nested functions."""
-    steps = list(dis.get_instructions(code))
+    instructions = list(dis.get_instructions(code))
     own: list[Iterable[str]] = [
         code.co_names,
-        [step.argval for step in steps if step.opname.endswith("_GLOBAL") or step.opname == "LOAD_NAME"],
-        [step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")],
+        [each.argval for each in instructions if each.opname.endswith("_GLOBAL") or each.opname == "LOAD_NAME"],
+        [each.argval for each in instructions if each.opname in ("STORE_GLOBAL", "STORE_DEREF")],
     ]
     nested = [_names_in(each) for each in code.co_consts if isinstance(each, CodeType)]
     return tuple(frozenset().union(*parts) for parts in zip(own, *nested, strict=True))
 
 
-def _spread(start: Iterable[int], neighbours: Callable[[int], Iterable[int]]) -> set[int]:
+def _reachable(start: Iterable[int], neighbours: Callable[[int], Iterable[int]]) -> set[int]:
     found = set(start)
     pending = list(found)
     while pending:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,48 +13,48 @@ from sparktrain.optim.base import Optimizer, Updater
 
 
 class TorchGradient(NamedTuple):
-    """A flat gradient, and the stretches of it that the loss reached. As in torch.optim, the rest does not move."""
+    """A flat gradient, and the slices of it that the loss reached. As in torch.optim, the rest does not move."""
 
     values: torch.Tensor
-    stretches: list[slice]
+    slices: list[slice]
 
 
 class TorchUpdater(Updater):
     """Adam and AdamW use torch's fused kernel, which makes one pass where the plain rule makes ten."""
 
+    parameters: Any  # Tensors, where the rules that they are passed to are written for NumPy's arrays.
+    state: Any
+
     def __init__(self, optimizer: Optimizer, parameters: Any, state: Any) -> None:
-        self._is_fused = type(optimizer) in (Adam, AdamW)  # A subclass may have another rule.
+        # A subclass may have another rule.
+        self._adam = optimizer if isinstance(optimizer, Adam) and type(optimizer) in (Adam, AdamW) else None
         super().__init__(optimizer, parameters, state)
-        if self._is_fused:
-            adam: Any = optimizer
+        if self._adam:
             # The kernel keeps moving averages, where sparktrain's Adam keeps decayed sums.
-            self._units = parameters.new_tensor([[1 - adam.beta1], [1 - adam.beta2]])
+            self._units = parameters.new_tensor([[1 - self._adam.beta1], [1 - self._adam.beta2]])
             self._count = parameters.new_zeros(())
             self.state *= self._units
 
     def _empty_rows(self, rows: int) -> Any:
-        parameters: Any = self.parameters
-        return parameters.new_empty((rows - 1, 0 if self._is_fused else len(parameters)))
+        return self.parameters.new_empty((rows - 1, 0 if self._adam else len(self.parameters)))
 
     def export_state(self) -> np.ndarray:
-        state: Any = self.state / self._units if self._is_fused else self.state
-        return state.cpu().numpy()
+        return (self.state / self._units if self._adam else self.state).cpu().numpy()
 
     def step(self, gradient: Any, rate: float, count: int) -> None:
-        parts = [gradient.values[stretch] for stretch in gradient.stretches]
+        parts = [gradient.values[where] for where in gradient.slices]
         if self.optimizer.clip_norm is not None and parts:
             norms = torch.stack([torch.linalg.vector_norm(part, dtype=torch.float64) for part in parts])
             factor = (self.optimizer.clip_norm / torch.linalg.vector_norm(norms)).clamp(max=1)
             for part in parts:
                 part *= factor
-        for stretch, part in zip(gradient.stretches, parts, strict=True):
-            move = self._move_fused if self._is_fused else self._move
-            move(self.parameters[stretch], part, self.state[:, stretch], rate, count)
+        for where, part in zip(gradient.slices, parts, strict=True):
+            parameters, state = self.parameters[where], self.state[:, where]
+            if adam := self._adam:
+                kernel: Callable[..., None] = torch._fused_adamw_ if isinstance(adam, AdamW) else torch._fused_adam_
+                tensors = [[parameters], [part], [state[0]], [state[1]], [], [self._count.fill_(count)]]
+                settings = {"beta1": adam.beta1, "beta2": adam.beta2, "weight_decay": adam.weight_decay}
+                kernel(*tensors, lr=rate, eps=adam.epsilon, amsgrad=False, maximize=False, **settings)
+            else:
+                self._move(parameters, part, state, rate, count)
         self._flush(self.state, count)
-
-    def _move_fused(self, parameters: Any, gradient: Any, state: Any, rate: float, count: int) -> None:
-        adam: Any = self.optimizer
-        kernel = torch._fused_adamw_ if isinstance(adam, AdamW) else torch._fused_adam_
-        settings = {"beta1": adam.beta1, "beta2": adam.beta2, "weight_decay": adam.weight_decay, "eps": adam.epsilon}
-        tensors = [parameters], [gradient], [state[0]], [state[1]], [], [self._count.fill_(count)]  # type: ignore[var-annotated]
-        kernel(*tensors, lr=rate, amsgrad=False, maximize=False, **settings)

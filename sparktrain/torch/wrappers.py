@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -17,11 +18,11 @@ _GRADIENT_HOOKS = {
 
 
 class Attachment(NamedTuple):
-    """A layer's compiler or a parameter's gradient hook. It travels beside the plain module, and joins it to train."""
+    """A layer's compiler or a parameter's gradient hook. It travels beside the module, and joins it to train."""
 
-    part: Any
-    kind: str
-    function: Any
+    part: Any  # The layer or the parameter.
+    kind: str  # COMPILE, or the parameter's method that registers the hook.
+    function: Callable[..., object]
 
     def attach(self) -> None:
         if self.kind == COMPILE:
@@ -31,45 +32,42 @@ class Attachment(NamedTuple):
 
 
 def attachments(module: nn.Module) -> list[Attachment]:
-    found = [Attachment(plain(layer), COMPILE, each) for layer in module.modules() if (each := _compiler(layer))]
+    found = [Attachment(uncompiled(layer), COMPILE, each) for layer in module.modules() if (each := _compiler(layer))]
     for parameter in module.parameters():
         for name, kind in {} if nn.parameter.is_lazy(parameter) else _GRADIENT_HOOKS.items():
             found += [Attachment(parameter, kind, hook) for hook in (getattr(parameter, name) or {}).values()]
     return found
 
 
-def plain(value: Any) -> Any:
+def uncompiled(value: Any) -> Any:
     """The module inside any ``torch.compile`` wrappers."""
-    return plain(value._orig_mod) if _is_dynamos(value, "OptimizedModule") else value
+    return uncompiled(value._orig_mod) if _is_dynamos(value, "OptimizedModule") else value
 
 
-def plain_name(name: str) -> str:
+def uncompiled_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
-def _compiler(layer: Any) -> Any:
-    if plain(layer) is not layer:
+def _compiler(layer: Any) -> Callable[..., object] | None:
+    if uncompiled(layer) is not layer:
         return layer.dynamo_ctx
     cells = getattr(layer._compiled_call_impl, "__closure__", None) or ()  # From module.compile().
     held = (each for cell in cells for each in gc.get_referents(cell))
     return next((each for each in held if _is_dynamos(each, "OptimizeContext")), None)
 
 
-def _is_dynamos(value: Any, name: str) -> bool:
+def _is_dynamos(value: object, name: str) -> bool:
     """Importing the compiler takes seconds, and without it nothing is compiled."""
     return isinstance(value, getattr(sys.modules.get("torch._dynamo.eval_frame"), name, ()))
 
 
-def parametrize_anew(layer: Any, base: type) -> None:
-    """torch gives a parametrized layer a class that is tied to that one layer, and refuses to pickle it.
-
-    This gives a copy a class of its own, which pickles.
-    """
+def parametrize_anew(layer: Any, base: type[nn.Module]) -> None:
+    """Give a parametrized layer's copy a class of its own. torch's is tied to the original, and does not pickle."""
     vars(layer).pop("_compiled_call_impl", None)  # It calls the original.
     _parametrized(base, list(layer.parametrizations), layer)
 
 
-def _parametrized(base: Any, names: list[str], layer: Any = None) -> nn.Module:
+def _parametrized(base: type[nn.Module], names: list[str], layer: nn.Module | None = None) -> nn.Module:
     """Saved models refer to this function by its name."""
     layer = base.__new__(base) if layer is None else layer
     object.__setattr__(layer, "__class__", base)
@@ -80,6 +78,6 @@ def _parametrized(base: Any, names: list[str], layer: Any = None) -> nn.Module:
     return layer
 
 
-def _reduce_parametrized(layer: Any, protocol: int) -> tuple[Any, ...]:
-    base: Any = type(layer).__bases__[0]
+def _reduce_parametrized(layer: Any, protocol: int) -> tuple[object, ...]:
+    base: type[nn.Module] = type(layer).__bases__[0]
     return _parametrized, (base, list(layer.parametrizations)), base.__getstate__(layer)

@@ -1,13 +1,11 @@
-"""A ``TorchModel`` to and from its stored form. Its tensors are data; its code is a pickle, read only with trust."""
+"""A ``TorchModel`` from its stored form. Its tensors are data; its code is a pickle, read only with trust."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -16,24 +14,6 @@ from sparktrain.models.base import Signature
 from sparktrain.models.stored import StoredTorchModel
 from sparktrain.torch import copying, modules, wrappers
 from sparktrain.torch.model import TorchModel
-
-
-def store(model: TorchModel) -> StoredTorchModel:
-    module = model.module
-    code = {"loss": model.loss is not None or model.has_lost_its_loss, "output": callable(model.output)}
-    return StoredTorchModel(
-        class_name=type(module).__name__,
-        task=list(model.task.items()) if isinstance(model.task, Mapping) else model.task,
-        output=None if callable(model.output) else model.output,
-        autocast=model.autocast,
-        readings=list(model.readings.items()),
-        own_code=[name for name, is_code in code.items() if is_code],
-        trained=_shapes(modules.trained_parameters(module)),
-        buffers=_shapes(modules.saved_buffers(module)),
-        frozen=[(name, each.detach().numpy().ravel()) for name, each in modules.frozen_parameters(module).items()],
-        pickled=_pickled(model),
-        ignores_masks=model.ignores_masks or None,
-    )
 
 
 def restore(stored: StoredTorchModel, signature: Signature, module: Any, *, trust: bool) -> TorchModel:
@@ -68,7 +48,7 @@ def restore(stored: StoredTorchModel, signature: Signature, module: Any, *, trus
     # In format 1, a module that was compiled as a whole has its wrapper's name, and was trained without masks.
     model.ignores_masks = bool(stored.ignores_masks) or stored.class_name == "OptimizedModule"
     model = model.with_own_module(signature)
-    _fill(_with_plain_names(stored), model.module)
+    _fill(_with_uncompiled_names(stored), model.module)
     if copying.refers_to_another(model.code, model.module):
         warnings.warn(
             f"The loss or output refers to a {type(model.module).__name__} other than the one that gets the saved "
@@ -78,10 +58,10 @@ def restore(stored: StoredTorchModel, signature: Signature, module: Any, *, trus
     return model
 
 
-def _with_plain_names(stored: StoredTorchModel) -> StoredTorchModel:
+def _with_uncompiled_names(stored: StoredTorchModel) -> StoredTorchModel:
     """Format 1 names tensors by way of any ``torch.compile`` wrappers."""
     trained, buffers, frozen = (
-        [[wrappers.plain_name(name), each] for name, each in pairs]
+        [[wrappers.uncompiled_name(name), each] for name, each in pairs]
         for pairs in (stored.trained, stored.buffers, stored.frozen)
     )
     return replace(stored, trained=trained, buffers=buffers, frozen=frozen)
@@ -94,7 +74,8 @@ def _fill(stored: StoredTorchModel, module: nn.Module) -> None:
         raise ValueError("The module has lazy layers, whose shapes are not known yet. Run it on one minibatch first.")
     for name, parameter in module.named_parameters():
         parameter.requires_grad_(name not in frozen and parameter.is_floating_point())
-    found = _shapes(modules.trained_parameters(module)) + _shapes(modules.saved_buffers(module))
+    found = modules.named_shapes(modules.trained_parameters(module))
+    found += modules.named_shapes(modules.saved_buffers(module))
     found += [[name, each.numel()] for name, each in modules.frozen_parameters(module).items()]
     saved = [*stored.trained, *stored.buffers, *([name, values.size] for name, values in stored.frozen)]
     if found != saved:
@@ -105,22 +86,3 @@ def _fill(stored: StoredTorchModel, module: nn.Module) -> None:
         )
     for name, parameter in modules.frozen_parameters(module).items():
         parameter.copy_(torch.tensor(frozen[name]).view(parameter.shape))
-
-
-def _shapes(tensors: Mapping[str, torch.Tensor]) -> list[list[Any]]:
-    return [[name, list(tensor.shape)] for name, tensor in tensors.items()]
-
-
-def _pickled(model: TorchModel) -> np.ndarray | None:
-    import cloudpickle  # Executors need not have it.
-
-    saved = model.module.state_dict().keys()
-    # A compiler's pickle suits only one version of torch.
-    code = {**model.code, "attachments": [each for each in model.attachments if each.kind != wrappers.COMPILE]}
-    skeleton = copying.clone(model.module, lambda name, tensor: tensor.to("meta") if name in saved else tensor, code)
-    try:
-        copying.require_no_nonlocal(skeleton.twins)
-        return np.frombuffer(cloudpickle.dumps((skeleton.module, skeleton.code)), np.uint8)
-    except Exception as error:
-        warnings.warn(f"The module does not pickle ({error}), so loading it will need module=.", stacklevel=2)
-        return None
