@@ -59,20 +59,18 @@ def save_model(
         pyfunc.save_model(os.fspath(path), loader_module=__name__, data_path=str(folder), code_paths=code, **options)
 
 
-def log_model(fitted: FittedModel, name: str = "model", **options: Any) -> Any:
+def log_model(fitted: FittedModel, name: str = "model", **options: object) -> mlflow.models.model.ModelInfo:
     """``save_model`` into the active run. It also takes ``registered_model_name``, and gives MLflow's ``ModelInfo``."""
-    where: dict[str, Any] = {"artifact_path": name}
-    if int(mlflow.__version__.partition(".")[0]) >= 3:
-        where = {"artifact_path": None, "name": name}
+    is_named = int(mlflow.__version__.partition(".")[0]) >= 3
+    where = {"artifact_path": None, "name": name} if is_named else {"artifact_path": name}
     return mlflow.models.Model.log(**where, flavor=sys.modules[__name__], fitted=fitted, **options)
 
 
 def load_model(model_uri: str, **options: Any) -> FittedModel:
     """The fitted model itself. It takes the options of ``st.load``, and like that runs no code unless told to."""
     with tempfile.TemporaryDirectory() as scratch:
-        return load(
-            Path(mlflow.artifacts.download_artifacts(model_uri, dst_path=scratch), "data/sparktrain"), **options
-        )
+        folder = mlflow.artifacts.download_artifacts(model_uri, dst_path=scratch)
+        return load(Path(folder, "data/sparktrain"), **options)
 
 
 class _PyFunc:
@@ -83,13 +81,12 @@ class _PyFunc:
     def get_raw_model(self) -> FittedModel:
         return self._fitted
 
-    def predict(self, rows: Any, params: Any = None) -> Any:
+    def predict(self, rows: object, params: object = None) -> np.ndarray | pd.DataFrame:
         prediction = self._fitted.predict(rows)
         if not self._has_probabilities:
             return prediction
-        return pd.DataFrame(
-            {"prediction": prediction, "probability": np.asarray(self._fitted.predict_proba(rows)).tolist()}
-        )
+        probability = np.asarray(self._fitted.predict_proba(rows)).tolist()
+        return pd.DataFrame({"prediction": prediction, "probability": probability})
 
 
 def _load_pyfunc(path: str) -> _PyFunc:

@@ -25,13 +25,13 @@ def storable(cls: C) -> C:
     return cls
 
 
-def serialize(value: Any, tensors: dict[str, np.ndarray], path: str = "", *, strict: bool = True) -> Any:
+def serialize(value: object, tensors: dict[str, np.ndarray], path: str = "", *, strict: bool = True) -> Any:
     """Describe ``value`` in JSON's types, moving its arrays to ``tensors``.
 
     A user's own object is an error or, when not ``strict``, is described by its name.
     """
 
-    def child(item: Any, key: object) -> Any:
+    def child(item: object, key: object) -> object:
         return serialize(item, tensors, f"{path}.{key}".lstrip("."), strict=strict)
 
     def tensor(kind: str, array: np.ndarray) -> dict[str, str]:
@@ -72,7 +72,7 @@ def serialize(value: Any, tensors: dict[str, np.ndarray], path: str = "", *, str
     return f"<{name}>"
 
 
-def deserialize(value: Any, tensors: Mapping[str, np.ndarray]) -> Any:
+def deserialize(value: object, tensors: Mapping[str, np.ndarray]) -> Any:
     """Rebuild what ``serialize`` described."""
     if isinstance(value, list):
         return [deserialize(item, tensors) for item in value]

@@ -9,7 +9,7 @@ from typing import Any
 
 
 class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         """A pickle names the file that held a class when it was written. Only the class's own name is fixed."""
         try:
             return super().find_class(module, name)

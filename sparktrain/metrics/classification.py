@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -38,7 +37,7 @@ class ClassificationTotals:
         histograms = [mine.merge(theirs) for mine, theirs in zip(self.histograms, other.histograms, strict=True)]
         return ClassificationTotals(self.confusion + other.confusion, histograms)
 
-    def metrics(self) -> dict[str, Any]:
+    def metrics(self) -> dict[str, float | list[list[float]]]:
         """With two classes, the metrics are the second one's. With more, they are means over the classes that occur."""
         confusion = self.confusion.toarray()
         right, actual, predicted = np.diag(confusion), confusion.sum(axis=1), confusion.sum(axis=0)
@@ -47,7 +46,7 @@ class ClassificationTotals:
         def mean_ratio(top: np.ndarray, bottom: np.ndarray) -> float:
             return float((top / np.where(bottom > 0, bottom, 1))[counted].mean())
 
-        metrics: dict[str, Any] = {
+        metrics: dict[str, float | list[list[float]]] = {
             "accuracy": float(right.sum() / actual.sum()),
             "precision": mean_ratio(right, predicted),
             "recall": mean_ratio(right, actual),

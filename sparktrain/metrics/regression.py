@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -55,7 +54,7 @@ class RegressionTotals:
         sums, edges = np.histogram(errors.clip(low, high), 41, weights=weights)
         return {"edges": edges.tolist(), "weights": sums.tolist()}
 
-    def metrics(self) -> dict[str, Any]:
+    def metrics(self) -> dict[str, float | list[float]]:
         """Each metric is computed for each target, and then averaged. A constant target has an R² of 1 or 0."""
         varies = self.spread > 0
         unexplained = np.where(varies, self.squared_error / np.where(varies, self.spread, 1), self.squared_error > 0)
@@ -64,7 +63,7 @@ class RegressionTotals:
             "mae": self.absolute_error / self.weight,
             "r2": 1 - unexplained,
         }
-        metrics: dict[str, Any] = {name: float(values.mean()) for name, values in each.items()}
+        metrics: dict[str, float | list[float]] = {name: float(values.mean()) for name, values in each.items()}
         if len(self.mean) > 1:
             metrics |= {f"{name}_by_target": values.tolist() for name, values in each.items()}
         return metrics

@@ -18,6 +18,7 @@ from sparktrain.errors import DataError
 from sparktrain.ml.models import SparkTrainClassifierModel, SparkTrainRegressorModel, warn_unless_indexed
 from sparktrain.ml.params import TrainParams, with_accessors
 from sparktrain.ml.persistence import Writable
+from sparktrain.models.base import Model
 from sparktrain.models.linear import LinearRegression, LogisticRegression
 from sparktrain.models.mlp import MLPClassifier, MLPRegressor
 from sparktrain.spark import frames
@@ -31,7 +32,7 @@ class _Estimator(TrainParams, Writable, DefaultParamsReadable):
     _TASK: ClassVar[str]
     _KINDS: ClassVar[tuple[type, type, type]]  # The linear model, the network, and the fitted transformer.
 
-    def __init__(self, **params: Any) -> None:
+    def __init__(self, **params: object) -> None:
         super().__init__()
         self.setParams(**params)
 
@@ -41,7 +42,8 @@ class _Estimator(TrainParams, Writable, DefaultParamsReadable):
             if given.get(one) not in (None, "") and given.get(other) is not None:
                 raise ValueError(f"Both {one} and {other} are set. Clear one of them.")
         options = {re.sub("[A-Z]", r"_\g<0>", name).lower(): value for name, value in given.items()}
-        master, model = self._master({**options, "seed": self.getSeed()}), self._model(given)
+        master = self._master({**options, "seed": self.getSeed()})
+        model = self._model(given.get("model"), given.get("hiddenLayers"))
         train, validation = self._split(dataset, given.get("validationIndicatorCol"))
         is_warm = isinstance(model, FittedModel) and not (self.isSet("featuresCol") or "featuresCols" in given)
         fitted = master.fit(
@@ -55,7 +57,7 @@ class _Estimator(TrainParams, Writable, DefaultParamsReadable):
         )
         return self._copyValues(self._KINDS[2](fitted))._resetUid(self.uid)
 
-    def _master(self, options: dict[str, Any]) -> SparkMaster:
+    def _master(self, options: dict[str, object]) -> SparkMaster:
         has_servers = "updater" in options or "num_servers" in options
 
         def misplaced(option: str) -> str:
@@ -67,9 +69,9 @@ class _Estimator(TrainParams, Writable, DefaultParamsReadable):
 
         return make_master(options, has_servers=has_servers, misplaced=misplaced)
 
-    def _model(self, given: dict[str, Any]) -> Any:
-        (linear, network, _), layers = self._KINDS, given.get("hiddenLayers")
-        if (model := given.get("model")) is None:
+    def _model(self, model: Model | FittedModel | None, layers: list[int] | None) -> Model | FittedModel:
+        linear, network, _ = self._KINDS
+        if model is None:
             return network() if layers is None else network(hidden_layer_sizes=layers) if layers else linear()
         task = getattr(model.model if isinstance(model, FittedModel) else model, "task", self._TASK)
         if task != self._TASK:
@@ -95,7 +97,7 @@ class SparkTrainClassifier(_Estimator, ProbabilisticClassifier):
 
     _TASK, _KINDS = "classification", (LogisticRegression, MLPClassifier, SparkTrainClassifierModel)
 
-    def _fit(self, dataset: DataFrame) -> Any:
+    def _fit(self, dataset: DataFrame) -> SparkTrainClassifierModel:
         warn_unless_indexed(model := super()._fit(dataset))
         return model
 

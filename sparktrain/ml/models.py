@@ -97,25 +97,25 @@ class _Model(TrainParams, Writable, ReadableModel):
         for kind, name in names.items():
             if taken.count(name.lower()) > 1:
                 raise DataError(f"The frame already has a column {name!r}. Drop it, or set another {params[kind]}.")
-        own = {kind: f"{kind}_{uuid.uuid4().hex}" for kind in params}
-        scored = scoring.transform(self._predictor(), dataset, own)
-        columns = {kind: F.col(name) for kind, name in own.items()}
-        if isinstance(scored.schema[own["prediction"]].dataType, NumericType | BooleanType):
+        temporary = {kind: f"{kind}_{uuid.uuid4().hex}" for kind in params}
+        scored = scoring.transform(self._predictor(), dataset, temporary)
+        columns = {kind: F.col(name) for kind, name in temporary.items()}
+        if isinstance(scored.schema[temporary["prediction"]].dataType, NumericType | BooleanType):
             columns["prediction"] = columns["prediction"].cast("double")
         added = [
             (columns[kind] if kind == "prediction" else array_to_vector(columns[kind])).alias(name)
             for kind, name in names.items()
         ]
-        return scored.select("*", *added).drop(*own.values())
+        return scored.select("*", *added).drop(*temporary.values())
 
-    def _one_row(self, kind: str, value: Any) -> Any:
+    def _one_row(self, kind: str, value: object) -> Any:
         predictor = self._predictor()
         batches = local_batches([value], predictor.encoder, predictor.encoder.feature_columns)
         (scores,) = predictor.scores(batches, [kind]).values()
         is_number = pa.types.is_integer(scores.type) or pa.types.is_boolean(scores.type)
         return float(scores[0].as_py()) if is_number else scores[0].as_py()
 
-    def predict(self, value: Any) -> Any:
+    def predict(self, value: object) -> Any:
         """For one Vector, Row or dict."""
         return self._one_row("prediction", value)
 
@@ -134,17 +134,17 @@ class SparkTrainClassifierModel(_Model, ProbabilisticClassificationModel):
     """``rawPrediction`` and ``probability`` are Vectors in the order of ``classes``."""
 
     @property
-    def classes(self) -> list[Any]:
+    def classes(self) -> list[object]:
         return np.asarray(self._fitted.classes).tolist()
 
     @property
     def numClasses(self) -> int:
         return len(self.classes)
 
-    def predictRaw(self, value: Any) -> DenseVector:
+    def predictRaw(self, value: object) -> DenseVector:
         return DenseVector(self._one_row("raw", value))
 
-    def predictProbability(self, value: Any) -> DenseVector:
+    def predictProbability(self, value: object) -> DenseVector:
         return DenseVector(self._one_row("probability", value))
 
     def to_local(self) -> FittedModel:

@@ -26,22 +26,18 @@ def is_trusted() -> bool:
 class Packed(dict[str, Any]):
     """JSON sees a dict that describes the object. The user's own code is a pickle, and is read only with trust."""
 
-    def __init__(self, value: Any) -> None:
-        is_stored = isinstance(value, dict) and _MARK in value
-        super().__init__(value if is_stored else {_MARK: _VERSION})
-        self._live = [] if is_stored else [value]
+    def __init__(self, value: object) -> None:
+        stored = value if isinstance(value, dict) and _MARK in value else None
+        super().__init__(stored or {_MARK: _VERSION})
+        self._live = [] if stored else [value]  # The object itself, once there is one.
 
     def items(self) -> Any:
         return {**self, **_described(self._live[0])}.items() if len(self) == 1 else super().items()
 
-    @property
-    def is_readable(self) -> bool:
-        return bool(self._live) or "plain" in self or (self.get("pickle") is not None and is_trusted())
-
-    def unpacked(self, name: str) -> Any:
+    def unpacked(self, name: str) -> object:
         if self[_MARK] != _VERSION:
             raise ValueError(f"The Param {name} was saved by a later sparktrain. Upgrade to load it.")
-        if not self.is_readable:
+        if not (self._live or "plain" in self or (self.get("pickle") is not None and is_trusted())):
             remedy = (
                 f"If you trust it to run, call spark.conf.set({TRUST!r}, 'true'). Or set" if self["pickle"] else "Set"
             )
@@ -62,25 +58,25 @@ class Packed(dict[str, Any]):
     def __repr__(self) -> str:
         return repr(self._shown())
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Packed, (self._live[0] if self._live else dict(super().items()),)
 
-    def _shown(self) -> Any:
+    def _shown(self) -> object:
         return self.unpacked("") if self._live or "plain" in self else self["text"]
 
 
-def packed(value: Any) -> Any:
+def packed(value: object) -> object:
     """What JSON holds as it is stays as it is."""
     if isinstance(value, np.generic):
         return value.item()
     return value if isinstance(value, Packed | str | int | float | None) else Packed(value)
 
 
-def _described(value: Any) -> dict[str, Any]:
+def _described(value: object) -> dict[str, object]:
     try:
         tensors: dict[str, np.ndarray] = {}
-        plain = serialize(value, tensors)
-        return {"plain": plain, "tensors": {name: [each.tolist(), each.dtype.str] for name, each in tensors.items()}}
+        data = serialize(value, tensors)
+        return {"plain": data, "tensors": {name: [each.tolist(), each.dtype.str] for name, each in tensors.items()}}
     except TypeError:
         text = f"{value!r:.200}"
     try:

@@ -19,10 +19,11 @@ from sparktrain import checks
 from sparktrain.ml.packed import Packed, packed
 
 C = TypeVar("C", bound=type)
+P = TypeVar("P", bound="TrainParams")
 _To = TypeConverters
 
 
-def _param(name: str, doc: str, converter: Callable[[Any], Any] = packed) -> Param[Any]:
+def _param(name: str, doc: str, converter: Callable[[object], object] = packed) -> Param[Any]:
     return Param(Params._dummy(), name, doc, typeConverter=converter)
 
 
@@ -80,7 +81,7 @@ class TrainParams(HasLabelCol, HasFeaturesCol, HasPredictionCol, HasWeightCol, H
         super().__init__()
         self._setDefault(seed=0)  # Spark's own is the hash of the class name, which differs between processes.
 
-    def setParams(self, **values: Any) -> Any:
+    def setParams(self: P, **values: object) -> P:
         """Set Params by name. ``None`` clears one."""
         for name, value in values.items():
             if not self.hasParam(name):
@@ -90,11 +91,11 @@ class TrainParams(HasLabelCol, HasFeaturesCol, HasPredictionCol, HasWeightCol, H
             self.clear(self.getParam(name)) if value is None else self._set(**{name: value})
         return self
 
-    def getOrDefault(self, param: Any) -> Any:
+    def getOrDefault(self, param: str | Param) -> Any:
         value = super().getOrDefault(param)
-        return value.unpacked(getattr(param, "name", param)) if isinstance(value, Packed) else value
+        return value.unpacked(param if isinstance(param, str) else param.name) if isinstance(value, Packed) else value
 
-    def explainParam(self, param: Any) -> str:
+    def explainParam(self, param: str | Param) -> str:
         """It never unpickles."""
         param = self._resolveParam(param)
         maps = {"default": self._defaultParamMap, "current": self._paramMap}
@@ -106,8 +107,7 @@ def with_accessors(cls: C) -> C:
     """Give each Param its ``getX`` and ``setX``, and have saved pipelines name the class by its public path."""
     for name in dir(cls):
         if isinstance(param := getattr(cls, name, None), Param):
-            for verb, make in (("get", _getter), ("set", _setter)):
-                method = make(name)
+            for verb, method in _accessors(name).items():
                 method.__name__ = f"{verb}{name[0].upper()}{name[1:]}"
                 method.__doc__ = f"{verb.title()}s {name}: {param.doc}"
                 if not hasattr(cls, method.__name__):
@@ -116,9 +116,8 @@ def with_accessors(cls: C) -> C:
     return cls
 
 
-def _getter(name: str) -> Any:
-    return lambda self: self.getOrDefault(name) if self.isDefined(name) else None
-
-
-def _setter(name: str) -> Any:
-    return lambda self, value: self.setParams(**{name: value})
+def _accessors(name: str) -> dict[str, Callable[..., object]]:
+    return {
+        "get": lambda self: self.getOrDefault(name) if self.isDefined(name) else None,
+        "set": lambda self, value: self.setParams(**{name: value}),
+    }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TypeVar
 
 from pyspark.ml.util import DefaultParamsReader, DefaultParamsWriter, MLReadable, MLReader, MLWritable
 
@@ -13,6 +13,8 @@ from sparktrain.spark.session.cluster import is_connect
 from sparktrain.spark.session.files import session_folder
 from sparktrain.spark.session.table_folder import TableFolder
 from sparktrain.storage import model_format
+
+M = TypeVar("M", bound=MLReadable)
 
 
 class Writable(MLWritable):
@@ -38,18 +40,18 @@ class _Writer(DefaultParamsWriter):
             session_folder(self.sparkSession, f"{path}/model").write(name, data)
 
 
-class ReadableModel(MLReadable[Any]):
+class ReadableModel(MLReadable[M]):
     @classmethod
-    def read(cls) -> MLReader[Any]:
+    def read(cls) -> MLReader[M]:
         return _ModelReader(cls)
 
 
-class _ModelReader(MLReader[Any]):
+class _ModelReader(MLReader[M]):
     def __init__(self, kind: type) -> None:
         super().__init__()
         self._kind = kind
 
-    def load(self, path: str) -> Any:
+    def load(self, path: str) -> M:
         session = self.sparkSession
         metadata = DefaultParamsReader.loadMetadata(path, session if is_connect(session) else session.sparkContext)
         if metadata["class"] != f"sparktrain.ml.{self._kind.__name__}":

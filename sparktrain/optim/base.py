@@ -6,7 +6,8 @@ import math
 import sys
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,7 +20,7 @@ _TINY = 1e-24
 _STEPS_BETWEEN_FLUSHES = 32
 
 
-def library_of(array: Any) -> Any:
+def library_of(array: object) -> ModuleType:
     """NumPy or torch. The rules use only functions that both have, so that they also run on a GPU's tensors."""
     return sys.modules[type(array).__module__.partition(".")[0]]
 

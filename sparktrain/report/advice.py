@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from sparktrain.api.fitted_model import FittedModel
 from sparktrain.report.timing import Timing
 
 
 def advice(fitted: FittedModel, timing: Timing | None) -> list[str]:
-    return [*_on_learning(fitted), *(_on_time(fitted.config, len(fitted.rounds), timing) if timing else ())]
+    return [*_on_learning(fitted), *(_on_time(fitted, timing) if timing else ())]
 
 
 def _on_learning(fitted: FittedModel) -> Iterator[str]:
@@ -27,7 +26,8 @@ def _on_learning(fitted: FittedModel) -> Iterator[str]:
             yield f"The validation loss still fell by {fall:.0%} in the last epoch. Try more epochs."
 
 
-def _on_time(config: Mapping[str, Any], rounds: int, timing: Timing) -> Iterator[str]:
+def _on_time(fitted: FittedModel, timing: Timing) -> Iterator[str]:
+    config, rounds = fitted.config, len(fitted.rounds)
     workers = timing.turns.groupby("worker").agg({"compute": "sum", "rows": "sum", "machine": "last"})
     slowest = workers.compute.idxmax()
     others = workers.drop(slowest)

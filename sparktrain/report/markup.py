@@ -4,27 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from html import escape
-from typing import Any
 
 
 class Markup(str):
     pass
 
 
-def tag(name: str, *children: Any, **attributes: str) -> Markup:
+def tag(name: str, *children: object, **attributes: str) -> Markup:
     listed = "".join(f' {key.rstrip("_")}="{escape(value)}"' for key, value in attributes.items())
     inner = "".join(each if isinstance(each, Markup) else escape(shown(each)) for each in children)
     return Markup(f"<{name}{listed}>{inner}</{name}>")
 
 
-def table(header: Sequence[Any] | None, rows: Iterable[Sequence[Any]]) -> Markup:
-    head = [tag("tr", *(tag("th", each, style="text-align:left") for each in header))] if header else []
-    return tag(
-        "table", *head, *(tag("tr", *(tag("td", each, style="text-align:left") for each in row)) for row in rows)
-    )
+def table(header: Sequence[object] | None, rows: Iterable[Sequence[object]]) -> Markup:
+    def row(cell: str, values: Sequence[object]) -> Markup:
+        return tag("tr", *(tag(cell, each, style="text-align:left") for each in values))
+
+    return tag("table", *([row("th", header)] if header else []), *(row("td", each) for each in rows))
 
 
-def shown(value: Any) -> str:
+def shown(value: object) -> str:
     if isinstance(value, dict) and "type" in value:
         settings = ", ".join(f"{name}={shown(each)}" for name, each in value.items() if name != "type" and each)
         return f"{value['type']}({settings})"

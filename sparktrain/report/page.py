@@ -72,7 +72,7 @@ def _evaluation(fitted: FittedModel, evaluation: Mapping[str, Any]) -> Iterator[
             yield Markup(plots.svg(plots.residuals(histogram)))
 
 
-def _confusion(head: str, matrix: np.ndarray, classes: list[Any]) -> Iterator[Markup]:
+def _confusion(head: str, matrix: np.ndarray, classes: list[object]) -> Iterator[Markup]:
     errors = matrix.sum(axis=0) + matrix.sum(axis=1) - 2 * np.diag(matrix)
     kept = np.sort(np.argsort(-errors, kind="stable")[:_MOST_CLASSES])
     some = f" These are the {len(kept)} of {len(matrix):,} with the most errors." if len(kept) < len(matrix) else ""
@@ -89,19 +89,12 @@ def _confusion(head: str, matrix: np.ndarray, classes: list[Any]) -> Iterator[Ma
 
 
 def _time(timing: Timing) -> Iterator[Markup]:
-    parts = [(name, colour, timing.share(name)) for name, colour in plots.COLOURS.items()]
-    yield tag(
-        "div", *(tag("div", style=f"background:{each};flex:{share:.4f}") for _, each, share in parts), class_="bar"
-    )
-    tiles = (
-        tag(
-            "div",
-            tag("b", f"{share:.0%}"),
-            f"{name}, {timing.seconds[name]:,.1f} s",
-            style=f"border-left:6px solid {each}",
-        )
-        for name, each, share in parts
-    )
+    bars, tiles = [], []
+    for name, colour in plots.COLOURS.items():
+        share, caption = timing.share(name), f"{name}, {timing.seconds[name]:,.1f} s"
+        bars.append(tag("div", style=f"background:{colour};flex:{share:.4f}"))
+        tiles.append(tag("div", tag("b", f"{share:.0%}"), caption, style=f"border-left:6px solid {colour}"))
+    yield tag("div", *bars, class_="bar")
     yield tag("div", *tiles, class_="tiles")
     yield Markup(plots.svg(plots.timeline(timing)))
     yield _note(
@@ -110,7 +103,7 @@ def _time(timing: Timing) -> Iterator[Markup]:
     )
 
 
-def _tiles(figures: Mapping[str, Any]) -> Markup:
+def _tiles(figures: Mapping[str, object]) -> Markup:
     return tag("div", *(tag("div", tag("b", value), name) for name, value in figures.items()), class_="tiles")
 
 

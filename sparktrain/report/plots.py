@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from sparktrain.report.timing import DRIVER, Timing
 
 with needing("matplotlib", "A plot"):
     import matplotlib
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
     from matplotlib.patches import PathPatch
     from matplotlib.path import Path
@@ -42,24 +42,20 @@ def learning_curves(fitted: FittedModel) -> Figure:
     places = np.cumsum([each["steps"] for each in rounds]) / fitted.config["steps_per_epoch"]
     if len(rounds) > len(history):
         panels[0].plot(places, [each["loss"] for each in rounds], color="#a9cbe6", linewidth=1, label="each round")
-    epochs = (
-        [places[index] for index in np.cumsum(np.bincount([each["epoch"] for each in rounds])[1:]) - 1]
-        if rounds
-        else []
-    )
+    rounds_by_epoch = np.bincount([each["epoch"] for each in rounds] or [0])[1:]
+    epochs = places[np.cumsum(rounds_by_epoch) - 1]
     curves = [(0, "loss", "training"), (0, "val_loss", "validation"), *((1, each, each[4:]) for each in scores)]
-    for panel, name, label in curves:
+    for index, name, label in curves:
         if any(name in each for each in history):
             values = [each.get(name, np.nan) for each in history]
-            panels[panel].plot(
-                epochs[: len(values)], values, marker="o" if len(values) <= 30 else "", ms=3, label=label
-            )
+            marker = "o" if len(values) <= 30 else ""
+            panels[index].plot(epochs[: len(values)], values, marker=marker, ms=3, label=label)
     for panel, title in zip(panels, ("Loss", "Validation scores"), strict=False):
         panel.set(title=title, xlabel="Epoch")
         panel.xaxis.set_major_locator(MaxNLocator(integer=True))
         panel.grid(alpha=0.25)
         if panel.lines:
-            legend = panel.legend(panel.lines, [line.get_label() for line in panel.lines], frameon=False)
+            legend = panel.legend(panel.lines, [str(line.get_label()) for line in panel.lines], frameon=False)
             for text in legend.get_texts():
                 text.set_parse_math(False)  # An output's name is the user's text.
     return figure
@@ -90,16 +86,15 @@ def timeline(timing: Timing) -> Figure:
 
 def svg(figure: Figure) -> str:
     """Markup for inside a page. matplotlib escapes the text."""
+    text = io.StringIO()
     with matplotlib.rc_context({"svg.fonttype": "none"}):
-        figure.savefig(
-            text := io.StringIO(), format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])
-        )
+        figure.savefig(text, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
     return text.getvalue()[text.getvalue().index("<svg") :]
 
 
-def _figure(panels: int, height: float) -> tuple[Figure, Any]:
+def _figure(panels: int, height: float) -> tuple[Figure, list[Axes]]:
     figure = _Figure(figsize=(9.6, height), layout="constrained")
-    axes = figure.subplots(1, panels, squeeze=False)[0]
+    axes = list(figure.subplots(1, panels, squeeze=False)[0])
     for each in axes:
         each.spines[["top", "right"]].set_visible(False)
     return figure, axes

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from sparktrain.api.fitted_model import FittedModel
 from sparktrain.report.markup import Markup, table, tag
 
 _MOST_ROWS = 50
 
 
-def facts(fitted: FittedModel) -> dict[str, Any]:
+def facts(fitted: FittedModel) -> dict[str, float]:
     config = fitted.config
     found = {"Rows": config["rows"], "Parameters": fitted.state.parameters.size, "Workers": config["num_workers"]}
     found |= {"Epochs": len(fitted.history), "Rounds": len(fitted.rounds), "Best epoch": fitted.best_epoch}
@@ -19,26 +17,22 @@ def facts(fitted: FittedModel) -> dict[str, Any]:
 
 
 def details(fitted: FittedModel) -> list[Markup]:
+    header = ["Column", "Features", "Nulls", "Treatment"]
     columns = [[each[name] for name in ("column", "width", "nulls", "treatment")] for each in fitted.describe_columns()]
     names = list(dict.fromkeys(name for each in fitted.history for name in each))
     epochs = [[each.get(name, "") for name in names] for each in fitted.history[-_MOST_ROWS:]]
     options = [(name, value) for name, value in fitted.config.items() if value not in (None, [])]
     tables = {
         f"History ({_some(len(fitted.history), 'last')})": table(names, epochs),
-        f"Columns ({_some(len(columns), 'first')})": table(
-            ["Column", "Features", "Nulls", "Treatment"], columns[:_MOST_ROWS]
-        ),
+        f"Columns ({_some(len(columns), 'first')})": table(header, columns[:_MOST_ROWS]),
         "Options": table(None, options),
     }
     return [tag("details", tag("summary", title), content) for title, content in tables.items()]
 
 
 def notebook_summary(fitted: FittedModel) -> str:
-    last = fitted.kept_record
-    scores = {
-        name: value for name, value in last.items() if name.endswith(("loss", "accuracy", "val_auc", "rmse", "r2"))
-    }
-    figures = {**facts(fitted), **scores}
+    endings = ("loss", "accuracy", "val_auc", "rmse", "r2")
+    figures = facts(fitted) | {name: value for name, value in fitted.kept_record.items() if name.endswith(endings)}
     return tag("div", tag("b", repr(fitted.model)), table(list(figures), [list(figures.values())]), *details(fitted))
 
 

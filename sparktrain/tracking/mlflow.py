@@ -7,7 +7,6 @@ import re
 import sys
 import time
 from dataclasses import dataclass
-from typing import Any
 
 from sparktrain.errors import needing
 from sparktrain.serialization import storable
@@ -49,7 +48,8 @@ class MLflowCallback(Callback):
             active = client.create_run(experiment, run_name=self.run_name, tags=tags)
         assert active is not None
         context.state.update(run=active.info.run_id, is_own=is_own)
-        params = [mlflow.entities.Param(name, _text(value)[:_LONGEST_PARAM]) for name, value in options.items()]
+        texts = {name: value if isinstance(value, str) else json.dumps(value) for name, value in options.items()}
+        params = [mlflow.entities.Param(name, text[:_LONGEST_PARAM]) for name, text in texts.items()]
         client.log_batch(context.state["run"], params=params)
 
     def on_epoch_end(self, context: CallbackContext) -> None:
@@ -74,7 +74,3 @@ class MLflowCallback(Callback):
 
         if context.state.get("is_own"):
             mlflow.MlflowClient().set_terminated(context.state["run"], status)
-
-
-def _text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
