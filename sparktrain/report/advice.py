@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from sparktrain.api.fitted_model import FittedModel
+from sparktrain.inference.trained_model import TrainedModel
 from sparktrain.report.timing import Timing
 
 
-def advice(fitted: FittedModel, timing: Timing | None) -> list[str]:
+def advice(fitted: TrainedModel, timing: Timing | None) -> list[str]:
     return [*_on_learning(fitted), *(_on_time(fitted, timing) if timing else ())]
 
 
-def _on_learning(fitted: FittedModel) -> Iterator[str]:
+def _on_learning(fitted: TrainedModel) -> Iterator[str]:
     losses = [each["val_loss"] for each in fitted.history if "val_loss" in each]
     if len(losses) >= 3:
         best = min(losses)
@@ -26,7 +26,7 @@ def _on_learning(fitted: FittedModel) -> Iterator[str]:
             yield f"The validation loss still fell by {fall:.0%} in the last epoch. Try more epochs."
 
 
-def _on_time(fitted: FittedModel, timing: Timing) -> Iterator[str]:
+def _on_time(fitted: TrainedModel, timing: Timing) -> Iterator[str]:
     config, rounds = fitted.config, len(fitted.rounds)
     workers = timing.turns.groupby("worker").agg({"compute": "sum", "rows": "sum", "machine": "last"})
     slowest = workers.compute.idxmax()

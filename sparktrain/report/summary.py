@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from sparktrain.api.fitted_model import FittedModel
+from sparktrain.inference.trained_model import TrainedModel
 from sparktrain.report.markup import Markup, table, tag
 
 _MOST_ROWS = 50
 
 
-def facts(fitted: FittedModel) -> dict[str, float]:
+def facts(fitted: TrainedModel) -> dict[str, float]:
     config = fitted.config
-    found = {"Rows": config["rows"], "Parameters": fitted.state.parameters.size, "Workers": config["num_workers"]}
+    found = {"Rows": config["rows"], "Parameters": fitted.state.size, "Workers": config["num_workers"]}
     found |= {"Epochs": len(fitted.history), "Rounds": len(fitted.rounds), "Best epoch": fitted.best_epoch}
     found["Seconds"] = round(fitted.stats.seconds("fit"), 1)
     return {name: value for name, value in found.items() if value}
 
 
-def details(fitted: FittedModel) -> list[Markup]:
+def details(fitted: TrainedModel) -> list[Markup]:
     header = ["Column", "Features", "Nulls", "Treatment"]
     columns = [[each[name] for name in ("column", "width", "nulls", "treatment")] for each in fitted.describe_columns()]
     names = list(dict.fromkeys(name for each in fitted.history for name in each))
@@ -30,7 +30,7 @@ def details(fitted: FittedModel) -> list[Markup]:
     return [tag("details", tag("summary", title), content) for title, content in tables.items()]
 
 
-def notebook_summary(fitted: FittedModel) -> str:
+def notebook_summary(fitted: TrainedModel) -> str:
     endings = ("loss", "accuracy", "val_auc", "rmse", "r2")
     figures = facts(fitted) | {name: value for name, value in fitted.kept_record.items() if name.endswith(endings)}
     return tag("div", tag("b", repr(fitted.model)), table(list(figures), [list(figures.values())]), *details(fitted))
