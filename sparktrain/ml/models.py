@@ -27,6 +27,7 @@ from sparktrain.ml.params import TrainParams, with_accessors
 from sparktrain.ml.persistence import ReadableModel, Writable
 from sparktrain.models.signature import Signature
 from sparktrain.spark import scoring
+from sparktrain.training.journal import Metrics
 from sparktrain.training.observers.stats import SparkTrainingStats
 
 
@@ -34,8 +35,8 @@ from sparktrain.training.observers.stats import SparkTrainingStats
 class TrainingSummary:
     """``objectiveHistory`` and ``totalIterations`` count epochs. The rest is as on the fitted model."""
 
-    history: list[dict[str, Any]]
-    rounds: list[dict[str, Any]]
+    history: list[Metrics]
+    rounds: list[Metrics]
     stats: SparkTrainingStats
     config: dict[str, Any]
 
@@ -60,7 +61,7 @@ class _Model(TrainParams, Writable, ReadableModel):
         return self._fitted
 
     @property
-    def history(self) -> list[dict[str, Any]]:
+    def history(self) -> list[Metrics]:
         return self._fitted.history
 
     @property

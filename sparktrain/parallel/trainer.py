@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from sparktrain import checks
 from sparktrain.data.dataset import DataSet, MultiDataSet, Rows
+from sparktrain.inference.trained_model import TrainedModel
 from sparktrain.models.base import Network
 from sparktrain.training.worker import Replica
 
@@ -72,18 +73,19 @@ class Trainer:
         with self._training:
             return self.replica.updater.export_state().copy()
 
-    def update_model_params(self, parameters: Any) -> None:
+    def update_model_params(self, parameters: ArrayLike) -> None:
         """Copy ``parameters`` over the replica's, between two steps."""
         with self._training:
             self.get_model().flat_parameters = _sized("parameters", parameters, self.get_model().flat_parameters.shape)
 
-    def update_updater_params(self, state: Any) -> None:
+    def update_updater_params(self, state: ArrayLike) -> None:
         """Copy ``state`` over the optimizer's, between two steps."""
         with self._training:
             self.replica.set_updater_state(_sized("optimizer's state", state, self.replica.updater.state.shape))
 
-    def update_model(self, model: Any) -> None:
+    def update_model(self, model: Trainer | TrainedModel) -> None:
         """Copy in the parameters, the buffers and the optimizer's state of a fitted model or of another trainer."""
+        state: np.ndarray | None
         if isinstance(model, Trainer):
             with model._training:
                 values = model.get_model().export()
@@ -168,7 +170,7 @@ class Trainer:
             return fed
 
 
-def _sized(name: str, values: Any, shape: tuple[int, ...]) -> np.ndarray:
+def _sized(name: str, values: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
     array = np.asarray(values, np.float32)
     if array.size != np.prod(shape):
         raise ValueError(f"The replica's {name} must have {np.prod(shape)} values, but {array.size} were given.")

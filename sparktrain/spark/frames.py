@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame
@@ -19,7 +18,7 @@ from sparktrain.data.encoding.local_tables import is_spark_frame
 Batches = Iterator[pa.RecordBatch]
 
 
-def require_batch_frame(name: str, frame: Any) -> None:
+def require_batch_frame(name: str, frame: DataFrame) -> None:
     if not is_spark_frame(frame):
         raise TypeError(
             f"{name} must be a Spark DataFrame, but it is {type(frame).__name__}. Make one with spark.createDataFrame."
@@ -62,7 +61,7 @@ def address(partition: int) -> bytes:
     return struct.pack("!q", partition)
 
 
-def plainly_named(frame: DataFrame, names: Sequence[str]) -> DataFrame:
+def renamed_by_position(frame: DataFrame, names: Sequence[str]) -> DataFrame:
     """Those columns, under names that need no quotes. A ``Column`` for each would cost many more calls to the JVM."""
     chosen = frame if frame.columns == list(names) else frame.select(*map(_quoted, names))
     return chosen.toDF(*(f"_sparktrain_{index}" for index in range(len(names))))
@@ -76,7 +75,7 @@ def map_batches(
     def run(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         yield from function(pa.RecordBatch.from_arrays(each.columns, list(names)) for each in batches if each.num_rows)
 
-    return plainly_named(frame, names).mapInArrow(run, schema)  # It looks its input up by unquoted names.
+    return renamed_by_position(frame, names).mapInArrow(run, schema)  # It looks its input up by unquoted names.
 
 
 def map_to_bytes(

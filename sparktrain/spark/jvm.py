@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from pyspark import RDD, SparkContext
 from pyspark.serializers import NoOpSerializer
+from pyspark.sql import DataFrame
 
+T = TypeVar("T")
 _PORT = re.compile(r":\d+$")  # An executor that is still starting has none.
 
 
@@ -17,14 +19,14 @@ def _jvm(context: SparkContext) -> Any:
     return context._jvm
 
 
-def binary_rdd(frame: Any) -> RDD[bytes]:
+def binary_rdd(frame: DataFrame) -> RDD[bytes]:
     """The values of a frame's one binary column. ``frame.rdd`` would pickle each of them inside a row."""
     context = frame.sparkSession.sparkContext
     values = getattr(frame._jdf, "as")(_jvm(context).org.apache.spark.sql.Encoders.BINARY())
     return RDD(values.javaRDD(), context, NoOpSerializer())
 
 
-def map_to_bytes(rdd: RDD[Any], function: Callable[[int, Iterable[Any]], Iterable[bytes]]) -> RDD[bytes]:
+def map_to_bytes(rdd: RDD[T], function: Callable[[int, Iterable[T]], Iterable[bytes]]) -> RDD[bytes]:
     """``mapPartitionsWithIndex`` whose records reach the JVM as they are."""
     mapped: Any = rdd.mapPartitionsWithIndex(function)
     mapped._bypass_serializer = True
@@ -47,7 +49,7 @@ def side_by_side(one: RDD[bytes], other: RDD[bytes]) -> RDD[bytes]:
     return RDD(jvm.PythonRDD.valueOfPair(pairs), one.context, NoOpSerializer())
 
 
-def only(rdd: RDD[Any], partitions: Sequence[int]) -> RDD[Any]:
+def only(rdd: RDD[T], partitions: Sequence[int]) -> RDD[T]:
     """Those partitions, in rising order and numbered from 0. No task runs for the others."""
     jvm = _jvm(rdd.context)
     wanted = jvm.PythonUtils.toSeq(list(partitions)).toSet()  # A Scala set is also the predicate of its members.
@@ -59,7 +61,7 @@ def preferring(rdd: RDD[bytes], executors: Sequence[str | None]) -> RDD[bytes]:
     """The same partitions, each of which Spark tries to compute on the executor at that location."""
     parts: list[RDD[bytes]] = []
     for partition, executor in enumerate(executors):
-        own: Any = only(rdd, [partition])._jrdd
+        own = only(rdd, [partition])._jrdd
         parts.append(RDD(located(rdd.context, [executor])._jrdd.cartesian(own).values(), rdd.context, NoOpSerializer()))
     return rdd.context.union(parts)
 
@@ -72,7 +74,7 @@ def located(context: SparkContext, executors: Sequence[str | None]) -> RDD[bytes
     return RDD(context._jsc.sc().makeRDD(jvm.PythonUtils.toSeq(items), tag).toJavaRDD(), context, NoOpSerializer())
 
 
-def cached_on(rdd: RDD[Any]) -> list[str | None]:
+def cached_on(rdd: RDD[T]) -> list[str | None]:
     """The location of the executor that has each partition in its cache, if one has.
 
     The scheduler's ``getCacheLocs`` would tell only where they were when the last job began.
@@ -108,12 +110,12 @@ def active_jobs(context: SparkContext) -> int:
     return len(context.statusTracker().getActiveJobsIds())
 
 
-def local_properties(context: SparkContext) -> Any:
+def local_properties(context: SparkContext) -> object:
     """This thread's job group, tags and scheduler pool, for ``adopt_properties`` in another."""
     return context._jsc.sc().getLocalProperties().clone()
 
 
-def adopt_properties(context: SparkContext, properties: Any) -> None:
+def adopt_properties(context: SparkContext, properties: object) -> None:
     context._jsc.sc().setLocalProperties(properties)
 
 

@@ -6,7 +6,6 @@ import pickle
 import uuid
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any
 
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame
@@ -19,9 +18,12 @@ from sparktrain.data.encoding.schema import require_like_training
 from sparktrain.errors import DataError
 from sparktrain.inference.predictor import Predictor, Score
 from sparktrain.spark import frames, tasks, through_pandas
+from sparktrain.spark.session.cluster import Shared
 from sparktrain.spark.session.detect import cluster_of
 from sparktrain.spark.session.shipping import Shipment
 from sparktrain.training.evaluation import Evaluation
+
+_Outcome = Evaluation | DataError
 
 
 def transform(predictor: Predictor, frame: DataFrame, names: Mapping[str, str | None]) -> DataFrame:
@@ -56,7 +58,7 @@ def _row_by_row(frame: DataFrame, name: str) -> DataFrame:
     return frame.where(frames.column(name).isNull() | frames.column(name).isNotNull()) if has_vectors else frame
 
 
-def _shipped(predictor: Predictor, frame: DataFrame) -> Any:
+def _shipped(predictor: Predictor, frame: DataFrame) -> Predictor:
     """What becomes the predictor once it is on an executor."""
     shipment = Shipment(cluster_of(frame))
     if predictor.model.is_users_code:
@@ -64,15 +66,17 @@ def _shipped(predictor: Predictor, frame: DataFrame) -> Any:
     return shipment.wrap(predictor)
 
 
-def _scoring_udf(predictor: Any, frame: DataFrame, names: list[str], types: Mapping[Score, pa.DataType]) -> Column:
+def _scoring_udf(
+    predictor: Predictor, frame: DataFrame, names: list[str], types: Mapping[Score, pa.DataType]
+) -> Column:
     kinds, fields = list(dict.fromkeys(kind for kind, _ in types)), [f"c{index}" for index in range(len(types))]
 
-    def on_arrow(*columns: Any) -> Any:
+    def on_arrow(*columns: pa.Array) -> pa.StructArray:
         batches = local_batches(dict(zip(names, columns, strict=True)), predictor.encoder, names)
         with tasks.task_threads(predictor.model):
             return pa.StructArray.from_arrays(list(predictor.scores(batches, kinds, tasks.task_gpu()).values()), fields)
 
-    def on_pandas(*columns: Any) -> Any:
+    def on_pandas(*columns: object) -> object:
         arrays = map(through_pandas.unpacked, columns, arrow_types)
         return pa.RecordBatch.from_struct_array(on_arrow(*arrays)).to_pandas()
 
@@ -89,11 +93,12 @@ def evaluate(predictor: Predictor, frame: DataFrame) -> Evaluation:
     frames.require_batch_frame("The data to evaluate", frame)
     require_like_training(predictor.encoder, frames.arrow_schema(frame), "the frame", labelled=True)
     cluster = cluster_of(frame)
+    empty: _Outcome = Evaluation()
     shared = cluster.share(_shipped(predictor, frame))
     try:
         with tasks.readable_errors():
             parts = frames.map_to_bytes(frame, predictor.encoder.columns, partial(_evaluate_partition, shared))
-            whole = cluster.fold(parts, _merged, Evaluation())
+            whole = cluster.fold(parts, _merged, empty)
     finally:
         shared.destroy()
     if isinstance(whole, DataError):
@@ -101,14 +106,14 @@ def evaluate(predictor: Predictor, frame: DataFrame) -> Evaluation:
     return whole
 
 
-def _evaluate_partition(shared: Any, batches: Iterator[pa.RecordBatch]) -> Iterator[list[bytes]]:
+def _evaluate_partition(shared: Shared[Predictor], batches: Iterator[pa.RecordBatch]) -> Iterator[list[bytes]]:
     try:
         with tasks.task_threads(shared.value.model):
-            outcome = shared.value.evaluate(batches, tasks.task_gpu())
+            outcome: _Outcome = shared.value.evaluate(batches, tasks.task_gpu())
     except DataError as error:
         outcome = error
     yield [pickle.dumps(outcome)]
 
 
-def _merged(one: Any, other: Any) -> Any:
-    return next((side for side in (one, other) if isinstance(side, DataError)), None) or one.merge(other)
+def _merged(one: _Outcome, other: _Outcome) -> _Outcome:
+    return one if isinstance(one, DataError) else other if isinstance(other, DataError) else one.merge(other)

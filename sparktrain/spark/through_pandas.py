@@ -5,13 +5,16 @@ pandas would round whole numbers beside a null, drop a timestamp's zone, and ref
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 from pyspark.sql import Column
 from pyspark.sql import functions as F
 
 from sparktrain.data import arrow
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 def packed(column: Column, kind: pa.DataType) -> Column:
@@ -24,7 +27,7 @@ def packed(column: Column, kind: pa.DataType) -> Column:
     return F.struct(F.coalesce(column, F.lit(0)).alias("value"), column.isNull().alias("is_null"))
 
 
-def unpacked(values: Any, kind: pa.DataType) -> Any:
+def unpacked(values: pd.Series | pd.DataFrame, kind: pa.DataType) -> pa.Array | pd.Series:
     """A struct comes as a pandas frame of its fields, and so does a Vector."""
     if values.ndim == 1:
         return pa.array(values, pa.string()).cast(kind) if pa.types.is_timestamp(kind) else values

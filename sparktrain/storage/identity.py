@@ -24,7 +24,7 @@ logger = logging.getLogger("sparktrain")
 Identity = dict[str, Any]
 
 
-def of_options(options: FitOptions, arguments: Mapping[str, Any]) -> Identity:
+def of_options(options: FitOptions, arguments: Mapping[str, object]) -> Identity:
     """``arguments`` are those of ``fit``. Options that cannot change the model, such as the exchange, play no part."""
     chosen = {name: getattr(options, name) for name in (*options.SETTLED, *options.FIXED)}
     identity = _described({**chosen, **arguments})
@@ -42,7 +42,7 @@ def of_options(options: FitOptions, arguments: Mapping[str, Any]) -> Identity:
     return identity
 
 
-def of_model(stored: Any) -> Identity:
+def of_model(stored: object) -> Identity:
     return _described({"the model": replace(stored, pickled=None) if isinstance(stored, StoredTorchModel) else stored})
 
 
@@ -54,7 +54,7 @@ def of_columns(encoder: Encoder) -> Identity:
 def of_summary(encoder: Encoder, summary: Summary) -> Identity:
     """As much of the data as the pass over it shows."""
     labels = zip(encoder.labels, summary.parts[len(encoder.inputs) :], strict=True)
-    classes: list[list[Any]] = [
+    classes: list[list[object]] = [
         each.values.to_pylist() if isinstance(label, ClassLabels) else [] for label, each in labels
     ]
     return {"the number of training rows": summary.rows, "the classes": [list(map(str, each)) for each in classes]}
@@ -96,7 +96,7 @@ def refusal(path: str, differences: str) -> ValueError:
     )
 
 
-def _differences(name: str, before: Any, now: Any) -> Iterator[str]:
+def _differences(name: str, before: object, now: object) -> Iterator[str]:
     if isinstance(before, dict) and isinstance(now, dict) and before.get("type") == now.get("type"):
         for key in {**before, **now}:
             yield from _differences(f"{name} {key}".lstrip(), before.get(key), now.get(key))
@@ -105,13 +105,13 @@ def _differences(name: str, before: Any, now: Any) -> Iterator[str]:
         yield f"{name} was {before!r:.200} and is {now!r:.200}"
 
 
-def _described(value: Any) -> Any:
+def _described(value: Mapping[str, object]) -> Identity:
     """In JSON's types, with a checksum in place of each array."""
     tensors: dict[str, np.ndarray] = {}
-    plain = serialize(value, tensors, strict=False)
+    data = serialize(value, tensors, strict=False)
 
-    def checksum(entry: dict[str, Any]) -> Any:
+    def checksum(entry: dict[str, str]) -> object:
         is_array = entry.get("type") in ("tensor", "arrow")
         return f"values with the checksum {zlib.crc32(tensors[entry['name']].tobytes()):08x}" if is_array else entry
 
-    return json.loads(json.dumps(plain), object_hook=checksum)
+    return json.loads(json.dumps(data), object_hook=checksum)

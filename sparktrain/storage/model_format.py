@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -20,7 +21,7 @@ _SEAL = b', "checksum": "'  # The manifest's last entry, which covers all the by
 _TENSORS = re.compile(r"\.?tensors-[0-9a-f]{16}\.safetensors(\.partial)?")  # A killed save leaves a partial one.
 
 
-def files_of(parts: dict[str, Any], notes: dict[str, Any]) -> dict[str, bytes]:
+def files_of(parts: Mapping[str, object], notes: Mapping[str, object]) -> dict[str, bytes]:
     """The tensors' file is named by its content and the manifest goes last, so a failed save spoils no earlier one."""
     from safetensors.numpy import save  # Executors need not have it.
 
@@ -34,7 +35,7 @@ def files_of(parts: dict[str, Any], notes: dict[str, Any]) -> dict[str, bytes]:
     return {name: data, MANIFEST: manifest + _SEAL + f'{_digest(manifest)}"}}'.encode()}
 
 
-def _as_json(value: Any) -> Any:
+def _as_json(value: object) -> object:
     """Callbacks may add keys and values of their own to the history."""
     if isinstance(value, dict):
         return {str(key): _as_json(each) for key, each in value.items()}
@@ -45,7 +46,7 @@ def _as_json(value: Any) -> Any:
     return _as_json(value.tolist()) if hasattr(value, "tolist") else str(value)
 
 
-def write(folder: Folder, parts: dict[str, Any], notes: dict[str, Any], *, overwrite: bool) -> None:
+def write(folder: Folder, parts: Mapping[str, object], notes: Mapping[str, object], *, overwrite: bool) -> None:
     present = folder.names()
     if MANIFEST in present and not overwrite:
         raise FileExistsError(f"{folder.path} already holds a model. Pass overwrite=True, or choose another path.")

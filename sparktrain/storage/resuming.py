@@ -36,7 +36,7 @@ class Resumption:
         self._before: dict[str, Any] = checkpoint.notes["identity"] if checkpoint else {}
         self._now: dict[str, Any] = {}
 
-    def check_options(self, options: FitOptions, arguments: Mapping[str, Any]) -> None:
+    def check_options(self, options: FitOptions, arguments: Mapping[str, object]) -> None:
         now = identity.of_options(options, arguments)
         self._now["hooks"] = [type(hook).__name__ for hook in options.hooks]
         if self._checkpoint:
@@ -86,7 +86,7 @@ class Resumption:
                 before["the classes"] = now["the classes"]
             identity.require_same(self._checkpoint.path, before, now)
 
-    def check_model(self, stored: Any, encoder: Encoder) -> None:
+    def check_model(self, stored: object, encoder: Encoder) -> None:
         serialize({"The model": stored, "The encoder": encoder}, {})  # What cannot be saved fails before any round.
         if self._checkpoint:
             before = identity.of_model(self._checkpoint.parts["model"])
@@ -133,8 +133,8 @@ class Resumption:
         return parts["state"]
 
     def with_own(
-        self, parts: dict[str, Any], notes: dict[str, Any], journal: Journal
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        self, parts: dict[str, object], notes: dict[str, object], journal: Journal
+    ) -> tuple[dict[str, object], dict[str, object]]:
         """A saved model's parts and notes, with what makes them a checkpoint."""
         for key, state in journal.callback_states.items():
             try:

@@ -11,7 +11,7 @@ import numpy as np
 from sparktrain import checks
 from sparktrain.algorithms.averaging.options import AveragingOptions
 from sparktrain.algorithms.base import Problem
-from sparktrain.data.dataset import DataSet, MultiDataSet, Position, Rows, from_arrays, to_arrays
+from sparktrain.data.dataset import DataSet, Matrix, MultiDataSet, Position, Rows, from_arrays, to_arrays
 from sparktrain.models.base import Model, Network
 from sparktrain.models.linear import LinearRegression, LogisticRegression
 from sparktrain.models.signature import Signature
@@ -131,7 +131,7 @@ def _replica(model: Model | None, minibatch: Rows, options: AveragingOptions) ->
     return replica, rows
 
 
-def _as_served(attribute: str, values: Any, is_matrix: bool) -> Any:
+def _as_served(attribute: str, values: Matrix, is_matrix: bool) -> Matrix:
     """A copy, with the type that a loader gives."""
     array = values.tocsr(copy=True) if hasattr(values, "tocsr") else np.array(values)
     is_float = array.dtype.kind == "f" or attribute == "weights" or (is_matrix and attribute == "features")

@@ -12,13 +12,15 @@ from sparktrain.training.result import ParameterAveragingTrainingResult
 from sparktrain.training.schedule import Round
 from sparktrain.training.state import State
 
+Metrics = dict[str, Any]  # The record of a round or an epoch. Callbacks may add values of their own.
+
 
 @dataclass(kw_only=True)
 class Journal:
     routing: Routing
     stats: SparkTrainingStats = field(default_factory=SparkTrainingStats)
-    history: list[dict[str, Any]] = field(default_factory=list)
-    rounds: list[dict[str, Any]] = field(default_factory=list)
+    history: list[Metrics] = field(default_factory=list)
+    rounds: list[Metrics] = field(default_factory=list)
     callback_states: dict[str, dict[str, Any]] = field(default_factory=dict)
     is_ended: bool = False  # A callback stopped the fit for good.
     best_epoch: int | None = None

@@ -39,7 +39,7 @@ class TreeExchange:
         own, optimizers = len(state.parameters) + len(state.buffers), len(state.parameters) * self._slots
         workers, (limit, _) = len(self._shards.workers), self._cluster.driver_limits
         if is_connect(self._cluster.session):
-            connect_heap.require_room(self._cluster, self._job_bytes + 4 * (own + optimizers), workers)
+            connect_heap.require_heap(self._cluster, self._job_bytes + 4 * (own + optimizers), workers)
         self._tree = Tree.within_limit(limit, self._depth, workers, own + 2 * len(state.counters), optimizers)
         self.state = state
 

@@ -1,4 +1,4 @@
-"""Broadcasts of any size. A JVM needs room on its heap for all of one broadcast, but spills earlier ones to disk."""
+"""Broadcasts of any size. A JVM needs heap for all of one broadcast, but spills earlier ones to disk."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from pyspark import SparkContext  # A Connect client may have none.
 
 R = TypeVar("R")
-_PIECE_BYTES = 32 * 2**20
+_BLOCK_BYTES = 32 * 2**20
 
 
 class Pickled:
@@ -24,41 +24,41 @@ class Pickled:
     def __init__(self, data: bytes) -> None:
         self._data = data
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return pickle.loads, (self._data,)
 
 
 def share(context: SparkContext, value: R) -> Shared[R]:
     data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-    if len(data) <= _PIECE_BYTES:
+    if len(data) <= _BLOCK_BYTES:
         return _broadcast(context, Pickled(data))
 
-    class InPieces:  # Nested, so that it travels by value to executors that cannot import sparktrain.
-        def __init__(self, pieces: list[Any]) -> None:
-            self._pieces = pieces
+    class InBlocks:  # Nested, so that it travels by value to executors that cannot import sparktrain.
+        def __init__(self, blocks: list[Shared[list[Any]]]) -> None:
+            self._blocks = blocks
 
         @property
-        def value(self) -> Any:
+        def value(self) -> R:
             """A Python worker keeps each broadcast's list for later tasks. The first takes the value of them all."""
-            kept = self._pieces[0].value
+            kept = self._blocks[0].value
             if not kept:
-                kept.append(pickle.loads(b"".join(piece.value.pop() for piece in self._pieces[1:])))
+                kept.append(pickle.loads(b"".join(block.value.pop() for block in self._blocks[1:])))
             return kept[0]
 
         def destroy(self) -> None:
-            for piece in self._pieces:
-                piece.destroy()
+            for block in self._blocks:
+                block.destroy()
 
     with ExitStack() as undo:
-        pieces = []
-        for content in chain([[]], ([data[at : at + _PIECE_BYTES]] for at in range(0, len(data), _PIECE_BYTES))):
-            pieces.append(_broadcast(context, content))
-            undo.callback(pieces[-1].destroy)
+        blocks = []
+        for content in chain([[]], ([data[at : at + _BLOCK_BYTES]] for at in range(0, len(data), _BLOCK_BYTES))):
+            blocks.append(_broadcast(context, content))
+            undo.callback(blocks[-1].destroy)
         undo.pop_all()
-    return InPieces(pieces)
+    return InBlocks(blocks)
 
 
-def _broadcast(context: SparkContext, value: Any) -> Any:
+def _broadcast(context: SparkContext, value: object) -> Shared[Any]:
     """``context.broadcast``, which would leave its file behind when it fails."""
     from pyspark import Broadcast
 

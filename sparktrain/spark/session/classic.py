@@ -8,9 +8,9 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, SparkSession
 
 from sparktrain.spark import jvm
 from sparktrain.spark.session import broadcasts, interrupts
@@ -22,7 +22,7 @@ R = TypeVar("R")
 class ClassicCluster(Cluster):
     how_to_ship = "ship its .py or .zip file with spark.sparkContext.addPyFile(path) or spark-submit --py-files."
 
-    def __init__(self, session: Any) -> None:
+    def __init__(self, session: SparkSession) -> None:
         super().__init__(session)
         self._context = session.sparkContext
 

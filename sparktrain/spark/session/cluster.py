@@ -5,9 +5,9 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, SparkSession
 
 R = TypeVar("R")
 V = TypeVar("V", covariant=True)
@@ -25,7 +25,7 @@ class Shared(Protocol, Generic[V]):
 class Cluster(ABC):
     how_to_ship: str
 
-    def __init__(self, session: Any) -> None:
+    def __init__(self, session: SparkSession) -> None:
         self.session = session
 
     @property
@@ -58,5 +58,5 @@ class Cluster(ABC):
         """Cancels the jobs that this thread starts inside it, and no others, on an interrupt."""
 
 
-def is_connect(frame_or_session: Any) -> bool:
+def is_connect(frame_or_session: DataFrame | SparkSession) -> bool:
     return any(each.__module__.startswith("pyspark.sql.connect") for each in type(frame_or_session).__mro__)

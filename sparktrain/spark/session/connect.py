@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial, reduce
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import pyarrow as pa
 from pyspark.sql import DataFrame
@@ -40,7 +40,7 @@ class ConnectCluster(Cluster):
     def driver_limits(self) -> tuple[float, float]:
         setting = "1g"
         with suppress(Exception):  # A managed server may hide it.
-            setting = self.session.conf.get("spark.driver.maxResultSize", setting)
+            setting = self.session.conf.get("spark.driver.maxResultSize", setting) or setting
         number, unit = re.findall(r"(\d+)\s*([kmgt]?)", setting.lower())[0]
         return int(number) * 1024 ** ("kmgt".index(unit) + 1 if unit else 0) or math.inf, math.inf
 
@@ -58,8 +58,7 @@ class ConnectCluster(Cluster):
                 f"{LARGEST_SHARED_BYTES // 2**20} MB to a task. Set average_optimizer_state=False, or use a smaller "
                 "model or a classic session."
             )
-        shared: Any = types.SimpleNamespace(value=value, destroy=tuple)  # Of no class that needs sparktrain.
-        return shared
+        return types.SimpleNamespace(value=value, destroy=tuple)  # Of no class that needs sparktrain.
 
     def run_tasks(self, function: Callable[[], R], tasks: int) -> list[R]:
         def run(batches: Batches) -> Iterator[pa.RecordBatch]:  # Nested, so that it travels by value.

@@ -14,14 +14,14 @@ LARGEST_SHARED_BYTES = 120 * _MIB  # A request may have 128 MB.
 _COPIES_ON_THE_DRIVER, _COPIES_IN_A_TASK = 16, 8
 
 
-def require_room(cluster: Cluster, size: int, workers: int) -> None:
+def require_heap(cluster: Cluster, size: int, workers: int) -> None:
     """Refuse a function of that many bytes that would not fit the heaps, as far as the server tells their sizes."""
     if not _MIB < size <= LARGEST_SHARED_BYTES:  # No heap helps a larger one, which has its own refusal.
         return
 
     def setting(name: str, default: str = "") -> str:
         with suppress(Exception):  # A managed server may hide it.
-            return cluster.session.conf.get(name, default)
+            return cluster.session.conf.get(name, default) or ""
         return ""
 
     if setting("spark.master").partition("[")[0] == "local":

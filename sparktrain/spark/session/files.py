@@ -24,7 +24,7 @@ def spark_folder(uri: str) -> Folder:
     return session_folder(session, uri)
 
 
-def session_folder(session: Any, uri: str) -> Folder:
+def session_folder(session: SparkSession, uri: str) -> Folder:
     """A path without a scheme is on Spark's default file system."""
     return TableFolder(session, uri) if is_connect(session) else HadoopFolder(session, uri)
 
@@ -87,10 +87,10 @@ class HadoopFolder:
             system.delete(self._path(self._folder, name) if name else self._folder, True)
 
 
-def _replace(system: Any, source: Any, target: Any, aside: Any) -> None:
+def _replace(system: Any, source: object, target: object, aside: object) -> None:
     """Hadoop does not rename onto a file that exists."""
 
-    def rename(old: Any, new: Any) -> None:
+    def rename(old: object, new: object) -> None:
         if not system.rename(old, new):
             raise OSError(f"{old} cannot be renamed to {new}. Check the folder's permissions, or choose another path.")
 

@@ -30,6 +30,7 @@ from sparktrain.spark.session.cluster import Cluster
 copyreg.pickle(type(dataclasses._FIELD), lambda mark: mark.name)  # type: ignore[attr-defined]
 
 LOWEST_VERSIONS = {"numpy": "1.25", "scipy": "1.11.1", "pyarrow": "17", "pandas": "2.0"}  # As in pyproject.toml.
+_Problem = tuple[str, str | None, str, str]  # What fails to load, the module that it lacks, the error, and the Python.
 _lock = threading.Lock()  # Two fits may share a session, and cloudpickle's list of by-value modules is global.
 
 
@@ -64,16 +65,16 @@ class Shipment:
         with _lock:
             cluster.add_package(*_package())
 
-    def check(self, objects: Mapping[str, Any]) -> None:
+    def check(self, objects: Mapping[str, object]) -> None:
         """Prove in one job that the executors can load the objects, each under the words that name it in an error."""
         while problem := _probe(self._cluster, {name: self._checked(name, value) for name, value in objects.items()}):
             self._solve(*problem)
 
-    def wrap(self, value: Any) -> Any:
+    def wrap(self, value: object) -> Any:
         """Something that plain pickle, which broadcasts use, turns into ``value`` on the executors."""
         return Pickled(self.dumps(value))
 
-    def dumps(self, value: Any) -> bytes:
+    def dumps(self, value: object) -> bytes:
         with _lock:
             added = [
                 each for each in self._by_value if each.__name__ not in cloudpickle.list_registry_pickle_by_value()
@@ -86,7 +87,7 @@ class Shipment:
                 for module in added:
                     cloudpickle.unregister_pickle_by_value(module)
 
-    def _checked(self, name: str, value: Any) -> bytes:
+    def _checked(self, name: str, value: object) -> bytes:
         try:
             return self.dumps(value)
         except Exception as error:
@@ -120,11 +121,10 @@ def _is_users_own(module: ModuleType) -> bool:
     return file.endswith(".py") and not is_installed
 
 
-def _probe(cluster: Cluster, pickles: Mapping[str, bytes]) -> tuple[str, str | None, str, str] | None:
-    """What an executor fails to load, the module that it lacks, the error, and its Python."""
+def _probe(cluster: Cluster, pickles: Mapping[str, bytes]) -> _Problem | None:
     libraries, numpy_version, shared = LOWEST_VERSIONS, np.__version__, cluster.share(pickles)
 
-    def load() -> Any:  # Nested, so that it travels by value and needs none of what it checks.
+    def load() -> _Problem | None:  # Nested, so that it travels by value and needs none of what it checks.
         import importlib
         import re
         import sys

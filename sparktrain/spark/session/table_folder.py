@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
 from urllib.parse import unquote
 
 from pyspark.errors import AnalysisException, PySparkException
+from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from sparktrain.spark.session.value_rows import PIECE_BYTES
@@ -17,10 +17,10 @@ _SCHEMA = "piece int, record binary"
 class TableFolder:
     """It reads ordinary files too. It cannot delete a folder, so it leaves an empty one, which it does not list."""
 
-    def __init__(self, session: Any, path: str) -> None:
+    def __init__(self, session: SparkSession, path: str) -> None:
         self._session, self.path = session, path.rstrip("/")
 
-    def _files(self, path: str) -> Any:
+    def _files(self, path: str) -> DataFrame:
         return self._session.read.format("binaryFile").option("recursiveFileLookup", "true").load(path)
 
     def _paths(self, path: str) -> list[str]:

@@ -19,7 +19,7 @@ SCHEMA = "source int, piece int, record binary"
 PIECE_BYTES = 8 * 2**20
 
 
-def of_value(source: int, value: Any) -> Iterator[pa.RecordBatch]:
+def of_value(source: int, value: object) -> Iterator[pa.RecordBatch]:
     data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
     for piece, start in enumerate(range(0, len(data), PIECE_BYTES)):
         numbers = {"source": pa.array([source], pa.int32()), "piece": pa.array([piece], pa.int32())}

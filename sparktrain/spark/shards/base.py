@@ -57,8 +57,8 @@ class Shards(ABC):
     def _read_handles(self) -> list[Handle]: ...
 
     @abstractmethod
-    def _run(self, visit: ShardTask[R], workers: list[int], merge: Callable[..., Outcome[R]], tree: Tree) -> Outcome[R]:
-        """ShardTask those workers on their handles or, if the visit ``has_chunks``, on those."""
+    def _run(self, task: ShardTask[R], workers: list[int], merge: Callable[..., Outcome[R]], tree: Tree) -> Outcome[R]:
+        """Run the task for those workers, on their handles or, if it ``has_chunks``, on their chunks."""
 
     def spread(self, stats: SparkTrainingStats, round: int, *, is_needed: bool = False) -> None:  # noqa: B027
         """When executors have come or gone, move shards so that all take equal turns, if Spark allows that."""
@@ -67,7 +67,7 @@ class Shards(ABC):
         try:
             handles = self._read_handles()
         except Exception:
-            self._executors.add(UNKNOWN_EXECUTOR)  # Any of them may have filled a shard.
+            self._executors.add(UNKNOWN_EXECUTOR)  # Each of them may have filled a shard.
             raise
         self._executors.update(handle.executor for handle in handles)
         for handle in handles:

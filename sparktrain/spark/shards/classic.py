@@ -43,9 +43,9 @@ class ShuffledRows(Ingested):
         return frames.map_to_bytes(frame, names, pack)
 
     def _deal(self, merge: Callable[[Report, Report], Report]) -> Report:
-        records = jvm.binary_rdd(self._packed("train"))
+        records = jvm.binary_rdd(self._records(self._frame, self._chunker))
         self.shards = self._chunker.workers or max(records.getNumPartitions(), 1)
-        if (validation := self._packed("validation")) is not None:
+        if (validation := self._validation_records()) is not None:
             records = records.union(jvm.binary_rdd(validation))
         self._shuffled = self._shuffle(records, self._first_shard + self.shards)
         return jvm.only(self._shuffled, range(self._first_shard)).map(pickle.loads).fold(Report(), merge)
@@ -95,13 +95,13 @@ class RddShards(Shards):
     def _read_handles(self) -> list[Handle]:
         return self._handles.collect()
 
-    def _run(self, visit: ShardTask[R], workers: list[int], merge: Callable[..., Outcome[R]], tree: Tree) -> Outcome[R]:
-        source = self._chunks if visit.has_chunks else self._handles
+    def _run(self, task: ShardTask[R], workers: list[int], merge: Callable[..., Outcome[R]], tree: Tree) -> Outcome[R]:
+        source = self._chunks if task.has_chunks else self._handles
         chosen = source if len(workers) == len(self._contents) else jvm.only(source, workers)
-        return rdd_merges.aggregate(tree, chosen, lambda part, rows: visit(workers[part], rows), merge, self._room)
+        return rdd_merges.aggregate(tree, chosen, lambda i, rows: task(workers[i], rows), merge, self._result_limit)
 
     @cached_property
-    def _room(self) -> float:
+    def _result_limit(self) -> float:
         """The bytes that one job may return."""
         limit, heap = self.cluster.driver_limits
         return min(limit, min(heap, jvm.executor_heap(self.context)) * _HEAP_FOR_RESULTS)

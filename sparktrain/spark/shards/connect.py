@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial, reduce
 from itertools import chain
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import pyarrow as pa
 from pyspark.sql import DataFrame
@@ -35,13 +35,13 @@ class CachedRows(Ingested):
         return packed
 
     def _deal(self, merge: Callable[[Report, Report], Report]) -> Report:
-        def reports(packed: Any) -> Report:
+        def reports(packed: DataFrame) -> Report:
             own = packed.where(F.col("address") < self._first_shard).select("record")
             return self.cluster.fold(own, merge, Report())
 
-        report = reports(self._packed("train"))
+        report = reports(self._records(self._frame, self._chunker))
         self.shards = self._chunker.workers or max(report.rows, default=0) + 1
-        validation = None if report.error else self._packed("validation")
+        validation = None if report.error else self._validation_records()
         return report if validation is None else merge(report, reports(validation))
 
     def _add_picks(self, tally: Step, ranges: int, pick: Step) -> None:
@@ -84,9 +84,9 @@ class FrameShards(Shards):
         nothing = Handle("", self._files.no_contents())
         return [found.get(worker, nothing) for worker in range(len(self._files.expected_rows))]
 
-    def _run(self, visit: ShardTask[R], workers: list[int], merge: Callable[..., Outcome[R]], tree: Tree) -> Outcome[R]:
-        source = self._chunks.where(F.col("source").isin(workers)) if visit.has_chunks else self._handles
-        outcomes = source.mapInArrow(partial(_for_its_worker, visit), value_rows.SCHEMA)
+    def _run(self, task: ShardTask[R], workers: list[int], merge: Callable[..., Outcome[R]], tree: Tree) -> Outcome[R]:
+        source = self._chunks.where(F.col("source").isin(workers)) if task.has_chunks else self._handles
+        outcomes = source.mapInArrow(partial(_for_its_worker, task), value_rows.SCHEMA)
         return reduce(merge, value_rows.merged(outcomes, merge, tree.widths(len(workers))))
 
 
@@ -94,7 +94,7 @@ def _fill(files: Files, worker: int, chunks: Iterable[bytes]) -> Handle:
     return files.fill(worker, chunks)[0]
 
 
-def _for_its_worker(function: Callable[[int, Iterable[bytes]], Any], batches: Batches) -> Iterator[pa.RecordBatch]:
+def _for_its_worker(function: Callable[[int, Iterable[bytes]], object], batches: Batches) -> Iterator[pa.RecordBatch]:
     """Run ``function`` on the one worker whose records this partition holds, if it holds any."""
     filled = (batch for batch in batches if batch.num_rows)
     if (first := next(filled, None)) is not None:

@@ -134,7 +134,7 @@ def changed(worker: int, found: str) -> str:
     )
 
 
-def drain(records: Iterable[Any]) -> None:
+def drain(records: Iterable[object]) -> None:
     for _ in records:
         pass
 

@@ -21,8 +21,8 @@ import pyarrow as pa
 from pyspark.sql import DataFrame
 
 from sparktrain.data.encoding.encoder import Encoder, Summary
-from sparktrain.data.shards.chunks import Chunker, joined_summary, tallies_of, training_summary
-from sparktrain.data.shards.hold_out import HoldOut, Tally, ranges_for
+from sparktrain.data.shards.chunks import Chunk, Chunker, joined_summary, tallies_of, training_summary
+from sparktrain.data.shards.hold_out import HoldOut, Picks, Tally, ranges_for
 from sparktrain.errors import DataError
 from sparktrain.spark import frames, tasks
 from sparktrain.spark.session.cluster import Cluster
@@ -74,11 +74,11 @@ def stepped(step: Step, records: Iterable[bytes]) -> Iterator[list[bytes]]:
         yield from map(list, zip(spool, spool, strict=True))
 
 
-def _pick(hold_out: HoldOut, first_shard: int, tallies: Iterator[Tally]) -> Iterator[tuple[int, Any]]:
+def _pick(hold_out: HoldOut, first_shard: int, tallies: Iterator[Tally]) -> Iterator[tuple[int, Picks]]:
     return ((first_shard + picks.shard, picks) for picks in hold_out.picks(tallies))
 
 
-def _summarize(encoder: Encoder, first_shard: int, records: Iterator[Any]) -> Iterator[tuple[int, Report]]:
+def _summarize(encoder: Encoder, first_shard: int, records: Iterator[Chunk | Picks]) -> Iterator[tuple[int, Report]]:
     partition = tasks.task_context().partitionId()
     try:
         report = Report(training_summary(encoder, records, tasks.local_folder(partition)))
@@ -99,15 +99,15 @@ class Ingested(ABC):
         self._chunker = chunker
         self._first_shard = math.ceil(cluster.slots / _SLOTS_FOR_EACH_SUMMARY_PARTITION)
 
-    def _packed(self, split: str) -> DataFrame | None:
-        """Records that alternate between an address and what goes there. Validation needs ``shards`` to be known."""
-        frame, chunker = self._frame, self._chunker
-        if split == "validation":
-            if self._validation is None:
-                return None
-            frame = self._validation
-            encoder = chunker.encoder.for_columns(frame.columns)
-            chunker = replace(chunker, encoder=encoder, split="validation", workers=self.shards)
+    def _validation_records(self) -> DataFrame | None:
+        """It needs ``shards`` to be known."""
+        if (frame := self._validation) is None:
+            return None
+        encoder = self._chunker.encoder.for_columns(frame.columns)
+        return self._records(frame, replace(self._chunker, encoder=encoder, split="validation", workers=self.shards))
+
+    def _records(self, frame: DataFrame, chunker: Chunker) -> DataFrame:
+        """They alternate between an address and what goes there."""
         names = chunker.encoder.columns
         ordered = ordering.in_repeatable_order(frame, names, keeps_order=self._keeps_order)
         return self._as_frame(ordered, names, partial(_pack, chunker, self._first_shard))

@@ -65,11 +65,11 @@ def _untied(frame: DataFrame, names: Sequence[str], keys: Sequence[_Key]) -> Dat
 
 def _sorted(frame: DataFrame, names: Sequence[str], keys: Sequence[Column]) -> DataFrame:
     """The hash is a column of its own. As a key, Spark would search it for each renamed column, and overflow."""
-    plain = frames.plainly_named(frame, names)
+    renamed = frames.renamed_by_position(frame, names)
     nullable = {field.name for field in frame.schema if field.nullable}
-    columns = plain.columns
+    columns = renamed.columns
     nulls = [f"{column} IS NULL" for column, name in zip(columns, names, strict=True) if name in nullable]
-    hashed = plain.selectExpr("*", f"xxhash64({', '.join(columns + nulls)}) AS {_HASH}")  # The hash skips nulls.
+    hashed = renamed.selectExpr("*", f"xxhash64({', '.join(columns + nulls)}) AS {_HASH}")  # The hash skips nulls.
     return hashed.sortWithinPartitions(*keys, _HASH).drop(_HASH).toDF(*names)
 
 

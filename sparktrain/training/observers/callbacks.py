@@ -10,7 +10,7 @@ from typing import Any
 
 from sparktrain import checks
 from sparktrain.serialization import storable
-from sparktrain.training.journal import Journal
+from sparktrain.training.journal import Journal, Metrics
 from sparktrain.training.state import State
 
 _BETTER_WHEN_HIGHER = ("accuracy", "auc", "f1", "precision", "recall", "r2")
@@ -43,16 +43,16 @@ class CallbackContext:
         return self._journal.rounds[-1]["epoch"] if self._journal.rounds else 0
 
     @property
-    def metrics(self) -> dict[str, Any]:
+    def metrics(self) -> Metrics:
         """The record of the round or epoch that has just ended. What you add to it is kept."""
         return self._callbacks.metrics
 
     @property
-    def history(self) -> list[dict[str, Any]]:
+    def history(self) -> list[Metrics]:
         return self._journal.history
 
     @property
-    def rounds(self) -> list[dict[str, Any]]:
+    def rounds(self) -> list[Metrics]:
         return self._journal.rounds
 
     def model(self) -> Any:
@@ -173,14 +173,14 @@ class Callbacks:
         self, callbacks: Sequence[Callback], journal: Journal, snapshot: Callable[[State | None], object]
     ) -> None:
         self.journal, self.snapshot = journal, snapshot
-        self.metrics: dict[str, Any] = {}
+        self.metrics: Metrics = {}
         self.is_stopped, self.has_ended = journal.is_ended, False
         self._pairs = [
             (each, CallbackContext(self, key)) for each, key in zip(callbacks, state_keys(callbacks), strict=True)
         ]
         self.watch_rounds = any(type(each).on_round_end is not Callback.on_round_end for each in callbacks)
 
-    def call(self, method: str, metrics: dict[str, Any]) -> None:
+    def call(self, method: str, metrics: Metrics) -> None:
         self.metrics, self.has_ended = metrics, method == "on_fit_end"
         for callback, context in self._pairs:
             getattr(callback, method)(context)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import time
 from dataclasses import dataclass
-from typing import Any
 
 from sparktrain import checks
 from sparktrain.models.base import Network
@@ -28,7 +27,7 @@ class WorkerContext:
     loss: float = math.nan  # Of the latest minibatch.
     rows: int = 0  # In the latest minibatch.
 
-    def record(self, type_id: str, data: Any = None, *, kind: type[Persistable] = Persistable) -> Persistable:
+    def record(self, type_id: str, data: object = None, *, kind: type[Persistable] = Persistable) -> Persistable:
         """A record with this run's and this worker's keys, and the present time."""
         data = {} if data is None else data
         return kind(run_id=self.run_id, type_id=type_id, worker_id=self.worker, timestamp=time.time(), data=data)

@@ -116,25 +116,25 @@ class StatsStorage(StatsStorageRouter):
     def run_ids(self) -> list[str]:
         return list(dict.fromkeys(record.run_id for record in self._all()))
 
-    def worker_ids(self, **keys: Any) -> list[int]:
+    def worker_ids(self, **keys: str | int) -> list[int]:
         return sorted({record.worker_id for record in _matching(self._all(), keys)})
 
-    def updates_after(self, timestamp: float, **keys: Any) -> list[Persistable]:
+    def updates_after(self, timestamp: float, **keys: str | int) -> list[Persistable]:
         later = [record for record in _matching(self.updates, keys) if record.timestamp > timestamp]
         return sorted(later, key=lambda record: record.timestamp)
 
-    def latest_update(self, **keys: Any) -> Persistable | None:
+    def latest_update(self, **keys: str | int) -> Persistable | None:
         return max(reversed(_matching(self.updates, keys)), key=lambda record: record.timestamp, default=None)
 
     def _all(self) -> list[Persistable]:
         return self.meta_data + self.static_info + self.updates
 
 
-def _matching(records: list[Persistable], keys: dict[str, Any]) -> list[Persistable]:
+def _matching(records: list[Persistable], keys: dict[str, str | int]) -> list[Persistable]:
     return [record for record in records if all(getattr(record, key) == value for key, value in keys.items())]
 
 
-def _from_numpy(value: Any) -> Any:
+def _from_numpy(value: object) -> object:
     if not hasattr(value, "tolist"):
         raise TypeError(
             f"A record holds a {type(value).__name__}, which JSON cannot. Convert it, or override to_bytes."
