@@ -8,6 +8,7 @@ from support import blobs, wrapper
 import sparktrain as st
 from sparktrain.report.advice import advice
 from sparktrain.report.timing import Timing
+from sparktrain.training.observers.stats import Event
 
 X, Y = blobs(120, classes=3)
 
@@ -32,7 +33,7 @@ def with_events(fitted, compute, *, ingest=0.0, exchange=0.0, rows=(10, 10, 10))
     events += [
         (phase, 0, None, 0, seconds, 0, "driver", 1, 1) for phase, seconds in (("ingest", ingest), ("fit", clock))
     ]
-    stats = st.SparkTrainingStats(st.training.stats.Event(*each) for each in events)
+    stats = st.SparkTrainingStats(Event(*each) for each in events)
     return st.FittedModel(**{**{name: vars(fitted)[name] for name in fitted.__dataclass_fields__}, "stats": stats})
 
 
