@@ -6,8 +6,8 @@ import warnings
 from collections.abc import Sequence
 
 from sparktrain.cli.arguments import parse
-from sparktrain.cli.messages import in_flags, say, spark_cause
-from sparktrain.errors import TrainingError, needing
+from sparktrain.cli.messages import say, spark_cause
+from sparktrain.errors import TrainingError, in_flags, needing
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 

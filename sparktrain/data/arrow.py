@@ -11,7 +11,7 @@ from scipy import sparse
 
 from sparktrain.data.dataset import Matrix
 from sparktrain.data.limits import MAX_WIDTH, server_hint
-from sparktrain.errors import DataError
+from sparktrain.errors import DataError, Message, option
 
 # How Spark stores a Vector. Type 0 is sparse; type 1 is dense, and has neither a size nor indices.
 VECTOR = pa.struct(
@@ -94,8 +94,12 @@ def read_vectors(
         matrix = _read_lists(name, array.field("values"), width, dtype)
     if not 0 < matrix.shape[1] <= most:
         raise DataError(
-            f"Column {name!r} has vectors {matrix.shape[1]:,} wide, but the width must be from 1 to {most:,}. "
-            f"Hash wider ones into fewer features, with hash_features= or Spark's FeatureHasher.{server_hint(most)}"
+            Message(
+                f"Column {name!r} has vectors {matrix.shape[1]:,} wide, but the width must be from 1 to {most:,}. "
+                "Hash wider ones into fewer features, with ",
+                option("hash_features"),
+                f" or Spark's FeatureHasher.{server_hint(most)}",
+            )
         )
     return matrix
 

@@ -1,6 +1,6 @@
-import ast
 import csv
 import json
+import pickle
 import re
 import shlex
 
@@ -11,8 +11,8 @@ from support import ROOT, blobs
 import sparktrain as st
 from sparktrain.cli.arguments import parse, parsers
 from sparktrain.cli.main import main
-from sparktrain.cli.messages import _AS_FLAGS
 from sparktrain.cli.training import _master
+from sparktrain.errors import Message, in_flags, option
 
 X, Y = blobs(200, width=2)
 TABLE = pd.DataFrame({"a": X[:, 0], "b": X[:, 1], "code": ["007", "=1+1"] * 100, "kind": ["@no", "yes"] * 100})
@@ -123,12 +123,32 @@ def test_every_flag_has_help():
     assert all(action.help for command in parsers()[1].values() for action in command._actions)
 
 
-def test_the_library_still_says_each_phrase_that_is_turned_into_flags():
-    def text(node):
-        if isinstance(node, ast.JoinedStr):
-            return "".join(each.value if isinstance(each, ast.Constant) else "'value'" for each in node.values)
-        return str(node.value) if isinstance(node, ast.Constant) else ""
+@pytest.mark.parametrize(
+    ("columns", "flags", "advice"),
+    [
+        ({"x": [f"v{at}" for at in range(10_001)]}, "", "pass --hash-features 'x'. If it is a row id, leave it"),
+        ({"x": [["a"], ["b"]]}, "", "Pass --hash-features 'x', or leave it out with --drop."),
+        ({"x": ["a" * 10_001, "b"]}, "", "pass --hash-features 'x', or filter out such rows."),
+        ({"x": 1, "label": range(2_001)}, "--task classification", "pass --task regression; otherwise"),
+        ({"x": 1, "label": ["a", "b"]}, "--task regression", "Cast it, or pass --task classification."),
+    ],
+    ids=["many categories", "lists of words", "long text", "many classes", "text as a target"],
+)
+def test_the_librarys_advice_names_flags(run, columns, flags, advice):
+    rows = pd.DataFrame(columns)
+    rows.assign(label=rows.get("label", rows.index % 2)).to_parquet("rows.parquet")
+    assert advice in run(f"train ./rows.parquet --out new --num-workers 1 {flags}", 2)
 
-    files = (path for path in (ROOT / "sparktrain").rglob("*.py") if path.parent.name != "cli")
-    said = "\n".join(text(node) for path in files for node in ast.walk(ast.parse(path.read_text())))
-    assert [pattern for pattern in _AS_FLAGS if not re.search(pattern, said)] == []
+
+def test_a_warning_names_flags_and_leaves_the_users_own_words(spark, tmp_path, capsys):
+    pd.DataFrame({"trust=True": range(40), "label": [0, 1] * 20}).to_parquet(tmp_path / "rows.parquet")
+    assert not main(["train", f"{tmp_path}/rows.parquet", "--out", f"{tmp_path}/new", "--epochs", "1"])
+    assert re.search("warning: Column 'trust=True' .* so pass --drop if it is one", capsys.readouterr().err)
+
+
+def test_a_pickled_error_keeps_its_class_and_both_wordings():
+    inner = Message(option("resume", True), " or ", option("exchange", "tree"), " or ", option("hash_features"))
+    error = pickle.loads(pickle.dumps(st.DataError(Message("Pass ", inner, "."))))
+    assert type(error) is st.DataError
+    assert str(error) == 'Pass resume=True or exchange="tree" or hash_features=.'
+    assert in_flags(error) == "Pass --resume or --exchange tree or --hash-features."

@@ -10,7 +10,11 @@ from sparktrain.data.encoding.encoder import Encoder, Summary
 from sparktrain.data.encoding.features.numbers import VectorFeature
 from sparktrain.data.encoding.features.outliers import apart_from_bulk
 from sparktrain.data.histograms import Histogram, moments_of
+from sparktrain.errors import Advice, Message
 
+_LEAVE_IT_OUT = Advice(
+    "leave it out of features if it is one.", "pass --drop if it is one, or --hash-features if it is free text."
+)
 _LARGE_TARGET = 100
 _FEWEST_FLOATS = 64  # In the range of a vector's element.
 
@@ -19,9 +23,10 @@ def of_features(encoder: Encoder, summary: Summary) -> Iterator[str]:
     summaries = (each for _, of_input in summary.parts[: len(encoder.inputs)] for each in of_input)
     for feature, seen in zip(encoder.features, summaries, strict=True):
         if feature.looks_like_id:
-            yield (
+            yield Message(
                 f"Column {feature.column!r} looks like a row id: its values do not repeat. "
-                "A model can only memorize such a column, so leave it out of features if it is one."
+                "A model can only memorize such a column, so ",
+                _LEAVE_IT_OUT,
             )
         if isinstance(feature, VectorFeature) and not feature.is_sparse:
             moments = moments_of(seen)

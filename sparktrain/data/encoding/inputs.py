@@ -16,7 +16,7 @@ from sparktrain.data.encoding.features.tensors import TensorFeature
 from sparktrain.data.limits import server_hint
 from sparktrain.data.normalize import AutoNormalizer, Normalizer
 from sparktrain.data.statistics import Moments
-from sparktrain.errors import DataError
+from sparktrain.errors import DataError, Message, option
 from sparktrain.serialization import storable
 
 _Summary = tuple[int, list[Any]]  # The rows, and a summary for each feature.
@@ -78,9 +78,13 @@ class Input:
         if fitted.width > (most := max(feature.most_width for feature in self.features)):
             widest = max(fitted.features, key=lambda feature: feature.width)
             raise DataError(
-                f"The columns give {fitted.width:,} features, above the limit of {most:,}. "
-                f"{widest.column!r} gives {widest.width:,} of them. "
-                f"Leave columns out, or hash them into fewer buckets with hash_features=.{server_hint(most)}"
+                Message(
+                    f"The columns give {fitted.width:,} features, above the limit of {most:,}. "
+                    f"{widest.column!r} gives {widest.width:,} of them. "
+                    "Leave columns out, or hash them into fewer buckets with ",
+                    option("hash_features"),
+                    f".{server_hint(most)}",
+                )
             )
         return fitted
 

@@ -19,7 +19,7 @@ from sparktrain.data.histograms import Histogram, moments_of, summary_of
 from sparktrain.data.limits import MAX_CLASSES
 from sparktrain.data.normalize import FeaturewiseNormalizer
 from sparktrain.data.statistics import Counts, Moments
-from sparktrain.errors import DataError
+from sparktrain.errors import Advice, DataError, Message
 from sparktrain.serialization import storable
 
 
@@ -49,7 +49,7 @@ class ClassLabels:
         return comparable(self.columns[0], array)
 
     def summarize(self, values: pa.Array, weights: np.ndarray | None = None) -> Counts:
-        require_short(self.columns[0], values, "Check the label column's name, or filter out such rows")
+        require_short(self.columns[0], values, "Check the label column's name")
         return self._within_limit(Counts.of(values, weights))
 
     def merge(self, one: Counts, other: Counts) -> Counts:
@@ -57,10 +57,10 @@ class ClassLabels:
 
     def _within_limit(self, counts: Counts) -> Counts:
         if len(counts) > MAX_CLASSES:
-            raise DataError(
-                f"Label column {self.columns[0]!r} has more than {MAX_CLASSES:,} different values, the limit for "
-                "classes. To predict a number, use a regression such as MLPRegressor; otherwise merge the rare classes."
-            )
+            limit = f"more than {MAX_CLASSES:,} different values, the limit for classes"
+            cause = f"Label column {self.columns[0]!r} has {limit}. "
+            remedy = Advice("use a regression such as MLPRegressor", "pass --task regression")
+            raise DataError(Message(cause, "To predict a number, ", remedy, "; otherwise merge the rare classes."))
         return counts
 
     def fit(self, summary: Counts) -> ClassLabels:
@@ -219,10 +219,8 @@ def _best_class(outputs: np.ndarray) -> np.ndarray:
 
 
 def not_numeric(name: str, kind: pa.DataType) -> DataError:
-    return DataError(
-        f"Label column {name!r} is {kind}, but a regression needs numbers. "
-        "Cast it, or use a classifier such as MLPClassifier or LogisticRegression."
-    )
+    remedy = Advice("use a classifier such as MLPClassifier or LogisticRegression.", "pass --task classification.")
+    return DataError(Message(f"Label column {name!r} is {kind}, but a regression needs numbers. Cast it, or ", remedy))
 
 
 def _require_present(name: str, array: pa.Array) -> None:

@@ -9,11 +9,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from sparktrain import checks
+from sparktrain import checks, errors
 from sparktrain.data import arrow
 from sparktrain.data.arrow import is_binary, is_text, is_word_list
 from sparktrain.data.encoding.encoder import ClassWeight, Encoder
-from sparktrain.data.encoding.features.base import Feature
+from sparktrain.data.encoding.features.base import OUT_OF_FEATURES, Feature
 from sparktrain.data.encoding.features.categories import CategoryFeature
 from sparktrain.data.encoding.features.clock import is_time
 from sparktrain.data.encoding.features.hashing import DEFAULT_HASH_BUCKETS, HashedFeature
@@ -37,7 +37,7 @@ from sparktrain.data.encoding.schema import (
 )
 from sparktrain.data.limits import MAX_HASH_BUCKETS, MAX_KEYS, USE_A_SERVER
 from sparktrain.data.normalize import AutoNormalizer, for_targets, normalizer_for
-from sparktrain.errors import DataError
+from sparktrain.errors import DataError, Message
 
 
 def plan_encoder(schema: pa.Schema, options: ColumnOptions, needs: Needs, time_zone: str = "UTC") -> Encoder:
@@ -179,13 +179,12 @@ def _feature(
 def _no_feature(name: str, kind: pa.DataType) -> DataError:
     remedy = "Turn it into numbers, strings or an array"
     if is_word_list(kind):
-        remedy = f"Pass hash_features=[{name!r}]"
+        remedy = Message("Pass ", errors.option("hash_features", [name]))
     elif is_binary(kind):
         remedy = f"If it holds codes, pass categorical=[{name!r}]. If it holds files, such as images, decode each "
         remedy += "into an array of numbers"
-    return DataError(
-        f"Column {name!r} is {kind}, which is not a feature as it is. {remedy}, or leave it out of features."
-    )
+    cause = f"Column {name!r} is {kind}, which is not a feature as it is. "
+    return DataError(Message(cause, remedy, ", or leave it ", OUT_OF_FEATURES, "."))
 
 
 def _buckets(option: HashFeatures, types: Mapping[str, pa.DataType], most: int) -> dict[str, int]:

@@ -18,7 +18,7 @@ from sparktrain.data.shards.checksums import Checksums
 from sparktrain.data.shards.hold_out import HoldOut, Picks, Tally, by_chunk, held, tallies
 from sparktrain.data.shards.shard import Shard, ShardWriter
 from sparktrain.data.shards.splitting import Dealer, HoldOutByPlace
-from sparktrain.errors import DataError
+from sparktrain.errors import DataError, Message
 
 SPLITS = ("train", "validation")
 _BYTES_FOR_EACH_WORKER = 2**20
@@ -152,7 +152,7 @@ def open_shards(folder: Path) -> dict[str, Shard]:
 
 
 def _in_split(split: str, error: DataError) -> DataError:
-    return error if split == "train" else DataError(f"In the validation rows: {error}")
+    return error if split == "train" else DataError(Message("In the validation rows: ", *error.args))
 
 
 def _regrouped(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:

@@ -13,9 +13,10 @@ from scipy import sparse
 from sparktrain.data.limits import MAX_WIDTH
 from sparktrain.data.normalize import Normalizer
 from sparktrain.data.statistics import Moments
-from sparktrain.errors import DataError
+from sparktrain.errors import Advice, DataError
 
 FEWEST_ROWS_OF_AN_ID = 20
+OUT_OF_FEATURES = Advice("out of features", "out with --drop")
 
 
 def is_worth_sparse(width: int, values_in_a_row: float) -> bool:

@@ -10,12 +10,12 @@ import pyarrow.compute as pc
 from scipy import sparse
 
 from sparktrain.data.arrow import is_binary, is_text
-from sparktrain.data.encoding.features.base import FEWEST_ROWS_OF_AN_ID, Feature, one_hot
+from sparktrain.data.encoding.features.base import FEWEST_ROWS_OF_AN_ID, OUT_OF_FEATURES, Feature, one_hot
 from sparktrain.data.encoding.features.clock import INSTANT, is_time, on_the_clock
 from sparktrain.data.limits import MAX_CATEGORIES, MAX_CATEGORY_BYTES
 from sparktrain.data.normalize import Normalizer
 from sparktrain.data.statistics import Counts
-from sparktrain.errors import DataError
+from sparktrain.errors import Advice, DataError, Message, option
 from sparktrain.serialization import storable
 
 
@@ -52,15 +52,14 @@ def require_every_digit(column: str, floats: pa.Array) -> None:
         )
 
 
-def require_short(column: str, values: pa.Array, remedy: str) -> None:
+def require_short(column: str, values: pa.Array, *remedy: str | Advice) -> None:
     """A category or a class is saved with the model, and goes to every task."""
     if is_text(values.type) or is_binary(values.type):
         longest = pc.max(pc.binary_length(values)).as_py() or 0
         if longest > MAX_CATEGORY_BYTES:
-            raise DataError(
-                f"Column {column!r} has a value of {longest:,} bytes, but the limit for a category or a class is "
-                f"{MAX_CATEGORY_BYTES:,}. {remedy}."
-            )
+            limit = f"the limit for a category or a class is {MAX_CATEGORY_BYTES:,}"
+            cause = f"Column {column!r} has a value of {longest:,} bytes, but {limit}. "
+            raise DataError(Message(cause, *remedy, ", or filter out such rows."))
 
 
 @storable
@@ -88,10 +87,8 @@ class CategoryFeature(Feature):
         return pc.dictionary_encode(comparable(self.column, array), null_encoding="encode")
 
     def summarize(self, values: pa.DictionaryArray) -> Counts:
-        remedy = (
-            f"If it is text, pass hash_features=[{self.column!r}]" if self.holds_text else "Leave it out of features"
-        )
-        require_short(self.column, values.dictionary, f"{remedy}, or filter out such rows")
+        hash_it = "If it is text, pass ", option("hash_features", [self.column])
+        require_short(self.column, values.dictionary, *(hash_it if self.holds_text else ("Leave it ", OUT_OF_FEATURES)))
         rows = np.bincount(values.indices, minlength=len(values.dictionary))
         return self._within_limit(Counts.of(values.dictionary.filter(rows > 0), rows[rows > 0], rows[rows > 0]))
 
@@ -101,9 +98,14 @@ class CategoryFeature(Feature):
     def _within_limit(self, counts: Counts) -> Counts:
         if len(counts) > MAX_CATEGORIES:
             raise DataError(
-                f"Column {self.column!r} has more than {MAX_CATEGORIES:,} different values, the limit for categories. "
-                f"If it is text or has very many values, pass hash_features=[{self.column!r}]. "
-                "If it is a row id, leave it out of features. If it holds numbers or dates, cast it."
+                Message(
+                    f"Column {self.column!r} has more than {MAX_CATEGORIES:,} different values, the limit for "
+                    "categories. If it is text or has very many values, pass ",
+                    option("hash_features", [self.column]),
+                    ". If it is a row id, leave it ",
+                    OUT_OF_FEATURES,
+                    ". If it holds numbers or dates, cast it.",
+                )
             )
         return counts
 
