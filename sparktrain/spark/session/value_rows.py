@@ -9,7 +9,7 @@ from functools import partial, reduce
 from typing import Any, TypeVar
 
 import pyarrow as pa
-from pyspark.sql import DataFrame
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from sparktrain.spark import tasks
@@ -17,6 +17,8 @@ from sparktrain.spark import tasks
 R = TypeVar("R")
 SCHEMA = "source int, piece int, record binary"
 PIECE_BYTES = 8 * 2**20
+
+_keys: dict[int, list[int]] = {}  # By the number of partitions. Spark's hash is the same in every session.
 
 
 def of_value(source: int, value: Any) -> Iterator[pa.RecordBatch]:
@@ -50,26 +52,11 @@ def _merge_level(merge: Callable[[R, R], R], batches: Iterable[pa.RecordBatch]) 
         yield from of_value(tasks.task_context().partitionId(), reduce(merge, found.values()))
 
 
-def dealt(frame: DataFrame, number: Any, partitions: int) -> DataFrame:
+def dealt(frame: DataFrame, number: Column, partitions: int) -> DataFrame:
     """A partition for each value of ``number``, from 0 up. Spark partitions by a hash, so each gets a key to match."""
-    keys, key = dict[int, int](), 0
-    while len(keys) < partitions:
-        keys.setdefault(_murmur3(key) % partitions, key)
-        key += 1
-    return frame.repartition(
-        partitions, F.array(*(F.lit(keys[each]) for each in range(partitions)))[number.cast("int")]
-    )
-
-
-def _murmur3(value: int) -> int:
-    """Spark's ``hash`` of an int."""
-
-    def times(a: int, b: int, rotation: int = 0) -> int:
-        product = a * b & 0xFFFFFFFF
-        return (product << rotation | product >> 32 - rotation) & 0xFFFFFFFF
-
-    state = times(42 ^ times(times(value, 0xCC9E2D51, 15), 0x1B873593), 1, 13)
-    state = (state * 5 + 0xE6546B64 & 0xFFFFFFFF) ^ 4
-    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
-        state = times(state ^ state >> shift, factor)
-    return state - (state >> 31 << 32)
+    if partitions not in _keys:
+        # With 40 tries for each partition, the chance that one gets no key is e ** -40.
+        tries, key = frame.sparkSession.range(40 * partitions, numPartitions=1), F.col("id").cast("int")
+        found = tries.groupBy(F.pmod(F.hash(key), F.lit(partitions))).agg(F.min(key)).collect()
+        _keys[partitions] = [each for _, each in sorted(found)]
+    return frame.repartition(partitions, F.array(*map(F.lit, _keys[partitions]))[number.cast("int")])
