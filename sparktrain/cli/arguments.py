@@ -8,7 +8,6 @@ import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from sparktrain import checks
 from sparktrain.errors import needing
@@ -174,7 +173,7 @@ def _master_options() -> list[str]:
     return OPTIONS
 
 
-def _read_config(path: str) -> dict[str, Any]:
+def _read_config(path: str) -> dict[str, object]:
     try:
         config = json.loads(Path(path).read_bytes())
     except (OSError, ValueError) as error:
@@ -183,7 +182,7 @@ def _read_config(path: str) -> dict[str, Any]:
     return {name.replace("-", "_"): value for name, value in config.items()}
 
 
-def _as_words(name: str, value: Any) -> list[str]:
+def _as_words(name: str, value: object) -> list[str]:
     flag = f"--{name.replace('_', '-')}"
     if isinstance(value, bool) or value in (None, "auto"):
         return [flag] if value is True else []

@@ -8,7 +8,6 @@ import os
 from argparse import Namespace
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from sparktrain.errors import needing
 from sparktrain.storage import model_format
@@ -36,7 +35,7 @@ def check_report(args: Namespace) -> None:
     require_writable("--report", args.report)
 
 
-def show(results: Mapping[str, Any], *, as_json: bool) -> None:
+def show(results: Mapping[str, object], *, as_json: bool) -> None:
     known = {
         name: None if isinstance(each, float) and not math.isfinite(each) else each for name, each in results.items()
     }

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from argparse import Namespace
-from typing import Any
+from collections.abc import Callable
+from typing import TypedDict
 
 from pyspark.sql import DataFrame, SparkSession
 
@@ -17,6 +18,7 @@ from sparktrain.cli.messages import say
 from sparktrain.cli.readers.column_types import Wanted
 from sparktrain.cli.readers.tables import Table
 from sparktrain.cli.session import spark_session
+from sparktrain.models.base import Model
 from sparktrain.models.linear import LinearRegression, LinearSVC, LogisticRegression
 from sparktrain.models.mlp import MLPClassifier, MLPRegressor
 from sparktrain.serialization import deserialize
@@ -26,12 +28,21 @@ from sparktrain.storage import model_format
 from sparktrain.training.observers.callbacks import EarlyStopping
 
 _MOST_CLASSES_UNASKED = 20
-_MODELS: dict[str, dict[str, Any]] = {
+_MODELS: dict[str, dict[str, Callable[..., Model]]] = {
     "mlp": {"classification": MLPClassifier, "regression": MLPRegressor},
     "linear": {"classification": LogisticRegression, "regression": LinearRegression},
     "logistic": {"classification": LogisticRegression},
     "svm": {"classification": LinearSVC},
 }
+
+
+class _Columns(TypedDict, total=False):
+    """The arguments of ``fit`` that name columns."""
+
+    label: str
+    sample_weight: str | None
+    categorical: list[str] | None
+    hash_features: list[str] | None
 
 
 def train(args: Namespace) -> None:
@@ -47,8 +58,7 @@ def train(args: Namespace) -> None:
     with spark_session(args) as spark:
         if model_format.is_uri(args.out):
             _require_free(args)
-        read = _for_warm_start if args.init_from else _for_new_model
-        model, frame, columns = read(spark, args, models)
+        model, frame, columns = _for_warm_start(spark, args) if args.init_from else _for_new_model(spark, args, models)
         fitted = master.fit(
             model,
             frame,
@@ -93,7 +103,7 @@ def _master(args: Namespace) -> SparkMaster:
     return make_master(options, has_servers=has_servers, misplaced=misplaced)
 
 
-def _models(args: Namespace) -> dict[str, Any]:
+def _models(args: Namespace) -> dict[str, Model]:
     """The model for each task that the flags leave open."""
     if args.init_from:
         fixed = ("model", "hidden_layers", "l1", "l2", "drop", "categorical", "hash_features")
@@ -111,7 +121,7 @@ def _models(args: Namespace) -> dict[str, Any]:
     return {task: kind(**options) for task, kind in _MODELS[name].items() if args.task in (None, task)}
 
 
-def _for_new_model(spark: SparkSession, args: Namespace, models: dict[str, Any]) -> tuple[Any, DataFrame, Any]:
+def _for_new_model(spark: SparkSession, args: Namespace, models: dict[str, Model]) -> tuple[Model, DataFrame, _Columns]:
     table = Table(spark, args.data, [args.label or "label"], args)
     label = table.own_name(args.label or "label", "The --label column")
     weight = args.sample_weight and table.own_name(args.sample_weight, "The --sample-weight column")
@@ -129,8 +139,9 @@ def _for_new_model(spark: SparkSession, args: Namespace, models: dict[str, Any])
     columns = {name: (name, kind) for name, kind in wanted.items() if name not in dropped}
     frame = table.select(columns, {name: None for name in columns if name not in hashed})
     task = next(iter(models)) if len(models) == 1 else "classification" if label in coded else _task(frame, label)
-    options = {"label": label, "sample_weight": weight, "hash_features": hashed or None}
-    return models[task], frame, {**options, "categorical": [name for name in coded if name != label] or None}
+    categorical = [name for name in coded if name != label] or None
+    options = _Columns(label=label, sample_weight=weight, categorical=categorical, hash_features=hashed or None)
+    return models[task], frame, options
 
 
 def _task(frame: DataFrame, label: str) -> str:
@@ -146,7 +157,7 @@ def _task(frame: DataFrame, label: str) -> str:
     return "classification"
 
 
-def _for_warm_start(spark: SparkSession, args: Namespace, _: Any) -> tuple[FittedModel, DataFrame, Any]:
+def _for_warm_start(spark: SparkSession, args: Namespace) -> tuple[FittedModel, DataFrame, _Columns]:
     fitted = load(args.init_from, trust=args.trust)
     labels, task = fitted.encoder.label_columns, "regression" if fitted.classes is None else "classification"
     table = Table(spark, args.data, fitted.encoder.columns, args)
@@ -158,7 +169,7 @@ def _for_warm_start(spark: SparkSession, args: Namespace, _: Any) -> tuple[Fitte
     return fitted, table.for_model(fitted.encoder, labelled=True, extra=extra), {"sample_weight": weight}
 
 
-def _validation(spark: SparkSession, args: Namespace, frame: DataFrame, weight: str | None) -> Any:
+def _validation(spark: SparkSession, args: Namespace, frame: DataFrame, weight: str | None) -> DataFrame | float | None:
     if args.validation is None:
         return None
     try:

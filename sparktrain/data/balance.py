@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -14,14 +13,16 @@ from sparktrain import checks
 logger = logging.getLogger("sparktrain")
 
 
-def class_balance(classes: Sequence[Any], counts: Mapping[str, np.ndarray]) -> dict[str, dict[str, Any]]:
+def class_balance(
+    classes: Sequence[object], counts: Mapping[str, np.ndarray]
+) -> dict[str, dict[str, list[int] | float]]:
     """Log and return each split's rows by class. Warn of a split that lacks a class or is mixed unlike training.
 
     ``p_value`` is that of a chi-square test, on the counts, that the split and the training rows have the same mix.
     """
     from scipy.special import chdtrc  # Slow to import, and not needed on the workers.
 
-    report: dict[str, dict[str, Any]] = {}
+    report: dict[str, dict[str, list[int] | float]] = {}
     for split, rows in counts.items():
         report[split] = {"counts": rows.tolist()}
         logger.info("Rows by class in %s: %s", split, dict(zip(classes, rows.tolist(), strict=True)))

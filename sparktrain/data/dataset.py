@@ -66,7 +66,9 @@ class MultiDataSet(_Served):
         return next(iter(self.features.values())).shape[0]
 
     def __getitem__(self, rows: slice | np.ndarray) -> MultiDataSet:
-        return from_arrays({key: array[rows] for key, array in to_arrays(self).items()})
+        taken = from_arrays({key: array[rows] for key, array in to_arrays(self).items()})
+        assert isinstance(taken, MultiDataSet)
+        return taken
 
 
 Rows: TypeAlias = DataSet | MultiDataSet
@@ -84,7 +86,7 @@ def to_arrays(rows: Rows) -> dict[Key, Matrix]:
     return arrays
 
 
-def from_arrays(arrays: dict[Key, Matrix]) -> Any:
+def from_arrays(arrays: dict[Key, Matrix]) -> Rows:
     attributes: dict[str, Any] = {}
     for (attribute, name), array in arrays.items():
         attributes[attribute] = array if name is None else {**attributes.get(attribute, {}), name: array}

@@ -60,5 +60,11 @@ def summary_of(matrix: Matrix) -> Histogram | Moments:
     return Histogram.of(matrix) if matrix.shape[1] <= WIDEST_HISTOGRAM else Moments.of(matrix)
 
 
+def merged(one: Histogram | Moments, other: Histogram | Moments) -> Histogram | Moments:
+    if isinstance(one, Histogram) and isinstance(other, Histogram):
+        return one.merge(other)
+    return moments_of(one).merge(moments_of(other))
+
+
 def moments_of(summary: Histogram | Moments) -> Moments:
     return summary.moments if isinstance(summary, Histogram) else summary

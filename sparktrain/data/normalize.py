@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from sparktrain import checks
 from sparktrain.data.statistics import Moments
@@ -74,7 +75,7 @@ class FeaturewiseNormalizer(Normalizer):
     """``(x - centre) / divisor + target``, with a centre and a divisor for each feature."""
 
     @abstractmethod
-    def centre_and_divisor(self, state: Moments) -> tuple[Any, Any]: ...
+    def centre_and_divisor(self, state: Moments) -> tuple[ArrayLike, ArrayLike]: ...
 
     @property
     def target(self) -> float:
@@ -115,7 +116,7 @@ class FeaturewiseNormalizer(Normalizer):
 class NoNormalizer(FeaturewiseNormalizer):
     name = "none"
 
-    def centre_and_divisor(self, state: Moments) -> tuple[Any, Any]:
+    def centre_and_divisor(self, state: Moments) -> tuple[ArrayLike, ArrayLike]:
         return 0.0, 1.0
 
     def normalize(self, rows: np.ndarray) -> np.ndarray:
@@ -134,7 +135,7 @@ class StandardNormalizer(FeaturewiseNormalizer):
 
     name = "standard"
 
-    def centre_and_divisor(self, state: Moments) -> tuple[Any, Any]:
+    def centre_and_divisor(self, state: Moments) -> tuple[ArrayLike, ArrayLike]:
         return state.mean, np.sqrt(state.variance)
 
     def sparse_divisors(self, column: str, moments: Moments) -> np.ndarray:
@@ -154,7 +155,7 @@ class AutoNormalizer(FeaturewiseNormalizer):
 
     name = "auto"
 
-    def centre_and_divisor(self, state: Moments) -> tuple[Any, Any]:
+    def centre_and_divisor(self, state: Moments) -> tuple[ArrayLike, ArrayLike]:
         if self.centre:
             return state.mean, np.sqrt(state.variance * state.count / np.maximum(state.nonzero, 1))
         return 0.0, np.maximum(self.sparse_divisors("", state), self.least_divisor)
@@ -170,7 +171,7 @@ class MeanDispersionNormalizer(FeaturewiseNormalizer):
 
     name = "mean_disp"
 
-    def centre_and_divisor(self, state: Moments) -> tuple[Any, Any]:
+    def centre_and_divisor(self, state: Moments) -> tuple[ArrayLike, ArrayLike]:
         return state.mean, state.range
 
 
@@ -180,7 +181,7 @@ class PointwiseNormalizer(FeaturewiseNormalizer):
 
     name = "pointwise"
 
-    def centre_and_divisor(self, state: Moments) -> tuple[Any, Any]:
+    def centre_and_divisor(self, state: Moments) -> tuple[ArrayLike, ArrayLike]:
         return state.low + state.range / 2, state.range / 2
 
 
@@ -196,7 +197,7 @@ class InternalMeanNormalizer(FeaturewiseNormalizer):
     def __post_init__(self) -> None:
         checks.number("scale", self.scale, "(0, inf)")
 
-    def centre_and_divisor(self, state: Moments) -> tuple[Any, Any]:
+    def centre_and_divisor(self, state: Moments) -> tuple[ArrayLike, ArrayLike]:
         return state.mean, 1 / self.scale
 
 
@@ -249,7 +250,7 @@ class RangeLinearNormalizer(FeaturewiseNormalizer):
     def target(self) -> float:
         return sum(self.interval) / 2
 
-    def centre_and_divisor(self, state: Moments) -> tuple[Any, Any]:
+    def centre_and_divisor(self, state: Moments) -> tuple[ArrayLike, ArrayLike]:
         low, high = state.low.min(), state.high.max()
         return (low + high) / 2, (high - low) / (self.interval[1] - self.interval[0])
 
@@ -314,7 +315,7 @@ NORMALIZERS: dict[str, type[Normalizer]] = {
 }
 
 
-def normalizer_for(option: str, value: str | Normalizer, **parameters: Any) -> Normalizer:
+def normalizer_for(option: str, value: str | Normalizer, **parameters: object) -> Normalizer:
     """A normalizer without statistics, from an option's value."""
     if isinstance(value, Normalizer):
         return replace(value, state=None)
@@ -341,7 +342,7 @@ def _or_one(divisor: np.ndarray) -> np.ndarray:
     return np.where(divisor > 0, divisor, 1.0)
 
 
-def _checked_interval(interval: Any) -> tuple[float, float]:
+def _checked_interval(interval: tuple[float, float]) -> tuple[float, float]:
     if np.shape(interval) != (2,) or not -np.inf < interval[0] < interval[1] < np.inf:
         raise ValueError(f"interval must be two numbers, the smaller first, but it is {interval!r}.")
     return float(interval[0]), float(interval[1])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, fields
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -68,7 +67,7 @@ class Moments:
         return cls(count, mean, spread, low, high, np.bincount(groups, values != 0, size))
 
     @classmethod
-    def of_copies(cls, value: Any, count: int) -> Moments:
+    def of_copies(cls, value: np.ndarray, count: int) -> Moments:
         return cls(*np.array([[count], [value], [0], [value], [value], [count * (value != 0)]], np.float64))
 
     @classmethod

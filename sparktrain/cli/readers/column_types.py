@@ -5,9 +5,9 @@ from __future__ import annotations
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Literal
 
-from pyspark.sql import Column, DataFrame
+from pyspark.sql import Column, DataFrame, Row
 from pyspark.sql import functions as F
 
 from sparktrain.cli.readers import cells
@@ -24,7 +24,7 @@ class TextColumns:
 
     def __init__(self, frame: DataFrame, names: Sequence[str], args: Namespace) -> None:
         self._args = args
-        self._kinds: dict[str, dict[str, Any]] = defaultdict(dict)
+        self._kinds: dict[str, dict[str, Row]] = defaultdict(dict)
         if not names:
             return
         raw = frame.select(F.posexplode(F.array(*map(column, names))).alias("at", "raw"))
@@ -95,7 +95,7 @@ class TextColumns:
         times = cells.timestamp(text, self._args.date_format, day_first="day first" in seen)
         return times if any(row.has_clock for row in kinds.values()) else times.cast("date")
 
-    def _stray(self, name: str, what: str, strays: Sequence[Any], is_fixed: bool) -> DataError:
+    def _stray(self, name: str, what: str, strays: Sequence[Row], is_fixed: bool) -> DataError:
         value, count = strays[0].first, sum(row.cells for row in strays)
         other = "" if is_fixed else f" If the column holds categories, pass --categorical {name!r}."
         return DataError(
@@ -104,7 +104,7 @@ class TextColumns:
         )
 
 
-def _is_mostly(kinds: Mapping[str, Any], family: Sequence[str]) -> bool:
+def _is_mostly(kinds: Mapping[str, Row], family: Sequence[str]) -> bool:
     """The others are fewer, or are all one word, such as a mark for a missing value."""
     inside = sum(row.cells for kind, row in kinds.items() if kind in family)
     others = [row for kind, row in kinds.items() if kind not in family]
@@ -112,5 +112,5 @@ def _is_mostly(kinds: Mapping[str, Any], family: Sequence[str]) -> bool:
     return inside > 0 and (is_one_word or inside >= sum(row.cells for row in others))
 
 
-def _marks(columns: Iterable[Mapping[str, Any]]) -> set[str]:
+def _marks(columns: Iterable[Mapping[str, Row]]) -> set[str]:
     return {mark for kinds in columns for kind, mark in (("point", "."), ("comma", ",")) if kind in kinds}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from argparse import Namespace
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
@@ -25,8 +25,9 @@ class Source(NamedTuple):
 
 
 def first_lines(spark: SparkSession, path: str, encoding: str) -> list[str]:
-    options: dict[str, Any] = {"sep": "\x01", "quote": "", "encoding": encoding, "multiLine": True}
-    rows = spark.read.csv(path, "line string", **options).take(_SAMPLE_LINES)
+    rows = spark.read.csv(path, "line string", sep="\x01", quote="", encoding=encoding, multiLine=True).take(
+        _SAMPLE_LINES
+    )
     return [line.lstrip("\ufeff") for row in rows for line in (row.line or "").splitlines()]
 
 

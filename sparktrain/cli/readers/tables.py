@@ -6,8 +6,8 @@ import re
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
 
+import pyarrow as pa
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import NumericType, StringType
@@ -78,7 +78,7 @@ class Table:
     def for_model(self, encoder: Encoder, *, labelled: bool, extra: Sequence[Column] = ()) -> DataFrame:
         """The model's columns, read as they were in training."""
         wanted: dict[str, Wanted] = {}
-        values: dict[str, Any] = {}
+        values: dict[str, pa.Array | None] = {}
         for feature in encoder.features:
             takes_text = getattr(feature, "holds_text", False)
             values[feature.column] = getattr(feature, "categories", None)

@@ -49,7 +49,9 @@ def of_targets(encoder: Encoder, summary: Summary, *, is_left_unscaled: bool) ->
                 "units. A module learns such large outputs poorly. If the loss suits any scale, pass "
                 'normalize_target="standard". If the module is made for these values, pass normalize_target="none".'
             )
-        for target in range(len(seen)) if isinstance(seen, Histogram) else ():
+        if not isinstance(seen, Histogram):
+            continue
+        for target in range(len(seen)):
             apart = apart_from_bulk(seen, target)[1].pooled()
             rest = moments.count[target] - apart.count[0]
             if 0 < apart.count[0] < rest / 4 and apart.low[0] * apart.high[0] != 0:

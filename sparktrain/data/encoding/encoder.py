@@ -19,6 +19,8 @@ from sparktrain.data.encoding.features.base import Feature
 from sparktrain.data.encoding.features.tensors import Padded
 from sparktrain.data.encoding.inputs import Input
 from sparktrain.data.encoding.labels import ClassLabels, Labels, Targets
+from sparktrain.data.histograms import Histogram
+from sparktrain.data.statistics import Moments
 from sparktrain.errors import DataError
 from sparktrain.serialization import storable
 
@@ -31,7 +33,7 @@ class Block:
     """Rows that have been read and checked, but not yet encoded: what each part's ``read`` gave."""
 
     rows: int
-    inputs: list[Any]
+    inputs: list[list[object]]
     labels: list[Any]
     weights: np.ndarray | None
 
@@ -116,8 +118,8 @@ class Encoder:
 
     def read(self, table: pa.RecordBatch) -> Block:
         weights = None if self.weight_column is None else _read_weights(self.weight_column, table)
-        inputs, labels = ([part.read(table) for part in parts] for parts in (self.inputs, self.labels))
-        return Block(len(table), inputs, labels, weights)
+        inputs = [part.read(table) for part in self.inputs]
+        return Block(len(table), inputs, [part.read(table) for part in self.labels], weights)
 
     def summarize(self, block: Block) -> Summary:
         pairs = zip(self._parts, block.inputs + block.labels, strict=True)
@@ -141,7 +143,7 @@ class Encoder:
         inputs = [part.widened(each) for part, each in zip(self.inputs, summary.parts, strict=False)]
         return replace(self, inputs=inputs).reweighted(summary, class_weight)
 
-    def targets_with(self, summary: Summary) -> list[tuple[Targets, Any]]:
+    def targets_with(self, summary: Summary) -> list[tuple[Targets, Histogram | Moments]]:
         pairs = zip(self._parts, summary.parts, strict=True)
         return [(part, each) for part, each in pairs if isinstance(part, Targets)]
 
@@ -169,7 +171,7 @@ class Encoder:
         """What a network's ``forward`` takes."""
         return self._inputs([part.read(table) for part in self.inputs])
 
-    def _inputs(self, values: list[Any]) -> Matrix | MultiDataSet:
+    def _inputs(self, values: list[list[object]]) -> Matrix | MultiDataSet:
         encoded = [part.encode(each) for part, each in zip(self.inputs, values, strict=True)]
         if not self.is_multi:
             return encoded[0]
@@ -179,16 +181,16 @@ class Encoder:
     def encode(self, block: Block, *, for_training: bool) -> Rows:
         """Class weights shape the training loss only. Rows for scoring keep their targets in float64."""
         labels = [part.encode(values) for part, values in zip(self.labels, block.labels, strict=True)]
+        named, masks = _named(list(self.heads), labels)
         weights = block.weights
         if for_training:
             if self.class_weights is not None:
                 weights = self.class_weights[labels[0]] * (1 if weights is None else weights)
             weights = None if weights is None else (weights / self.mean_weight).astype(np.float32)
-            labels = [each.astype(np.float32) if getattr(each, "dtype", None) == "float64" else each for each in labels]
+            named |= {name: each.astype(np.float32) for name, each in named.items() if each.dtype == "float64"}
         inputs = self._inputs(block.inputs)
         if not isinstance(inputs, MultiDataSet):
-            return DataSet(inputs, labels[0], weights)
-        named, masks = _named(list(self.heads), labels)
+            return DataSet(inputs, next(iter(named.values())), weights)
         return replace(inputs, labels=named, labels_masks=masks, weights=weights)
 
     def count_by_class(self, rows: Rows | None = None) -> np.ndarray:
@@ -199,7 +201,7 @@ class Encoder:
         codes = next(iter(labels.values())) if isinstance(labels, dict) else labels
         return np.bincount(codes, minlength=len(self.class_labels.values))
 
-    def describe(self) -> list[dict[str, Any]]:
+    def describe(self) -> list[dict[str, object]]:
         return [
             {
                 "column": feature.column,
@@ -213,7 +215,7 @@ class Encoder:
         ]
 
 
-def _named(names: Sequence[str], encoded: list[Any]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def _named(names: Sequence[str], encoded: Sequence[Matrix | Padded]) -> tuple[dict[str, Matrix], dict[str, np.ndarray]]:
     """The arrays by name, and the masks of those that are padded."""
     pairs = list(zip(names, encoded, strict=True))
     arrays = {name: each.values if isinstance(each, Padded) else each for name, each in pairs}

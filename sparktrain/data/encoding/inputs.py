@@ -19,7 +19,7 @@ from sparktrain.data.statistics import Moments
 from sparktrain.errors import DataError, Message, option
 from sparktrain.serialization import storable
 
-_Summary = tuple[int, list[Any]]  # The rows, and a summary for each feature.
+_Summary = tuple[int, list[object]]  # The rows, and a summary for each feature.
 
 
 @storable
@@ -43,7 +43,7 @@ class Input:
     def is_sparse(self) -> bool:
         return is_worth_sparse(self.width, sum(feature.values_in_a_row for feature in self.features))
 
-    def read(self, table: pa.RecordBatch) -> list[Any]:
+    def read(self, table: pa.RecordBatch) -> list[object]:
         columns = []
         for feature in self.features:
             array = table.column(feature.column)

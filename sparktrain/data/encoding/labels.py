@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,8 +13,8 @@ from sparktrain import checks
 from sparktrain.data import arrow
 from sparktrain.data.encoding.features.categories import comparable, require_short
 from sparktrain.data.encoding.features.outliers import apart_from_bulk
-from sparktrain.data.encoding.features.tensors import TensorFeature
-from sparktrain.data.histograms import Histogram, moments_of, summary_of
+from sparktrain.data.encoding.features.tensors import Padded, Sequences, Shapes, TensorFeature
+from sparktrain.data.histograms import Histogram, merged, moments_of, summary_of
 from sparktrain.data.limits import MAX_CLASSES
 from sparktrain.data.normalize import FeaturewiseNormalizer
 from sparktrain.data.statistics import Counts, Moments
@@ -34,7 +33,7 @@ class ClassLabels:
     task = "classification"
 
     @property
-    def values(self) -> list[Any]:
+    def values(self) -> list[Hashable]:
         assert self.classes is not None
         return self.classes.to_pylist()
 
@@ -101,7 +100,7 @@ class ClassLabels:
             )
         return np.bincount(self.encode(summary.values), summary.weights, len(known))
 
-    def weights_of_classes(self, class_weight: str | Mapping[Any, float], totals: np.ndarray) -> np.ndarray:
+    def weights_of_classes(self, class_weight: str | Mapping[Hashable, float], totals: np.ndarray) -> np.ndarray:
         if isinstance(class_weight, str):  # "balanced": every class gets the same total weight.
             return totals.mean() / np.where(totals > 0, totals, np.inf)
         known = self.values
@@ -145,10 +144,10 @@ class Targets:
     def summarize(self, values: np.ndarray, weights: np.ndarray | None = None) -> Histogram | Moments:
         return summary_of(values)
 
-    def merge(self, one: Any, other: Any) -> Histogram | Moments:
+    def merge(self, one: Histogram | Moments, other: Histogram | Moments) -> Histogram | Moments:
         if len(one) != len(other):
             raise arrow.unequal_widths(", ".join(self.columns), len(one), len(other))
-        return one.merge(other)
+        return merged(one, other)
 
     def fit(self, summary: Histogram | Moments) -> Targets:
         return replace(self, normalizer=replace(self.normalizer, state=moments_of(summary)))
@@ -188,21 +187,21 @@ class TensorLabels:
             kind = pa.list_(kind)
         return kind
 
-    def read(self, table: pa.RecordBatch) -> Any:
+    def read(self, table: pa.RecordBatch) -> np.ndarray | Sequences:
         array = table.column(self.tensor.column)
         self.tensor.require_type(array.type)
         return self.tensor.read(array)
 
-    def summarize(self, values: Any, weights: np.ndarray | None = None) -> Any:
+    def summarize(self, values: np.ndarray | Sequences, weights: np.ndarray | None = None) -> Shapes:
         return self.tensor.summarize(values)
 
-    def merge(self, one: Any, other: Any) -> Any:
+    def merge(self, one: Shapes, other: Shapes) -> Shapes:
         return self.tensor.merge(one, other)
 
-    def fit(self, summary: Any) -> TensorLabels:
+    def fit(self, summary: Shapes) -> TensorLabels:
         return replace(self, tensor=self.tensor.fit(summary, 0)[0])
 
-    def encode(self, values: Any) -> Any:
+    def encode(self, values: np.ndarray | Sequences) -> np.ndarray | Padded:
         return self.tensor.tensor(values)
 
     def decode(self, outputs: np.ndarray) -> pa.Array:

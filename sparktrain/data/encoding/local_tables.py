@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from sparktrain.data.encoding.schema import require_columns
 from sparktrain.errors import DataError
 
 
-def is_spark_frame(data: Any) -> bool:
+def is_spark_frame(data: object) -> bool:
     return hasattr(type(data), "mapInArrow")
 
 
@@ -65,13 +65,13 @@ def _table(given: Any, columns: Sequence[str]) -> pa.Table:
     return pa.table(arrays, pa.schema(fields))
 
 
-def _is_categorical(values: Any) -> bool:
+def _is_categorical(values: object) -> bool:
     return str(getattr(values, "dtype", "")) == "category" or isinstance(
         getattr(values, "type", None), pa.DictionaryType
     )
 
 
-def _keys(table: Any) -> list[Any]:
+def _keys(table: Any) -> list[Hashable]:
     return list(table.column_names if isinstance(table, pa.Table | pa.RecordBatch) else table.keys())
 
 
@@ -99,14 +99,14 @@ def _by_name(data: Any, encoder: Encoder) -> Any:
     return _split_matrix(data, encoder)
 
 
-def _is_one_row(data: Mapping[str, Any], encoder: Encoder) -> bool:
+def _is_one_row(data: Mapping[str, object], encoder: Encoder) -> bool:
     given = [(each, data[each.column]) for each in encoder.features if each.column in data]
     if given and all(each.may_be_empty for each, _ in given) and any(_is_empty_list(value) for _, value in given):
         return True
     return any(_depth(value) <= each.rank for each, value in given)
 
 
-def _is_empty_list(value: Any) -> bool:
+def _is_empty_list(value: object) -> bool:
     """An empty pandas or Arrow column is not one: it has no rows."""
     return isinstance(value, list | tuple | np.ndarray) and not len(value) and getattr(value, "ndim", 1) == 1
 
@@ -123,7 +123,7 @@ def _depth(value: Any) -> float:
     return math.inf if first is None else 1 + _depth(first)
 
 
-def _split_matrix(data: Any, encoder: Encoder) -> dict[str, Any]:
+def _split_matrix(data: Any, encoder: Encoder) -> dict[str, object]:
     features = encoder.features
     if not (hasattr(data, "__len__") or sparse.issparse(data)) or isinstance(data, str):
         raise TypeError(f"The input must be a pandas or Arrow table, an array, or rows, but it is {data!r:.80}.")
@@ -195,13 +195,13 @@ def _to_arrow(name: str, values: Any) -> pa.Array:
     return array.cast({pa.string_view(): pa.large_string(), pa.float16(): pa.float32()}.get(array.type, array.type))
 
 
-def _has_vectors(values: Any) -> bool:
+def _has_vectors(values: Iterable[object]) -> bool:
     """Whether any of a column's values is a Spark Vector. The others may be plain arrays."""
     first = next((value for value in values if value is not None), None)
     return _depth(first) == 1 and any(hasattr(value, "toArray") for value in values)
 
 
-def _vector_struct(vector: Any) -> dict[str, Any] | None:
+def _vector_struct(vector: Any) -> dict[str, object] | None:
     if not hasattr(vector, "__len__"):  # pandas marks a gap with None or NaN.
         return None
     if hasattr(vector, "indices"):

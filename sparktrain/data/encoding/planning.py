@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from numbers import Integral
-from typing import Any
 
 import pyarrow as pa
 
@@ -95,7 +94,7 @@ def plan_encoder(schema: pa.Schema, options: ColumnOptions, needs: Needs, time_z
     )
 
 
-def _require_encoded(options: ColumnOptions, inputs: Mapping[Any, Any], encoded: list[str]) -> None:
+def _require_encoded(options: ColumnOptions, inputs: Mapping[str | None, Names], encoded: list[str]) -> None:
     tensors = {each: key for key, each in inputs.items() if isinstance(each, str) and each not in encoded}
     for option in ("categorical", "hash_features"):
         given = getattr(options, option)
@@ -220,8 +219,8 @@ def _tensor(schema: pa.Schema, name: str, key: str) -> TensorFeature:
     return TensorFeature.for_type(name, kind)
 
 
-def _labels(schema: pa.Schema, heads: Mapping[Any, Names], options: ColumnOptions, needs: Needs) -> list[Labels]:
-    tasks = needs.task if isinstance(needs.task, Mapping) else dict.fromkeys(heads, needs.task)
+def _labels(schema: pa.Schema, heads: Mapping[str | None, Names], options: ColumnOptions, needs: Needs) -> list[Labels]:
+    tasks = by_name(needs.task) if isinstance(needs.task, Mapping) else dict.fromkeys(heads, needs.task)
     if set(tasks) != set(heads):
         raise ValueError(f"task and loss name the outputs {list(tasks)}. Pass label= a dict with those same keys.")
     labels: list[Labels] = []

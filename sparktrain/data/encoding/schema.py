@@ -44,7 +44,7 @@ class ColumnOptions:
         return names if self.sample_weight is None else [*names, self.sample_weight]
 
 
-def by_name(option: Any) -> Mapping[Any, Any]:
+def by_name(option: object) -> Mapping[Any, Any]:
     """``features`` or ``label`` as a dict, in which an input or output without a name is under ``None``."""
     return option if isinstance(option, Mapping) else {None: option}
 
@@ -95,7 +95,7 @@ def require_weights(schema: pa.Schema, name: str) -> None:
 
 def column_names(option: str, value: Names, *, may_be_empty: bool = False) -> list[str]:
     is_listed = isinstance(value, Iterable) and not isinstance(value, str | Mapping) and hasattr(type(value), "__len__")
-    names: list[Any] = list(value) if is_listed else [value]
+    names: list[object] = list(value) if is_listed else [value]
     if not all(isinstance(name, str) for name in names) or not (names or may_be_empty):
         raise TypeError(f"{option} must be a column's name or a list of names, but it is {value!r:.80}.")
     if repeated := [name for name, count in Counter(names).items() if count > 1]:

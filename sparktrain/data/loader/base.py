@@ -13,6 +13,7 @@ import numpy as np
 from sparktrain import checks
 from sparktrain.data.dataset import DataSet, Position, Rows
 from sparktrain.data.shards.order import ShuffledOrder
+from sparktrain.data.shards.shard import Shard
 from sparktrain.errors import TrainingError
 from sparktrain.randomness import MAX_SEED
 
@@ -97,7 +98,7 @@ class Loader(ABC):
 
     def minibatches(
         self, split: str, epoch: int = 0, start: int = 0, stop: int | None = None, *, empty: bool = False
-    ) -> Iterator[Any]:
+    ) -> Iterator[Rows]:
         """The minibatches of those steps. One that has no rows is left out, unless ``empty``."""
         stop = self.steps(split) if stop is None else min(stop, self.steps(split))
         rows, together = self.rows(split), 1
@@ -226,21 +227,21 @@ class Loader(ABC):
 class SplitsLoader(Loader):
     """Over ``_splits``, each of which gives its rows for an array of indices."""
 
-    _splits: Mapping[str, Any]
+    _splits: Mapping[str, Rows | Shard]
 
     @property
     def class_lengths(self) -> tuple[int, int, int]:
         test, validation, train = (len(self._splits.get(split, ())) for split in SPLITS)
         return test, validation, train
 
-    def fetch(self, split: str, indices: np.ndarray) -> Any:
+    def fetch(self, split: str, indices: np.ndarray) -> Rows:
         return self._splits[split][indices]
 
 
 class ShardLoader(SplitsLoader):
     """A worker's loader. For a shard that streams from disk, it has the kernel read ahead in the shuffled order."""
 
-    def __init__(self, shards: Mapping[str, Any], **options: Any) -> None:
+    def __init__(self, shards: Mapping[str, Rows | Shard], **options: Any) -> None:
         super().__init__(**options)
         self._splits, self._options = shards, options
         self._scout: ShardLoader | None = None  # It is further on in the order, of which a loader holds one window.
@@ -248,7 +249,7 @@ class ShardLoader(SplitsLoader):
 
     def _will_read(self, split: str, epoch: int, start: int, stop: int) -> None:
         shard = self._splits[split]
-        if split != "train" or not getattr(shard, "streamed_bytes", 0):
+        if split != "train" or not isinstance(shard, Shard) or not shard.streamed_bytes:
             return
         ahead = max(_BYTES_AHEAD * len(shard) // shard.streamed_bytes, 1)
         first = max(start, self._hinted[1]) if self._hinted[0] == epoch else start

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import ArrayLike
 
 from sparktrain import checks
 from sparktrain.data.balance import class_balance
@@ -46,7 +47,7 @@ class FullBatchLoader(SplitsLoader):
         test: Given | None = None,
         validation_ratio: float | None = None,
         normalization_type: str | Normalizer = "none",
-        normalization_parameters: Mapping[str, Any] | None = None,
+        normalization_parameters: Mapping[str, object] | None = None,
         **options: Any,
     ) -> None:
         super().__init__(**options)
@@ -80,7 +81,7 @@ class FullBatchLoader(SplitsLoader):
         summary = encoder.summarize(read.get("train", next(iter(read.values()))))
         encoder = ClassLabels(columns=["labels"], classes=summary.values)
         encoded = {split: encoder.encode(values) for split, values in read.items()}
-        self.reversed_labels_mapping: list[Any] = summary.values.to_pylist()
+        self.reversed_labels_mapping: list[Hashable] = summary.values.to_pylist()
         self.labels_mapping = {label: index for index, label in enumerate(self.reversed_labels_mapping)}
         counts = {split: np.bincount(codes, minlength=len(summary)) for split, codes in encoded.items()}
         self.class_balance = class_balance(self.reversed_labels_mapping, counts) if "train" in counts else {}
@@ -128,9 +129,9 @@ class LoaderMSEMixin(FullBatchLoader):
         self,
         *,
         targets_shape: Sequence[int] | None = None,
-        class_targets: Any = None,
+        class_targets: ArrayLike | None = None,
         target_normalization_type: str | Normalizer | None = None,
-        target_normalization_parameters: Mapping[str, Any] | None = None,
+        target_normalization_parameters: Mapping[str, object] | None = None,
         **options: Any,
     ) -> None:
         kind, parameters = options.get("normalization_type", "none"), options.get("normalization_parameters")
@@ -151,12 +152,12 @@ class LoaderMSEMixin(FullBatchLoader):
         self.minibatch_targets: np.ndarray | None = None
         super().__init__(**options)
 
-    def serve(self, consumer: Any = None) -> DataSet:
+    def serve(self, consumer: Hashable | None = None) -> DataSet:
         minibatch = super().serve(consumer)
         self.minibatch_targets = minibatch.labels
         return minibatch
 
-    def nearest_class(self, outputs: np.ndarray) -> list[Any]:
+    def nearest_class(self, outputs: np.ndarray) -> list[Hashable]:
         """For each row of normalized outputs, the label whose class target is nearest by Euclidean distance."""
         if self.class_targets is None:
             raise ValueError("nearest_class needs the loader to have class_targets=.")
@@ -202,7 +203,7 @@ def _checked(split: str, rows: Given) -> DataSet:
     return DataSet(features, labels, None if rows.weights is None else np.asarray(rows.weights, np.float32))
 
 
-def _finite(what: str, values: Any) -> np.ndarray:
+def _finite(what: str, values: ArrayLike) -> np.ndarray:
     array = np.asarray(values)
     if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
         raise DataError(f"The {what} must be a dense array of finite numbers. Convert or fill in the other values.")

@@ -49,7 +49,7 @@ def of_categories(values: pa.Array) -> np.ndarray:
     return np.frombuffer(b"".join(map(_digest, distinct.to_pylist())), "<u8")[encoded.indices.to_numpy()]
 
 
-def _stable(feature: Feature, batch: pa.RecordBatch, values: Any) -> Any:
+def _stable(feature: Feature, batch: pa.RecordBatch, values: Any) -> pa.Array | Matrix | Sequences:
     """How a string is cut into tokens is settled only by fitting, so the string itself stands for them."""
     if not isinstance(feature, HashedFeature):
         return values
@@ -57,15 +57,15 @@ def _stable(feature: Feature, batch: pa.RecordBatch, values: Any) -> Any:
     return values[0] if arrow.is_list(column.type) else pc.dictionary_encode(column, "encode")
 
 
-def _cells(values: Any) -> Matrix:
+def _cells(values: pa.Array | Matrix | Sequences) -> Matrix:
     """A uint64 for each value. Zeros give zero, as one batch may be dense where another is sparse."""
-    if sparse.issparse(values):
-        return sparse.csr_array((_of_numbers(values.data), values.indices, values.indptr), values.shape)
     if isinstance(values, Sequences):
         offsets = values.offsets * math.prod(values.values.shape[1:])
         places = ranges(np.zeros(len(values), np.int64), np.diff(offsets))
         shape = len(values), places.max(initial=0) + 1
         return sparse.csr_array((_of_numbers(values.values.ravel()), places, offsets), shape)
+    if sparse.issparse(values):
+        return sparse.csr_array((_of_numbers(values.data), values.indices, values.indptr), values.shape)
     if isinstance(values, pa.Array):
         cells = _of_numbers(arrow.to_float64(values)) if arrow.is_number(values.type) else of_categories(values)
     else:
@@ -79,6 +79,7 @@ def _of_numbers(values: np.ndarray) -> np.ndarray:
     return scramble(numbers.view(np.uint64), 0)  # A round number has few bits set, and would give a weak hash.
 
 
-def _digest(value: Any) -> bytes:
-    is_whole = isinstance(value, float) and value.is_integer()  # pandas turns whole numbers with gaps into floats.
-    return hashlib.blake2b(repr(int(value) if is_whole else value).encode(), digest_size=8).digest()
+def _digest(value: object) -> bytes:
+    if isinstance(value, float) and value.is_integer():  # pandas turns whole numbers with gaps into floats.
+        value = int(value)
+    return hashlib.blake2b(repr(value).encode(), digest_size=8).digest()

@@ -5,12 +5,11 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from sparktrain.data.dataset import Key, Rows, from_arrays, to_arrays
+from sparktrain.data.dataset import Key, Matrix, Rows, from_arrays, to_arrays
 from sparktrain.data.encoding.features.tensors import Sequences
 from sparktrain.data.shards import checksums
 from sparktrain.data.shards.file_array import FileArray
@@ -95,7 +94,7 @@ class Shard:
 
     def __getitem__(self, rows: np.ndarray) -> Rows:
         """A copy of the rows."""
-        arrays: dict[Key, Any] = {}
+        arrays: dict[Key, Matrix] = {}
         for index, (((attribute, name), width), starts, lengths) in enumerate(self._runs(rows)):
             values = self._files[f"{index}.values"].take(starts, lengths)
             if lengths is None:
@@ -115,7 +114,7 @@ class Shard:
             for part in ("values", "indices") if width else ("values",):
                 self._files[f"{index}.{part}"].prefetch(starts, lengths)
 
-    def _runs(self, rows: np.ndarray) -> Iterator[tuple[Any, np.ndarray, np.ndarray | None]]:
+    def _runs(self, rows: np.ndarray) -> Iterator[tuple[tuple[Key, int], np.ndarray, np.ndarray | None]]:
         """Each array, with where the rows start in its files and, if that varies, how long they are."""
         rows = rows + self._shifts[np.searchsorted(self._ends, rows, side="right")]
         for index, array in enumerate(self._arrays):

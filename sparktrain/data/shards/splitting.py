@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import zlib
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -45,7 +44,7 @@ class HoldOutByPlace:
         self._salt = int(generator(seed, "hold out").integers(2**62))
         # Partitions pick evenly spread places in their runs, so that many short ones still add up to the ratio.
         self._phase = partition * _GOLDEN_RATIO
-        self._seen: dict[Any, int] = {}
+        self._seen: dict[object, int] = {}
 
     def pick(self, classes: pa.Array | None, rows: int) -> np.ndarray:
         """A mask over the next ``rows`` rows."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar, Generic, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +15,8 @@ from sparktrain.data.normalize import Normalizer
 from sparktrain.data.statistics import Moments
 from sparktrain.errors import Advice, DataError
 
+V = TypeVar("V")  # A column's values, as a feature has read them.
+S = TypeVar("S")  # Its summary of some training rows.
 FEWEST_ROWS_OF_AN_ID = 20
 OUT_OF_FEATURES = Advice("out of features", "out with --drop")
 
@@ -25,7 +27,7 @@ def is_worth_sparse(width: int, values_in_a_row: float) -> bool:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Feature(ABC):
+class Feature(ABC, Generic[V, S]):
     """One column's encoding. ``read`` and ``summarize`` see the training rows, and ``fit`` gives the finished copy.
 
     A column yields ``numbers``, which are normalized together with the other columns', and then ``entries``, which
@@ -58,31 +60,31 @@ class Feature(ABC):
             raise self._wrong_type(kind)
 
     @abstractmethod
-    def read(self, array: pa.Array) -> Any:
+    def read(self, array: pa.Array) -> V:
         """Check the values and give them a compact form: an Arrow array or a matrix."""
 
     @abstractmethod
-    def summarize(self, values: Any) -> Any: ...
-
-    def merge(self, one: Any, other: Any) -> Any:
-        return one.merge(other)
+    def summarize(self, values: V) -> S: ...
 
     @abstractmethod
-    def fit(self, summary: Any, rows: int, normalizer: Normalizer) -> tuple[Feature, Moments | None]:
+    def merge(self, one: S, other: S) -> S: ...
+
+    @abstractmethod
+    def fit(self, summary: S, rows: int, normalizer: Normalizer) -> tuple[Feature, Moments | None]:
         """The fitted feature, and the statistics of its ``numbers``."""
 
     def allowing(self, far: float) -> Feature:
         """Before ``fit``: no value within that many standard deviations is to be taken for an outlier."""
         return self
 
-    def widened(self, summary: Any) -> Feature:
+    def widened(self, summary: S) -> Feature:
         """The fitted feature for a warm start on those rows."""
         return self
 
-    def numbers(self, values: Any) -> np.ndarray | None:
+    def numbers(self, values: V) -> np.ndarray | None:
         return None
 
-    def entries(self, values: Any) -> sparse.coo_array | None:
+    def entries(self, values: V) -> sparse.coo_array | None:
         return None
 
     @property

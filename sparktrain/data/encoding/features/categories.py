@@ -64,7 +64,7 @@ def require_short(column: str, values: pa.Array, *remedy: str | Advice) -> None:
 
 @storable
 @dataclass(frozen=True, kw_only=True, eq=False)
-class CategoryFeature(Feature):
+class CategoryFeature(Feature[pa.DictionaryArray, Counts]):
     """One flag for each value seen in training, null included. Any other value sets no flag."""
 
     holds_text: bool = True

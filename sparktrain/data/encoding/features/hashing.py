@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import zlib
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -31,16 +30,10 @@ class _HashSummary:
     missing: int
     phrases: int  # Rows with several tokens.
 
-    def merge(self, other: _HashSummary) -> _HashSummary:
-        used = tuple(map(np.union1d, self.used, other.used))
-        return _HashSummary(
-            used, self.entries + other.entries, self.missing + other.missing, self.phrases + other.phrases
-        )
-
 
 @storable
 @dataclass(frozen=True, kw_only=True, eq=False)
-class HashedFeature(Feature):
+class HashedFeature(Feature[list[sparse.csr_array], _HashSummary]):
     """Counts of tokens, by the CRC-32 of each token modulo ``buckets``. Only buckets used in training get a feature.
 
     A string with spaces gives its words in lower case, and any other string is one token. A whole number is one
@@ -101,14 +94,18 @@ class HashedFeature(Feature):
         missing, phrases = int((first.indices == self.buckets).sum()), int((np.diff(first.indptr) > 1).sum())
         return _HashSummary((used[0], used[-1]), first.nnz, missing, phrases)
 
+    def merge(self, one: _HashSummary, other: _HashSummary) -> _HashSummary:
+        used = tuple(map(np.union1d, one.used, other.used))
+        return _HashSummary(used, one.entries + other.entries, one.missing + other.missing, one.phrases + other.phrases)
+
     def _used(self, values: sparse.csr_array) -> np.ndarray:
         return np.unique(values.indices)
 
     def fit(self, summary: _HashSummary, rows: int, normalizer: Normalizer) -> tuple[Feature, None]:
         holds_ids = summary.phrases < _LEAST_SHARE_OF_PHRASES * (rows - summary.missing)
         used = summary.used[holds_ids] if len(summary.used[holds_ids]) else np.array([self.buckets], np.int32)
-        found: dict[str, Any] = {"missing": summary.missing, "tokens_in_a_row": summary.entries / rows}
-        return replace(self, used=used, folds="none" if holds_ids else "words", **found), None
+        folds, tokens = "none" if holds_ids else "words", summary.entries / rows
+        return replace(self, used=used, folds=folds, missing=summary.missing, tokens_in_a_row=tokens), None
 
     def _chosen(self, values: list[sparse.csr_array]) -> sparse.csr_array:
         return values[-1 if self.folds == "none" else 0]

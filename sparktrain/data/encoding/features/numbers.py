@@ -12,9 +12,9 @@ from scipy import sparse
 
 from sparktrain.data import arrow
 from sparktrain.data.dataset import Matrix
-from sparktrain.data.encoding.features.base import FEWEST_ROWS_OF_AN_ID, Feature, is_worth_sparse
+from sparktrain.data.encoding.features.base import FEWEST_ROWS_OF_AN_ID, Feature, S, V, is_worth_sparse
 from sparktrain.data.encoding.features.outliers import Outliers, Placeholder
-from sparktrain.data.histograms import Histogram, moments_of, summary_of
+from sparktrain.data.histograms import Histogram, merged, moments_of, summary_of
 from sparktrain.data.normalize import Normalizer
 from sparktrain.data.statistics import Moments
 from sparktrain.errors import DataError
@@ -22,7 +22,7 @@ from sparktrain.serialization import storable
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class _Numeric(Feature):
+class _Numeric(Feature[V, S]):
     outliers: Outliers | None = None  # Only normalize="auto" treats them.
 
     def allowing(self, far: float) -> Feature:
@@ -49,19 +49,15 @@ def _entries(flags: list[np.ndarray]) -> sparse.coo_array:
 
 
 @dataclass(frozen=True, eq=False)
-class _ScalarSummary:
-    values: Any  # A histogram, or just the moments.
+class ScalarSummary:
+    values: Histogram | Moments
     distinct: bool  # Whole numbers, with no repeat in any batch's sample.
     rising: bool
-
-    def merge(self, other: _ScalarSummary) -> _ScalarSummary:
-        values = self.values.merge(other.values)
-        return _ScalarSummary(values, self.distinct and other.distinct, self.rising and other.rising)
 
 
 @storable
 @dataclass(frozen=True, kw_only=True, eq=False)
-class NumberFeature(_Numeric):
+class NumberFeature(_Numeric[pa.Array, ScalarSummary]):
     """A number, decimal or boolean. Null or NaN becomes the training mean and, if training had any, sets a flag."""
 
     fill: np.ndarray | None = None
@@ -83,23 +79,27 @@ class NumberFeature(_Numeric):
         """float64, with NaN in the rows that have no value. The first is the value itself."""
         return arrow.to_float64(values)[:, None]
 
-    def summarize(self, values: pa.Array) -> _ScalarSummary:
+    def summarize(self, values: pa.Array) -> ScalarSummary:
         distinct = rising = False
         if pa.types.is_integer(values.type) and not values.null_count:
             sample = values[:2000].to_numpy()
             distinct, rising = len(np.unique(sample)) == len(sample), bool((sample[1:] > sample[:-1]).all())
-        return _ScalarSummary(self._summary(self._measures(values)), distinct, rising)
+        return ScalarSummary(self._summary(self._measures(values)), distinct, rising)
 
-    def fit(self, summary: _ScalarSummary, rows: int, normalizer: Normalizer) -> tuple[Feature, Moments]:
+    def merge(self, one: ScalarSummary, other: ScalarSummary) -> ScalarSummary:
+        values = merged(one.values, other.values)
+        return ScalarSummary(values, one.distinct and other.distinct, one.rising and other.rising)
+
+    def fit(self, summary: ScalarSummary, rows: int, normalizer: Normalizer) -> tuple[Feature, Moments]:
         seen = moments_of(summary.values)
         named_so = re.search(r"(?i:(^|[\W_])(id|key|index))$|[a-z]I[dD]$", self.column) is not None
         is_id = summary.distinct and rows >= FEWEST_ROWS_OF_AN_ID and seen.range[0] >= rows - 1
         is_id = is_id and (summary.rising or named_so or seen.range[0] < 2 * rows)
         outliers, moments = (None, seen) if self.outliers is None else self.outliers.fit(summary.values, searched=1)
-        found: dict[str, Any] = {"missing": rows - int(seen.count[0]), "looks_like_id": bool(is_id)}
-        return replace(self, fill=moments.mean, outliers=outliers, **found), moments
+        missing = rows - int(seen.count[0])
+        return replace(self, fill=moments.mean, outliers=outliers, missing=missing, looks_like_id=bool(is_id)), moments
 
-    def widened(self, summary: _ScalarSummary) -> Feature:
+    def widened(self, summary: ScalarSummary) -> Feature:
         return replace(self, outliers=self.outliers and self.outliers.widened(summary.values, searched=1))
 
     def numbers(self, values: pa.Array) -> np.ndarray:
@@ -137,7 +137,7 @@ class NumberFeature(_Numeric):
 
 @storable
 @dataclass(frozen=True, kw_only=True, eq=False)
-class VectorFeature(_Numeric):
+class VectorFeature(_Numeric[Matrix, Histogram | Moments]):
     """An array of numbers or a Spark Vector. A wide one that is mostly zeros stays sparse: scaled, never shifted."""
 
     size: int | None = None
@@ -155,15 +155,15 @@ class VectorFeature(_Numeric):
     def read(self, array: pa.Array) -> Matrix:
         return arrow.read_vectors(self.column, array, self.size, most=self.most_width)
 
-    def summarize(self, values: Matrix) -> Any:
+    def summarize(self, values: Matrix) -> Histogram | Moments:
         return self._summary(values)
 
-    def merge(self, one: Any, other: Any) -> Any:
+    def merge(self, one: Any, other: Any) -> Histogram | Moments:
         if len(one) != len(other):
             raise arrow.unequal_widths(self.column, len(one), len(other))
         return one.merge(other)
 
-    def fit(self, summary: Any, rows: int, normalizer: Normalizer) -> tuple[Feature, Moments | None]:
+    def fit(self, summary: Histogram | Moments, rows: int, normalizer: Normalizer) -> tuple[Feature, Moments | None]:
         moments = moments_of(summary)
         size, filled = len(moments), float(moments.nonzero.sum()) / rows
         fitted = replace(self, size=size, density=filled / size, is_sparse=is_worth_sparse(size, filled))
@@ -174,7 +174,7 @@ class VectorFeature(_Numeric):
         divisors = None if divisors is None else divisors.astype(np.float32)
         return replace(fitted, divisors=divisors, outliers=None, used=int(np.count_nonzero(moments.nonzero))), None
 
-    def widened(self, summary: Any) -> Feature:
+    def widened(self, summary: Histogram | Moments) -> Feature:
         return replace(self, outliers=self.outliers and self.outliers.widened(summary))
 
     def numbers(self, values: Matrix) -> np.ndarray | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -50,7 +50,7 @@ class Sequences:
         return Padded(values, mask)
 
 
-class _Shapes(NamedTuple):
+class Shapes(NamedTuple):
     shape: tuple[int, ...]  # Of the longest row.
     is_ragged: bool
 
@@ -65,7 +65,7 @@ def element_type(kind: pa.DataType) -> tuple[pa.DataType, int]:
 
 @storable
 @dataclass(frozen=True, kw_only=True, eq=False)
-class TensorFeature(Feature):
+class TensorFeature(Feature[np.ndarray | Sequences, Shapes]):
     """Whole numbers and booleans keep their type, and other numbers become float32. Only the first axis may vary."""
 
     dtype: str
@@ -122,17 +122,17 @@ class TensorFeature(Feature):
         except pa.ArrowException as error:
             raise DataError(f"Column {self.column!r} held {self.dtype} in training. Convert it: {error}") from None
 
-    def summarize(self, values: np.ndarray | Sequences) -> _Shapes:
+    def summarize(self, values: np.ndarray | Sequences) -> Shapes:
         if isinstance(values, Sequences):
-            return _Shapes((int(np.diff(values.offsets).max()), *values.values.shape[1:]), True)
-        return _Shapes(values.shape[1:], False)
+            return Shapes((int(np.diff(values.offsets).max()), *values.values.shape[1:]), True)
+        return Shapes(values.shape[1:], False)
 
-    def merge(self, one: _Shapes, other: _Shapes) -> _Shapes:
+    def merge(self, one: Shapes, other: Shapes) -> Shapes:
         if one.shape[1:] != other.shape[1:] and one.shape[0] and other.shape[0]:
             raise self._other_shape(one.shape, other.shape)
-        return _Shapes(max(one.shape, other.shape), one.is_ragged or other.is_ragged or one.shape != other.shape)
+        return Shapes(max(one.shape, other.shape), one.is_ragged or other.is_ragged or one.shape != other.shape)
 
-    def fit(self, summary: _Shapes, rows: int, normalizer: Normalizer | None = None) -> tuple[TensorFeature, None]:
+    def fit(self, summary: Shapes, rows: int, normalizer: Normalizer | None = None) -> tuple[TensorFeature, None]:
         return replace(self, shape=summary.shape, is_ragged=summary.is_ragged), None
 
     def tensor(self, values: np.ndarray | Sequences) -> np.ndarray | Padded:
@@ -140,7 +140,7 @@ class TensorFeature(Feature):
         found, expected = self.summarize(values), tuple(self.shape)
         if not self.is_ragged:
             if isinstance(values, Sequences) or found.shape != expected:
-                shortest = np.diff(values.offsets).min() if isinstance(values, Sequences) else None
+                shortest = np.diff(values.offsets).min() if isinstance(values, Sequences) else 0
                 raise self._other_shape(expected, found.shape if found.shape != expected else (shortest, *expected[1:]))
             return values
         if found.shape[0] and found.shape[1:] != expected[1:]:
@@ -150,7 +150,7 @@ class TensorFeature(Feature):
             values = Sequences.of(flat, np.full(len(values), found.shape[0]))
         return values.padded()
 
-    def _other_shape(self, one: Any, other: Any) -> DataError:
+    def _other_shape(self, one: tuple[int, ...], other: tuple[int, ...]) -> DataError:
         shapes = " and ".join(str(tuple(map(int, shape))) for shape in (one, other))
         return DataError(
             f"Column {self.column!r} has arrays of the shapes {shapes}. Give all the training rows' shape."

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +11,7 @@ import pyarrow.compute as pc
 from sparktrain.data import arrow
 from sparktrain.data.encoding.features.base import Feature
 from sparktrain.data.encoding.features.clock import is_time, on_the_clock
-from sparktrain.data.encoding.features.numbers import NumberFeature
+from sparktrain.data.encoding.features.numbers import NumberFeature, ScalarSummary
 from sparktrain.data.normalize import Normalizer
 from sparktrain.data.statistics import Moments
 from sparktrain.serialization import storable
@@ -45,7 +44,7 @@ class TimeFeature(NumberFeature):
         waves = [wave(2 * np.pi * turn) for turn in turns for wave in (np.sin, np.cos)]
         return np.stack([days, *waves], axis=1)
 
-    def fit(self, summary: Any, rows: int, normalizer: Normalizer) -> tuple[Feature, Moments]:
+    def fit(self, summary: ScalarSummary, rows: int, normalizer: Normalizer) -> tuple[Feature, Moments]:
         """The waves are scaled as if training had seen whole turns. A few days of one would be blown up."""
         fitted, seen = super().fit(summary, rows, normalizer)
         return fitted, Moments.side_by_side([seen[:1], *[_WAVE] * (len(seen) - 1)])

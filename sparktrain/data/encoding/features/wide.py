@@ -13,6 +13,7 @@ from sparktrain.data.dataset import Matrix
 from sparktrain.data.encoding.features.base import Feature
 from sparktrain.data.encoding.features.hashing import HashedFeature
 from sparktrain.data.encoding.features.numbers import VectorFeature
+from sparktrain.data.histograms import Histogram
 from sparktrain.data.limits import MAX_KEYS
 from sparktrain.data.normalize import Normalizer
 from sparktrain.data.statistics import Moments
@@ -66,7 +67,9 @@ class WideVectorFeature(VectorFeature):
         large, squares = np.flatnonzero(sizes > _LARGEST_VALUE), np.square(np.minimum(sizes, 1)).sum(dtype=np.float64)
         return _Peaks.of(rows.shape[1], rows.nnz, float(squares), rows.indices[large], sizes[large])
 
-    def fit(self, summary: Any, rows: int, normalizer: Normalizer) -> tuple[Feature, Moments | None]:
+    def fit(
+        self, summary: Histogram | Moments | _Peaks, rows: int, normalizer: Normalizer
+    ) -> tuple[Feature, Moments | None]:
         if not isinstance(summary, _Peaks):
             return VectorFeature(**{each.name: getattr(self, each.name) for each in fields(VectorFeature)}).fit(
                 summary, rows, normalizer
