@@ -6,17 +6,16 @@ import difflib
 import math
 from collections.abc import Iterable, Sequence
 from numbers import Integral, Real
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 Auto = Literal["auto"]
-T = TypeVar("T")
 
 
 def is_auto(value: object) -> bool:
     return isinstance(value, str) and value == "auto"
 
 
-def whole_number(name: str, value: Any, *, least: int = 1, most: float = math.inf, auto: bool = False) -> Any:
+def whole_number(name: str, value: object, *, least: int = 1, most: float = math.inf, auto: bool = False) -> Any:
     if auto and is_auto(value):
         return value
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
@@ -26,7 +25,7 @@ def whole_number(name: str, value: Any, *, least: int = 1, most: float = math.in
     return int(value)
 
 
-def number(name: str, value: Any, interval: str = "[0, inf)") -> float:
+def number(name: str, value: object, interval: str = "[0, inf)") -> float:
     """Require a number in an interval written as in mathematics, such as ``"(0, 1]"``."""
     low, high = map(float, interval[1:-1].split(","))
     if isinstance(value, Real) and not isinstance(value, bool):
@@ -36,20 +35,20 @@ def number(name: str, value: Any, interval: str = "[0, inf)") -> float:
     raise ValueError(f"{name} must be a number in {interval}, but it is {value!r}.")
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise ValueError(f"{name} must be True or False, but it is {value!r}.")
     return value
 
 
-def one_of(name: str, value: Any, choices: Iterable[str]) -> str:
+def one_of(name: str, value: object, choices: Iterable[str]) -> str:
     choices = list(choices)
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, but it is {value!r}.")
     return value
 
 
-def instance(name: str, value: Any, kind: type, example: str) -> Any:
+def instance(name: str, value: object, kind: type, example: str) -> Any:
     if isinstance(value, type) and issubclass(value, kind):
         raise TypeError(f"{name} is the class {value.__name__}. Pass an instance of it: {value.__name__}().")
     if not isinstance(value, kind):
@@ -64,6 +63,6 @@ def closest(name: str, known: Sequence[str]) -> str:
     return f" Did you mean {by_lower[near[0]]!r}?" if near else ""
 
 
-def listing(values: Sequence[Any], most: int = 20) -> str:
+def listing(values: Sequence[object], most: int = 20) -> str:
     shown = ", ".join(map(repr, values[:most]))
     return shown if len(values) <= most else f"{shown} and {len(values) - most:,} more"

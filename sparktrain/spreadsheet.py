@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def as_text(value: Any) -> Any:
+def as_text(value: object) -> object:
     return f"'{value}" if isinstance(value, str) and value.startswith(FORMULA_STARTS) else value

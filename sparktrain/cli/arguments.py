@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from sparktrain import checks
-from sparktrain.errors import needing
+from sparktrain.errors import needing, option
 from sparktrain.version import VERSION
 
 _OF_FIT = ("normalize", "normalize_target")
@@ -183,7 +183,7 @@ def _read_config(path: str) -> dict[str, object]:
 
 
 def _as_words(name: str, value: object) -> list[str]:
-    flag = f"--{name.replace('_', '-')}"
+    flag = option(name).flags
     if isinstance(value, bool) or value in (None, "auto"):
         return [flag] if value is True else []
     if name == "conf" and isinstance(value, dict):

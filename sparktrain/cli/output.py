@@ -74,4 +74,4 @@ def _for_spreadsheet(field: StructField) -> Column:
         value = F.when(is_formula, F.concat(F.lit("'"), value)).otherwise(value)
     elif not isinstance(field.dataType, AtomicType):
         value = value.cast("string")
-    return value.alias(as_text(field.name))
+    return value.alias(str(as_text(field.name)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from argparse import Namespace
 from collections.abc import Callable
-from typing import TypedDict
+from dataclasses import replace
 
 from pyspark.sql import DataFrame, SparkSession
 
@@ -18,6 +18,8 @@ from sparktrain.cli.messages import say
 from sparktrain.cli.readers.column_types import Wanted
 from sparktrain.cli.readers.tables import Table
 from sparktrain.cli.session import spark_session
+from sparktrain.data.encoding.schema import ColumnOptions
+from sparktrain.errors import option
 from sparktrain.models.base import Model
 from sparktrain.models.linear import LinearRegression, LinearSVC, LogisticRegression
 from sparktrain.models.mlp import MLPClassifier, MLPRegressor
@@ -34,15 +36,6 @@ _MODELS: dict[str, dict[str, Callable[..., Model]]] = {
     "logistic": {"classification": LogisticRegression},
     "svm": {"classification": LinearSVC},
 }
-
-
-class _Columns(TypedDict, total=False):
-    """The arguments of ``fit`` that name columns."""
-
-    label: str
-    sample_weight: str | None
-    categorical: list[str] | None
-    hash_features: list[str] | None
 
 
 def train(args: Namespace) -> None:
@@ -62,10 +55,8 @@ def train(args: Namespace) -> None:
         fitted = master.fit(
             model,
             frame,
-            **columns,
-            **args.fit_options,
-            class_weight=args.class_weight,
-            validation=_validation(spark, args, frame, columns["sample_weight"]),
+            **vars(replace(columns, class_weight=args.class_weight, **args.fit_options)),
+            validation=_validation(spark, args, frame, columns.sample_weight),
             epochs=args.epochs or "auto",
             checkpoint_dir=args.checkpoint_dir,
             resume=args.resume,
@@ -97,7 +88,7 @@ def _master(args: Namespace) -> SparkMaster:
         options["callbacks"] = [*options.get("callbacks", []), EarlyStopping(patience=args.patience, restore_best=True)]
 
     def misplaced(name: str) -> str:
-        given = f"{name!r} in --config {args.config}" if name in args.master_options else f"--{name.replace('_', '-')}"
+        given = f"{name!r} in --config {args.config}" if name in args.master_options else option(name).flags
         return f"{given} is not for --exchange {args.exchange or 'tree'}. Leave it out, or choose another exchange."
 
     return make_master(options, has_servers=has_servers, misplaced=misplaced)
@@ -108,7 +99,7 @@ def _models(args: Namespace) -> dict[str, Model]:
     if args.init_from:
         fixed = ("model", "hidden_layers", "l1", "l2", "drop", "categorical", "hash_features")
         if given := [name for name in fixed if getattr(args, name) not in (None, [])]:
-            raise ValueError(f"--init-from keeps the saved model's settings. Leave out --{given[0].replace('_', '-')}.")
+            raise ValueError(f"--init-from keeps the saved model's settings. Leave out {option(given[0]).flags}.")
         return {}
     name = args.model or ("linear" if args.exchange == "parameter-server" else "mlp")
     options = {each: getattr(args, each) for each in ("l1", "l2") if getattr(args, each) is not None}
@@ -121,7 +112,9 @@ def _models(args: Namespace) -> dict[str, Model]:
     return {task: kind(**options) for task, kind in _MODELS[name].items() if args.task in (None, task)}
 
 
-def _for_new_model(spark: SparkSession, args: Namespace, models: dict[str, Model]) -> tuple[Model, DataFrame, _Columns]:
+def _for_new_model(
+    spark: SparkSession, args: Namespace, models: dict[str, Model]
+) -> tuple[Model, DataFrame, ColumnOptions]:
     table = Table(spark, args.data, [args.label or "label"], args)
     label = table.own_name(args.label or "label", "The --label column")
     weight = args.sample_weight and table.own_name(args.sample_weight, "The --sample-weight column")
@@ -139,8 +132,8 @@ def _for_new_model(spark: SparkSession, args: Namespace, models: dict[str, Model
     columns = {name: (name, kind) for name, kind in wanted.items() if name not in dropped}
     frame = table.select(columns, {name: None for name in columns if name not in hashed})
     task = next(iter(models)) if len(models) == 1 else "classification" if label in coded else _task(frame, label)
-    categorical = [name for name in coded if name != label] or None
-    options = _Columns(label=label, sample_weight=weight, categorical=categorical, hash_features=hashed or None)
+    codes = [name for name in coded if name != label] or None
+    options = ColumnOptions(label=label, sample_weight=weight, categorical=codes, hash_features=hashed or None)
     return models[task], frame, options
 
 
@@ -157,7 +150,7 @@ def _task(frame: DataFrame, label: str) -> str:
     return "classification"
 
 
-def _for_warm_start(spark: SparkSession, args: Namespace) -> tuple[FittedModel, DataFrame, _Columns]:
+def _for_warm_start(spark: SparkSession, args: Namespace) -> tuple[FittedModel, DataFrame, ColumnOptions]:
     fitted = load(args.init_from, trust=args.trust)
     labels, task = fitted.encoder.label_columns, "regression" if fitted.classes is None else "classification"
     table = Table(spark, args.data, fitted.encoder.columns, args)
@@ -166,7 +159,7 @@ def _for_warm_start(spark: SparkSession, args: Namespace) -> tuple[FittedModel, 
         raise ValueError(f"{args.init_from} is a {task} of {checks.listing(labels)}. Leave out --label and --task.")
     weight = args.sample_weight and table.own_name(args.sample_weight, "The --sample-weight column")
     extra = [table.typed(weight, "number").alias(weight)] if weight else []
-    return fitted, table.for_model(fitted.encoder, labelled=True, extra=extra), {"sample_weight": weight}
+    return fitted, table.for_model(fitted.encoder, labelled=True, extra=extra), ColumnOptions(sample_weight=weight)
 
 
 def _validation(spark: SparkSession, args: Namespace, frame: DataFrame, weight: str | None) -> DataFrame | float | None:

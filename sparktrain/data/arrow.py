@@ -93,14 +93,9 @@ def read_vectors(
     else:
         matrix = _read_lists(name, array.field("values"), width, dtype)
     if not 0 < matrix.shape[1] <= most:
-        raise DataError(
-            Message(
-                f"Column {name!r} has vectors {matrix.shape[1]:,} wide, but the width must be from 1 to {most:,}. "
-                "Hash wider ones into fewer features, with ",
-                option("hash_features"),
-                f" or Spark's FeatureHasher.{server_hint(most)}",
-            )
-        )
+        cause = f"Column {name!r} has vectors {matrix.shape[1]:,} wide, but the width must be from 1 to {most:,}. "
+        remedy = "Hash wider ones into fewer features, with ", option("hash_features"), " or Spark's FeatureHasher."
+        raise DataError(Message(cause, *remedy, server_hint(most)))
     return matrix
 
 

@@ -20,7 +20,7 @@ from sparktrain.cli.readers.sources import read_source
 from sparktrain.cli.readers.spellings import commonest, unified
 from sparktrain.data.arrow import is_text
 from sparktrain.data.encoding.encoder import Encoder
-from sparktrain.errors import DataError
+from sparktrain.errors import DataError, option
 from sparktrain.spark.frames import column
 
 
@@ -33,7 +33,7 @@ class Table:
         is_open = self.format in ("csv", "json")
         for name in ("columns", "sep", "skip_rows", *(() if is_open else ("decimal", "date_format"))):
             if self.format != "csv" and getattr(args, name):
-                say(f"warning: --{name.replace('_', '-')} does not apply to {data}, which is read as {self.format}")
+                say(f"warning: {option(name).flags} does not apply to {data}, which is read as {self.format}")
         self._open = [each.name for each in self.frame.schema if is_open and isinstance(each.dataType, StringType)]
 
     @cached_property

@@ -77,15 +77,10 @@ class Input:
         fitted = Input(features=[feature for feature, _ in pairs], normalizer=normalizer, constant=constant)
         if fitted.width > (most := max(feature.most_width for feature in self.features)):
             widest = max(fitted.features, key=lambda feature: feature.width)
-            raise DataError(
-                Message(
-                    f"The columns give {fitted.width:,} features, above the limit of {most:,}. "
-                    f"{widest.column!r} gives {widest.width:,} of them. "
-                    "Leave columns out, or hash them into fewer buckets with ",
-                    option("hash_features"),
-                    f".{server_hint(most)}",
-                )
-            )
+            cause = f"The columns give {fitted.width:,} features, above the limit of {most:,}. "
+            cause += f"{widest.column!r} gives {widest.width:,} of them. "
+            remedy = "Leave columns out, or hash them into fewer buckets with ", option("hash_features"), "."
+            raise DataError(Message(cause, *remedy, server_hint(most)))
         return fitted
 
     def widened(self, summary: _Summary) -> Input:

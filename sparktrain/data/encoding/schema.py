@@ -25,8 +25,8 @@ HashFeatures = bool | int | Names | Mapping[str, int] | None
 class ColumnOptions:
     """The arguments of ``fit`` that say how to read the table."""
 
-    features: Names | NamedColumns | None
-    label: Names | NamedColumns
+    features: Names | NamedColumns | None = None
+    label: Names | NamedColumns = "label"
     sample_weight: str | None = None
     class_weight: ClassWeight = None
     normalize: str | Normalizer = "auto"

@@ -97,16 +97,10 @@ class CategoryFeature(Feature[pa.DictionaryArray, Counts]):
 
     def _within_limit(self, counts: Counts) -> Counts:
         if len(counts) > MAX_CATEGORIES:
-            raise DataError(
-                Message(
-                    f"Column {self.column!r} has more than {MAX_CATEGORIES:,} different values, the limit for "
-                    "categories. If it is text or has very many values, pass ",
-                    option("hash_features", [self.column]),
-                    ". If it is a row id, leave it ",
-                    OUT_OF_FEATURES,
-                    ". If it holds numbers or dates, cast it.",
-                )
-            )
+            limit = f"more than {MAX_CATEGORIES:,} different values, the limit for categories"
+            hash_it = "If it is text or has very many values, pass ", option("hash_features", [self.column])
+            others = ". If it is a row id, leave it ", OUT_OF_FEATURES, ". If it holds numbers or dates, cast it."
+            raise DataError(Message(f"Column {self.column!r} has {limit}. ", *hash_it, *others))
         return counts
 
     def fit(self, summary: Counts, rows: int, normalizer: Normalizer) -> tuple[Feature, None]:
