@@ -23,6 +23,7 @@ from sparktrain.checks import Auto
 from sparktrain.data.encoding.encoder import ClassWeight
 from sparktrain.data.encoding.schema import ColumnOptions, HashFeatures, NamedColumns, Names
 from sparktrain.data.normalize import Normalizer
+from sparktrain.errors import Advice, Message, option
 from sparktrain.mesh.options import MeshOptions
 from sparktrain.models.base import Model
 from sparktrain.spark.backend import SparkBackend
@@ -30,6 +31,8 @@ from sparktrain.spark.session.slots import SlotRequirement
 from sparktrain.training.loop import Exchange
 from sparktrain.training.observers.listeners import takes_results
 from sparktrain.training.worker import Job
+
+_ALLREDUCE = option("exchange", "allreduce")
 
 
 @dataclass(kw_only=True)
@@ -147,7 +150,7 @@ class ParameterAveragingTrainingMaster(SparkMaster[Averaging], AveragingOptions)
         checks.one_of("exchange", self.exchange, ["tree", "allreduce"])
         checks.one_of("transfer_dtype", self.transfer_dtype, ["float32", "bfloat16"])
         if self.transfer_dtype != "float32" and self.exchange == "tree":
-            raise ValueError('transfer_dtype is for exchange="allreduce". Choose that exchange, or leave it out.')
+            raise ValueError(Message("transfer_dtype is for ", _ALLREDUCE, ". Choose that exchange, or leave it out."))
         self.aggregation_depth = checks.whole_number("aggregation_depth", self.aggregation_depth)
 
     def auto_frequency(self, workers: int, steps: int, epochs: int, batch_size: int, is_sparse: bool) -> int:
@@ -156,7 +159,7 @@ class ParameterAveragingTrainingMaster(SparkMaster[Averaging], AveragingOptions)
         return auto.cheap_averaging_frequency(workers, steps, epochs, batch_size)
 
     def _barrier(self) -> SlotRequirement | None:
-        return None if self.exchange == "tree" else SlotRequirement('exchange="allreduce"', 'Use exchange="tree"')
+        return None if self.exchange == "tree" else SlotRequirement(_ALLREDUCE, option("exchange", "tree"))
 
     def _exchange(self, backend: SparkBackend, job: Job, algorithm: Averaging) -> Exchange:
         if self.exchange == "tree":
@@ -183,8 +186,8 @@ class ParameterServerTrainingMaster(SparkMaster[ParameterServer], ServerOptions)
     """
 
     def _barrier(self) -> SlotRequirement:
-        remedy = 'Use ParameterAveragingTrainingMaster, whose "tree" exchange runs anywhere'
-        return SlotRequirement("The parameter server", remedy)
+        python = 'ParameterAveragingTrainingMaster, whose "tree" exchange runs anywhere'
+        return SlotRequirement("The parameter server", Advice(python, "--exchange tree, which runs anywhere"))
 
     def _exchange(self, backend: SparkBackend, job: Job, algorithm: ParameterServer) -> Exchange:
         return backend.barrier_exchange(job, algorithm, self)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from sparktrain import checks
 from sparktrain.checks import Auto
+from sparktrain.errors import Message, option
 from sparktrain.storage import model_format
 from sparktrain.storage.checkpoint_folder import CheckpointFolder
 from sparktrain.storage.folders import DamagedError, Folder
@@ -115,10 +116,8 @@ def _latest(folder: CheckpointFolder, resume: bool) -> Checkpoint | None:
                 raise
         if resume:
             return checkpoint
-        raise FileExistsError(
-            f"checkpoint_dir {folder.path} holds checkpoints of an earlier fit. Pass resume=True to go on with it, "
-            "or choose an empty folder."
-        )
+        remedy = "Pass ", option("resume", True), " to go on with it, or choose an empty folder."
+        raise FileExistsError(Message(f"checkpoint_dir {folder.path} holds checkpoints of an earlier fit. ", *remedy))
     if folder.found:
         logger.warning("No checkpoint in %s is whole, so the fit starts afresh.", folder.path)
     return None

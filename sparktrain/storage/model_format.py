@@ -10,12 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from sparktrain.errors import Advice, Message
 from sparktrain.serialization import deserialize, serialize
 from sparktrain.storage.folders import DamagedError, Folder
 from sparktrain.version import VERSION
 
 FORMAT, FORMAT_VERSION = "sparktrain-model", 3
 MANIFEST = "model.json"
+_GIVE_A_MODEL = Advice("Give the folder that fitted.save wrote.", "Give the folder that sparktrain train wrote.")
 _SEAL = b', "checksum": "'  # The manifest's last entry, which covers all the bytes before it.
 _TENSORS = re.compile(r"\.?tensors-[0-9a-f]{16}\.safetensors(\.partial)?")  # A killed save leaves a partial one.
 
@@ -78,7 +80,7 @@ def read(folder: Folder) -> tuple[dict[str, Any], dict[str, Any]]:
 
     present = folder.names()
     if MANIFEST not in present:
-        raise FileNotFoundError(f"{folder.path} has no {MANIFEST}. Give the folder that fitted.save wrote.")
+        raise FileNotFoundError(Message(f"{folder.path} has no {MANIFEST}. ", _GIVE_A_MODEL))
 
     def damaged(cause: str) -> DamagedError:
         return DamagedError(
@@ -91,9 +93,7 @@ def read(folder: Folder) -> tuple[dict[str, Any], dict[str, Any]]:
     except ValueError:
         raise damaged(f"{MANIFEST} is not JSON") from None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-        raise DamagedError(
-            f"{folder.path}/{MANIFEST} is not a sparktrain model. Give the folder that fitted.save wrote."
-        )
+        raise DamagedError(Message(f"{folder.path}/{MANIFEST} is not a sparktrain model. ", _GIVE_A_MODEL))
     if "checksum" in manifest and manifest["checksum"] != _digest(text.rpartition(_SEAL)[0]):
         raise damaged(f"{MANIFEST} does not match its checksum")
     if manifest.get("format_version") not in range(1, FORMAT_VERSION + 1):  # A new field's default is the old way.

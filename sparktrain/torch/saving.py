@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from sparktrain import checks, unpickling
+from sparktrain.errors import Message, option
 from sparktrain.models.signature import Signature
 from sparktrain.models.stored import StoredTorchModel
 from sparktrain.torch import copying, modules, wrappers
@@ -42,18 +43,16 @@ def restore(stored: StoredTorchModel, signature: Signature, module: Any, *, trus
     code: dict[str, Any] = {"loss": None, "output": None} if given is None else given.code
     if module is None:
         if not trust or stored.pickled is None:
-            remedy = "" if stored.pickled is None else " Or, if you trust the file to run code, pass trust=True."
-            raise ValueError(
-                f"This model's module is code. Pass a new one, as module={stored.class_name}(...).{remedy}"
-            )
+            cause = f"This model's module is code. Pass a new one, as module={stored.class_name}(...)."
+            remedy = " Or, if you trust the file to run code, pass ", option("trust", True), "."
+            raise ValueError(cause if stored.pickled is None else Message(cause, *remedy))
         skeleton, code = unpickling.loads(stored.pickled.tobytes())
         module, code, _ = copying.clone(
             skeleton, lambda _, each: torch.zeros_like(each, device="cpu") if each.is_meta else each, code
         )
     if "output" in stored.own_code and code["output"] is None:
-        raise ValueError(
-            "This model's output= was a function. Pass module=TorchModel(module, output=...) or trust=True."
-        )
+        remedy = "Pass module=TorchModel(module, output=...) or ", option("trust", True), "."
+        raise ValueError(Message("This model's output= was a function. ", *remedy))
     model = TorchModel(
         module if given is None else given.module,
         loss=code["loss"],

@@ -102,12 +102,15 @@ def test_a_config_file_sets_flags_and_options_and_flags_win(run, tmp_path):
         ("./rows.csv --out new --report hdfs:/r.html", "local file"),
         ("./rows.csv --out new --exchange parameter-server --learning-rate 0", "--learning-rate is not for --exchange"),
         ("./rows.csv --out new --config servers.json", "'num_servers' in --config .* not for --exchange tree"),
+        ("./rows.csv --out new --config halved.json", "transfer_dtype is for --exchange allreduce"),
+        ("./rows.csv --out new --init-from .", "that sparktrain train wrote"),
     ],
 )
 def test_a_mistake_gets_a_message_and_no_output(run, tmp_path, flags, message):
     TABLE.to_csv("rows.csv", index=False)
     (tmp_path / "typo.json").write_text('{"epocs": 3}')
     (tmp_path / "servers.json").write_text('{"num_servers": 3}')
+    (tmp_path / "halved.json").write_text('{"transfer_dtype": "bfloat16"}')
     assert re.search(message, run(f"train {flags}", 2))
     assert not (tmp_path / "new").exists()
 
@@ -138,6 +141,19 @@ def test_the_librarys_advice_names_flags(run, columns, flags, advice):
     rows = pd.DataFrame(columns)
     rows.assign(label=rows.get("label", rows.index % 2)).to_parquet("rows.parquet")
     assert advice in run(f"train ./rows.parquet --out new --num-workers 1 {flags}", 2)
+
+
+@pytest.mark.parametrize(
+    ("exchange", "message"),
+    [
+        ("allreduce", "error: --exchange allreduce runs all .* Use --exchange tree, or lower"),
+        ("parameter-server", "error: The parameter server runs all .* Use --exchange tree, which runs anywhere, or"),
+    ],
+)
+def test_too_few_slots_names_the_flag_for_another_exchange(run, exchange, message):
+    TABLE.to_parquet("rows.parquet")
+    flags = f"--label kind --exchange {exchange} --num-workers 50"
+    assert re.search(message, run(f"train ./rows.parquet --out new {flags}", 1))
 
 
 def test_a_warning_names_flags_and_leaves_the_users_own_words(spark, tmp_path, capsys):
