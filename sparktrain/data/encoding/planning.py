@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from numbers import Integral
-from typing import Any
 
 import pyarrow as pa
 
-from sparktrain import checks
+from sparktrain import checks, errors
 from sparktrain.data import arrow
 from sparktrain.data.arrow import is_binary, is_text, is_word_list
 from sparktrain.data.encoding.encoder import ClassWeight, Encoder
-from sparktrain.data.encoding.features.base import Feature
+from sparktrain.data.encoding.features.base import OUT_OF_FEATURES, Feature
 from sparktrain.data.encoding.features.categories import CategoryFeature
 from sparktrain.data.encoding.features.clock import is_time
 from sparktrain.data.encoding.features.hashing import DEFAULT_HASH_BUCKETS, HashedFeature
@@ -37,7 +36,7 @@ from sparktrain.data.encoding.schema import (
 )
 from sparktrain.data.limits import MAX_HASH_BUCKETS, MAX_KEYS, USE_A_SERVER
 from sparktrain.data.normalize import AutoNormalizer, for_targets, normalizer_for
-from sparktrain.errors import DataError
+from sparktrain.errors import DataError, Message
 
 
 def plan_encoder(schema: pa.Schema, options: ColumnOptions, needs: Needs, time_zone: str = "UTC") -> Encoder:
@@ -95,7 +94,7 @@ def plan_encoder(schema: pa.Schema, options: ColumnOptions, needs: Needs, time_z
     )
 
 
-def _require_encoded(options: ColumnOptions, inputs: Mapping[Any, Any], encoded: list[str]) -> None:
+def _require_encoded(options: ColumnOptions, inputs: Mapping[str | None, Names], encoded: list[str]) -> None:
     tensors = {each: key for key, each in inputs.items() if isinstance(each, str) and each not in encoded}
     for option in ("categorical", "hash_features"):
         given = getattr(options, option)
@@ -179,13 +178,12 @@ def _feature(
 def _no_feature(name: str, kind: pa.DataType) -> DataError:
     remedy = "Turn it into numbers, strings or an array"
     if is_word_list(kind):
-        remedy = f"Pass hash_features=[{name!r}]"
+        remedy = Message("Pass ", errors.option("hash_features", [name]))
     elif is_binary(kind):
         remedy = f"If it holds codes, pass categorical=[{name!r}]. If it holds files, such as images, decode each "
         remedy += "into an array of numbers"
-    return DataError(
-        f"Column {name!r} is {kind}, which is not a feature as it is. {remedy}, or leave it out of features."
-    )
+    cause = f"Column {name!r} is {kind}, which is not a feature as it is. "
+    return DataError(Message(cause, remedy, ", or leave it ", OUT_OF_FEATURES, "."))
 
 
 def _buckets(option: HashFeatures, types: Mapping[str, pa.DataType], most: int) -> dict[str, int]:
@@ -221,8 +219,8 @@ def _tensor(schema: pa.Schema, name: str, key: str) -> TensorFeature:
     return TensorFeature.for_type(name, kind)
 
 
-def _labels(schema: pa.Schema, heads: Mapping[Any, Names], options: ColumnOptions, needs: Needs) -> list[Labels]:
-    tasks = needs.task if isinstance(needs.task, Mapping) else dict.fromkeys(heads, needs.task)
+def _labels(schema: pa.Schema, heads: Mapping[str | None, Names], options: ColumnOptions, needs: Needs) -> list[Labels]:
+    tasks = by_name(needs.task) if isinstance(needs.task, Mapping) else dict.fromkeys(heads, needs.task)
     if set(tasks) != set(heads):
         raise ValueError(f"task and loss name the outputs {list(tasks)}. Pass label= a dict with those same keys.")
     labels: list[Labels] = []
