@@ -6,8 +6,8 @@ import re
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
 
+import pyarrow as pa
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import NumericType, StringType
@@ -20,7 +20,7 @@ from sparktrain.cli.readers.sources import read_source
 from sparktrain.cli.readers.spellings import commonest, unified
 from sparktrain.data.arrow import is_text
 from sparktrain.data.encoding.encoder import Encoder
-from sparktrain.errors import DataError
+from sparktrain.errors import DataError, option
 from sparktrain.spark.frames import column
 
 
@@ -33,7 +33,7 @@ class Table:
         is_open = self.format in ("csv", "json")
         for name in ("columns", "sep", "skip_rows", *(() if is_open else ("decimal", "date_format"))):
             if self.format != "csv" and getattr(args, name):
-                say(f"warning: --{name.replace('_', '-')} does not apply to {data}, which is read as {self.format}")
+                say(f"warning: {option(name).flags} does not apply to {data}, which is read as {self.format}")
         self._open = [each.name for each in self.frame.schema if is_open and isinstance(each.dataType, StringType)]
 
     @cached_property
@@ -78,7 +78,7 @@ class Table:
     def for_model(self, encoder: Encoder, *, labelled: bool, extra: Sequence[Column] = ()) -> DataFrame:
         """The model's columns, read as they were in training."""
         wanted: dict[str, Wanted] = {}
-        values: dict[str, Any] = {}
+        values: dict[str, pa.Array | None] = {}
         for feature in encoder.features:
             takes_text = getattr(feature, "holds_text", False)
             values[feature.column] = getattr(feature, "categories", None)

@@ -11,7 +11,11 @@ from sparktrain.data.encoding.features.numbers import VectorFeature
 from sparktrain.data.encoding.features.outliers import apart_from_bulk
 from sparktrain.data.encoding.schema import ColumnOptions, Needs
 from sparktrain.data.histograms import Histogram, moments_of
+from sparktrain.errors import Advice, Message
 
+_LEAVE_IT_OUT = Advice(
+    "leave it out of features if it is one.", "pass --drop if it is one, or --hash-features if it is free text."
+)
 _LARGE_TARGET = 100
 _FEWEST_FLOATS = 64  # In the range of a vector's element.
 
@@ -25,9 +29,10 @@ def _of_features(encoder: Encoder, summary: Summary) -> Iterator[str]:
     summaries = (each for _, of_input in summary.parts[: len(encoder.inputs)] for each in of_input)
     for feature, seen in zip(encoder.features, summaries, strict=True):
         if feature.looks_like_id:
-            yield (
+            yield Message(
                 f"Column {feature.column!r} looks like a row id: its values do not repeat. "
-                "A model can only memorize such a column, so leave it out of features if it is one."
+                "A model can only memorize such a column, so ",
+                _LEAVE_IT_OUT,
             )
         if isinstance(feature, VectorFeature) and not feature.is_sparse:
             moments = moments_of(seen)
@@ -50,7 +55,9 @@ def _of_targets(encoder: Encoder, summary: Summary, is_left_unscaled: bool) -> I
                 "units. A module learns such large outputs poorly. If the loss suits any scale, pass "
                 'normalize_target="standard". If the module is made for these values, pass normalize_target="none".'
             )
-        for target in range(len(seen)) if isinstance(seen, Histogram) else ():
+        if not isinstance(seen, Histogram):
+            continue
+        for target in range(len(seen)):
             apart = apart_from_bulk(seen, target)[1].pooled()
             rest = moments.count[target] - apart.count[0]
             if 0 < apart.count[0] < rest / 4 and apart.low[0] * apart.high[0] != 0:

@@ -16,11 +16,11 @@ from sparktrain.data.encoding.features.tensors import TensorFeature
 from sparktrain.data.limits import server_hint
 from sparktrain.data.normalize import AutoNormalizer, Normalizer
 from sparktrain.data.statistics import Moments
-from sparktrain.errors import DataError
+from sparktrain.errors import DataError, Message, option
 from sparktrain.serialization import storable
 
 FieldKind = Literal["numbers", "sparse", "tensor"]
-_Summary = tuple[int, list[Any]]  # The rows, and a summary for each feature.
+_Summary = tuple[int, list[object]]  # The rows, and a summary for each feature.
 
 
 @storable
@@ -48,7 +48,7 @@ class Input:
     def kind(self) -> FieldKind:
         return "tensor" if isinstance(self.features[0], TensorFeature) else "sparse" if self.is_sparse else "numbers"
 
-    def read(self, table: pa.RecordBatch) -> list[Any]:
+    def read(self, table: pa.RecordBatch) -> list[object]:
         columns = []
         for feature in self.features:
             array = table.column(feature.column)
@@ -82,11 +82,10 @@ class Input:
         fitted = Input(features=[feature for feature, _ in pairs], normalizer=normalizer, constant=constant)
         if fitted.width > (most := max(feature.most_width for feature in self.features)):
             widest = max(fitted.features, key=lambda feature: feature.width)
-            raise DataError(
-                f"The columns give {fitted.width:,} features, above the limit of {most:,}. "
-                f"{widest.column!r} gives {widest.width:,} of them. "
-                f"Leave columns out, or hash them into fewer buckets with hash_features=.{server_hint(most)}"
-            )
+            cause = f"The columns give {fitted.width:,} features, above the limit of {most:,}. "
+            cause += f"{widest.column!r} gives {widest.width:,} of them. "
+            remedy = "Leave columns out, or hash them into fewer buckets with ", option("hash_features"), "."
+            raise DataError(Message(cause, *remedy, server_hint(most)))
         return fitted
 
     def widened(self, summary: _Summary) -> Input:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,12 +13,12 @@ from sparktrain import checks
 from sparktrain.data import arrow
 from sparktrain.data.encoding.features.categories import comparable, require_short
 from sparktrain.data.encoding.features.outliers import apart_from_bulk
-from sparktrain.data.encoding.features.tensors import TensorFeature
-from sparktrain.data.histograms import Histogram, moments_of, summary_of
+from sparktrain.data.encoding.features.tensors import Padded, Sequences, Shapes, TensorFeature
+from sparktrain.data.histograms import Histogram, merged, moments_of, summary_of
 from sparktrain.data.limits import MAX_CLASSES
 from sparktrain.data.normalize import FeaturewiseNormalizer
 from sparktrain.data.statistics import Counts, Moments
-from sparktrain.errors import DataError
+from sparktrain.errors import Advice, DataError, Message
 from sparktrain.serialization import storable
 
 
@@ -34,7 +33,7 @@ class ClassLabels:
     task = "classification"
 
     @property
-    def values(self) -> list[Any]:
+    def values(self) -> list[Hashable]:
         assert self.classes is not None
         return self.classes.to_pylist()
 
@@ -49,7 +48,7 @@ class ClassLabels:
         return comparable(self.columns[0], array)
 
     def summarize(self, values: pa.Array, weights: np.ndarray | None = None) -> Counts:
-        require_short(self.columns[0], values, "Check the label column's name, or filter out such rows")
+        require_short(self.columns[0], values, "Check the label column's name")
         return self._within_limit(Counts.of(values, weights))
 
     def merge(self, one: Counts, other: Counts) -> Counts:
@@ -57,10 +56,10 @@ class ClassLabels:
 
     def _within_limit(self, counts: Counts) -> Counts:
         if len(counts) > MAX_CLASSES:
-            raise DataError(
-                f"Label column {self.columns[0]!r} has more than {MAX_CLASSES:,} different values, the limit for "
-                "classes. To predict a number, use a regression such as MLPRegressor; otherwise merge the rare classes."
-            )
+            limit = f"more than {MAX_CLASSES:,} different values, the limit for classes"
+            cause = f"Label column {self.columns[0]!r} has {limit}. "
+            remedy = Advice("use a regression such as MLPRegressor", "pass --task regression")
+            raise DataError(Message(cause, "To predict a number, ", remedy, "; otherwise merge the rare classes."))
         return counts
 
     def fit(self, summary: Counts) -> ClassLabels:
@@ -101,7 +100,7 @@ class ClassLabels:
             )
         return np.bincount(self.encode(summary.values), summary.weights, len(known))
 
-    def weights_of_classes(self, class_weight: str | Mapping[Any, float], totals: np.ndarray) -> np.ndarray:
+    def weights_of_classes(self, class_weight: str | Mapping[Hashable, float], totals: np.ndarray) -> np.ndarray:
         if isinstance(class_weight, str):  # "balanced": every class gets the same total weight.
             return totals.mean() / np.where(totals > 0, totals, np.inf)
         known = self.values
@@ -145,10 +144,10 @@ class Targets:
     def summarize(self, values: np.ndarray, weights: np.ndarray | None = None) -> Histogram | Moments:
         return summary_of(values)
 
-    def merge(self, one: Any, other: Any) -> Histogram | Moments:
+    def merge(self, one: Histogram | Moments, other: Histogram | Moments) -> Histogram | Moments:
         if len(one) != len(other):
             raise arrow.unequal_widths(", ".join(self.columns), len(one), len(other))
-        return one.merge(other)
+        return merged(one, other)
 
     def fit(self, summary: Histogram | Moments) -> Targets:
         return replace(self, normalizer=replace(self.normalizer, state=moments_of(summary)))
@@ -188,21 +187,21 @@ class TensorLabels:
             kind = pa.list_(kind)
         return kind
 
-    def read(self, table: pa.RecordBatch) -> Any:
+    def read(self, table: pa.RecordBatch) -> np.ndarray | Sequences:
         array = table.column(self.tensor.column)
         self.tensor.require_type(array.type)
         return self.tensor.read(array)
 
-    def summarize(self, values: Any, weights: np.ndarray | None = None) -> Any:
+    def summarize(self, values: np.ndarray | Sequences, weights: np.ndarray | None = None) -> Shapes:
         return self.tensor.summarize(values)
 
-    def merge(self, one: Any, other: Any) -> Any:
+    def merge(self, one: Shapes, other: Shapes) -> Shapes:
         return self.tensor.merge(one, other)
 
-    def fit(self, summary: Any) -> TensorLabels:
+    def fit(self, summary: Shapes) -> TensorLabels:
         return replace(self, tensor=self.tensor.fit(summary, 0)[0])
 
-    def encode(self, values: Any) -> Any:
+    def encode(self, values: np.ndarray | Sequences) -> np.ndarray | Padded:
         return self.tensor.tensor(values)
 
     def decode(self, outputs: np.ndarray) -> pa.Array:
@@ -219,10 +218,8 @@ def _best_class(outputs: np.ndarray) -> np.ndarray:
 
 
 def not_numeric(name: str, kind: pa.DataType) -> DataError:
-    return DataError(
-        f"Label column {name!r} is {kind}, but a regression needs numbers. "
-        "Cast it, or use a classifier such as MLPClassifier or LogisticRegression."
-    )
+    remedy = Advice("use a classifier such as MLPClassifier or LogisticRegression.", "pass --task classification.")
+    return DataError(Message(f"Label column {name!r} is {kind}, but a regression needs numbers. Cast it, or ", remedy))
 
 
 def _require_present(name: str, array: pa.Array) -> None:
