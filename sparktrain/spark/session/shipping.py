@@ -16,7 +16,7 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from importlib import resources
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import threadpoolctl
@@ -25,6 +25,9 @@ from pyspark import cloudpickle
 from sparktrain.errors import TrainingError
 from sparktrain.spark.session.broadcasts import Pickled
 from sparktrain.spark.session.cluster import Cluster
+
+if TYPE_CHECKING:
+    from importlib.resources.abc import Traversable
 
 # Spark 3.5's cloudpickle copies the mark on a dataclass's fields, so one from a notebook would arrive with no fields.
 copyreg.pickle(type(dataclasses._FIELD), lambda mark: mark.name)  # type: ignore[attr-defined]
@@ -38,7 +41,7 @@ _lock = threading.Lock()  # Two fits may share a session, and cloudpickle's list
 def _package() -> tuple[str, bytes]:
     """The driver's own sparktrain as a zip file, named by its content."""
 
-    def walk(folder: Any, prefix: str) -> Iterator[tuple[str, bytes]]:
+    def walk(folder: Traversable, prefix: str) -> Iterator[tuple[str, bytes]]:
         for entry in folder.iterdir():
             if entry.is_dir():
                 yield from walk(entry, f"{prefix}{entry.name}/")

@@ -28,7 +28,7 @@ def of_value(source: int, value: object) -> Iterator[pa.RecordBatch]:
         yield pa.record_batch({**numbers, "record": pa.array([data[start : start + PIECE_BYTES]], pa.binary())})
 
 
-def values(rows: Iterable[Sequence[Any]]) -> dict[int, Any]:
+def values(rows: Iterable[tuple[int, int, bytes]]) -> dict[int, Any]:
     """Each source's value, in the order of the sources."""
     pieces = defaultdict[int, dict[int, bytes]](dict)
     for source, piece, record in rows:

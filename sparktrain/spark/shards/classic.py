@@ -7,7 +7,7 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import chain
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from pyspark import RDD, SparkContext, StorageLevel
 from pyspark.sql import DataFrame
@@ -147,7 +147,7 @@ class RddShards(Shards):
 
 
 def _stay(
-    files: Files, task: Callable[..., R], workers: Sequence[int], has_chunks: bool, rank: int, records: Iterable[Any]
+    files: Files, task: Callable[..., R], workers: Sequence[int], has_chunks: bool, rank: int, records: Iterable[bytes]
 ) -> list[R]:
     shards = files.open(workers[rank], records if has_chunks else None)
     value = task(rank, workers[rank], shards)

@@ -29,7 +29,7 @@ from sparktrain.spark.session.cluster import Cluster
 from sparktrain.spark.shards import ordering
 
 Pack = Callable[[Iterator[pa.RecordBatch]], Iterator[list[bytes]]]
-Step = Callable[[Iterator[Any]], Iterable[tuple[int, Any]]]  # From a partition's values to others, with addresses.
+Step = Callable[[Iterator[Any]], Iterable[tuple[int, object]]]  # From a partition's values to addressed ones.
 _SLOTS_FOR_EACH_SUMMARY_PARTITION = 16
 
 
