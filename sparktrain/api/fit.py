@@ -45,6 +45,7 @@ from sparktrain.training.state import State
 from sparktrain.training.worker import Job
 
 logger = logging.getLogger("sparktrain")
+_FEWEST_ROWS_OF_A_WORKER = 1000  # Under "auto", so that it has a useful number of steps.
 _USERS_LINE = 4  # The stack level of a phase's warning.
 
 
@@ -88,7 +89,7 @@ class Request(Generic[A]):
 class _Checked(Generic[A]):
     options: AlgorithmOptions[A]
     model: Model
-    earlier: FittedModel | None
+    earlier: FittedModel | None  # For a warm start.
     columns: ColumnOptions
     encoder: Encoder  # Ready to read rows.
     held_out: float
@@ -176,31 +177,33 @@ def _check(request: Request[A], backend: Backend) -> _Checked[A]:
     )
 
 
-def _ingest(fit: _Checked[A], backend: Backend) -> _Ingested:
+def _ingest(checked: _Checked[A], backend: Backend) -> _Ingested:
     """Read the rows once, deal them to the shards, and fit the encoder to what they showed."""
-    options, resumption, encoder, stored = fit.options, fit.resumption, fit.encoder, None
-    slots = backend.prepare_workers(fit.model, {"The model": fit.model, **options.users_objects()})
+    options, resumption, encoder, stored = checked.options, checked.resumption, checked.encoder, None
+    slots = backend.prepare_workers(checked.model, {"The model": checked.model, **options.users_objects()})
     wanted = slots if options.num_workers == "auto" else options.num_workers
     chunker = Chunker(
         encoder=encoder,
         workers=resumption.shards(wanted) if options.repartition else None,
         seed=options.seed,
-        held_out=fit.held_out,
-        holds_out_by_place=resumption.holds_out_by_place(),
+        held_out=checked.held_out,
+        holds_out_by_place=resumption.holds_out_by_place(),  # Only for a checkpoint of version 1.
     )
-    with fit.journal.stats.timed("ingest"):
+    with checked.journal.stats.timed("ingest"):
         summary, workers = backend.ingest(chunker)
-        resumption.check_summary(encoder, summary, is_warm=fit.earlier is not None)
-        if fit.checkpoints.latest is None:
-            encoder = (encoder.refit if fit.earlier else encoder.fit)(summary, fit.columns.class_weight)
-        model = fit.model.bind(Signature.of(encoder), encoder.encode(summary.sample, for_training=True), options.seed)
-        if fit.checkpoints.path is not None:
+        resumption.check_summary(encoder, summary, is_warm=checked.earlier is not None)
+        if checked.checkpoints.latest is None:
+            encoder = (encoder.refit if checked.earlier else encoder.fit)(summary, checked.columns.class_weight)
+        model = checked.model.bind(
+            Signature.of(encoder), encoder.encode(summary.sample, for_training=True), options.seed
+        )
+        if checked.checkpoints.path is not None:
             resumption.check_model(stored := model.stored(), encoder)
-    for doubt in () if fit.earlier else diagnostics.of_fit(encoder, summary, fit.columns, fit.model.needs):
+    for doubt in () if checked.earlier else diagnostics.of_fit(encoder, summary, checked.columns, checked.model.needs):
         warnings.warn(doubt, stacklevel=_USERS_LINE)
     backend.check_model(model)
-    if options.repartition:  # "auto" takes all slots, unless that leaves a worker too few rows for enough steps.
-        most = math.ceil(summary.rows / 1000) if options.num_workers == "auto" else workers
+    if options.repartition:
+        most = math.ceil(summary.rows / _FEWEST_ROWS_OF_A_WORKER) if options.num_workers == "auto" else workers
         workers = resumption.workers(min(workers, most))
     elif options.num_workers not in ("auto", workers):
         logger.warning(
@@ -210,15 +213,15 @@ def _ingest(fit: _Checked[A], backend: Backend) -> _Ingested:
     return _Ingested(encoder=encoder, model=model, stored_model=stored, class_shares=shares, workers=workers)
 
 
-def _plan(fit: _Checked[A], ingested: _Ingested, contents: Sequence[Contents]) -> _Planned[A]:
+def _plan(checked: _Checked[A], ingested: _Ingested, contents: Sequence[Contents]) -> _Planned[A]:
     """Settle each ``"auto"`` from the sizes of the shards."""
     encoder, model = ingested.encoder, ingested.model
     rows = {split: np.stack([each.rows[split] for each in contents]) for split in SPLITS}
-    if fit.validates and not rows["validation"].any():
+    if checked.validates and not rows["validation"].any():
         raise DataError("The validation data is empty. Give it rows or a larger fraction, or leave validation out.")
     counts = {split: each.sum(axis=0) for split, each in rows.items() if each.any()}
     balance = class_balance(encoder.class_labels.values, counts) if encoder.class_labels else {}
-    options, epochs = fit.resumption.settled(fit.options, fit.epochs)
+    options, epochs = checked.resumption.settled(checked.options, checked.epochs)
     shard_rows = [each for each in rows["train"].sum(axis=1).tolist() if each]
     problem = Problem(
         model=model,
@@ -228,17 +231,17 @@ def _plan(fit: _Checked[A], ingested: _Ingested, contents: Sequence[Contents]) -
         epochs=epochs,
         flags=sum(feature.flags_seen for feature in encoder.features),
         class_shares=ingested.class_shares,
-        earlier=fit.earlier,
+        earlier=checked.earlier,
     )
     algorithm = options.plan(problem)
-    fit.resumption.check_rows(contents, algorithm.schedule)
-    hooks, listeners = model.adopt((options.hooks, options.workers_listeners))
-    job = algorithm.job(problem, run_id=fit.run_id, labels=encoder.heads, hooks=hooks, listeners=listeners)
+    checked.resumption.check_rows(contents, algorithm.schedule)
+    hooks, listeners = model.adopt((options.hooks, options.workers_listeners))  # They may refer to the model.
+    job = algorithm.job(problem, run_id=checked.run_id, labels=encoder.heads, hooks=hooks, listeners=listeners)
     untrained = FittedModel(
         model=model,
         encoder=encoder,
         state=State.of_tables(),
-        config=_config(fit, encoder, algorithm, len(contents)),
+        config=_config(checked, encoder, algorithm, len(contents)),
         class_balance=balance,
         history=[],
         rounds=[],
@@ -249,53 +252,53 @@ def _plan(fit: _Checked[A], ingested: _Ingested, contents: Sequence[Contents]) -
     )
 
 
-def _run_rounds(fit: _Checked[A], planned: _Planned[A], exchange: Exchange) -> State:
+def _run_rounds(checked: _Checked[A], planned: _Planned[A], exchange: Exchange) -> State:
     def checkpoint() -> tuple[dict[str, object], dict[str, object]]:
-        parts, notes = _finish(fit, planned, exchange.state).stored_contents(planned.stored_model)
-        return fit.resumption.with_own(parts, notes, fit.journal)
+        parts, notes = _finish(checked, planned, exchange.state).stored_contents(planned.stored_model)
+        return checked.resumption.with_own(parts, notes, checked.journal)
 
-    exchange.start(fit.resumption.restore(fit.journal) or planned.algorithm.first_state(planned.problem))
+    exchange.start(checked.resumption.restore(checked.journal) or planned.algorithm.first_state(planned.problem))
     callbacks = Callbacks(
-        fit.options.callbacks, fit.journal, lambda best: _finish(fit, planned, best or exchange.state)
+        checked.options.callbacks, checked.journal, lambda best: _finish(checked, planned, best or exchange.state)
     )
     try:
-        with fit.checkpoints.writing(checkpoint):
+        with checked.checkpoints.writing(checkpoint):
             Loop(
                 exchange=exchange,
                 schedule=planned.algorithm.schedule,
                 round_settings=planned.algorithm.round_settings,
-                options=fit.options,
-                journal=fit.journal,
+                options=checked.options,
+                journal=checked.journal,
                 callbacks=callbacks,
-                checkpoints=fit.checkpoints,
-                validates=fit.validates,
+                checkpoints=checked.checkpoints,
+                validates=checked.validates,
             ).run()
     except DivergenceError as error:
-        error.last_good = _finish(fit, planned, exchange.state)
+        error.last_good = _finish(checked, planned, exchange.state)
         raise
-    return fit.journal.best_state or exchange.state
+    return checked.journal.best_state or exchange.state
 
 
-def _finish(fit: _Checked[A], planned: _Planned[A], state: State) -> FittedModel:
-    journal = fit.journal
+def _finish(checked: _Checked[A], planned: _Planned[A], state: State) -> FittedModel:
+    journal = checked.journal
     epoch = journal.best_epoch if state is journal.best_state else len(journal.history)
     return replace(
         planned.untrained,
         state=state,
         history=journal.history,
         rounds=journal.rounds,
-        stats=SparkTrainingStats(journal.stats.events if fit.options.collect_training_stats else ()),
+        stats=SparkTrainingStats(journal.stats.events if checked.options.collect_training_stats else ()),
         best_epoch=journal.best_epoch,
         evaluation=journal.evaluations.get(str(epoch)),
         records=journal.routing.router,
     )
 
 
-def _config(fit: _Checked[A], encoder: Encoder, algorithm: Algorithm, workers: int) -> dict[str, Any]:
-    columns, targets = fit.columns, [each for each in encoder.labels if isinstance(each, Targets)]
+def _config(checked: _Checked[A], encoder: Encoder, algorithm: Algorithm, workers: int) -> dict[str, Any]:
+    columns, targets = checked.columns, [each for each in encoder.labels if isinstance(each, Targets)]
     choices = {name: getattr(columns, name) for name in ("categorical", "hash_features")}
     config = {
-        **fit.options.settings(),
+        **checked.options.settings(),
         **algorithm.settings(),
         "num_workers": workers,
         "features": encoder.feature_columns,
@@ -303,8 +306,8 @@ def _config(fit: _Checked[A], encoder: Encoder, algorithm: Algorithm, workers: i
         "sample_weight": columns.sample_weight,
         "normalize": encoder.inputs[0].normalizer.name,
         "normalize_target": targets[0].normalizer.name if targets else None,
-        **{name: getattr(fit.options, name) for name in ("hooks", "listeners", "callbacks")},
+        **{name: getattr(checked.options, name) for name in ("hooks", "listeners", "callbacks")},
         **{name: each.tolist() if hasattr(each, "tolist") else each for name, each in choices.items()},
     }
-    kept = {name: fit.earlier.config.get(name) for name in ("label", *choices)} if fit.earlier else {}
+    kept = {name: checked.earlier.config.get(name) for name in ("label", *choices)} if checked.earlier else {}
     return {**serialize(config, {}, strict=False), **kept}

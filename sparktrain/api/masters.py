@@ -149,17 +149,19 @@ class ParameterAveragingTrainingMaster(SparkMaster[Averaging], AveragingOptions)
         super().__post_init__()
         checks.one_of("exchange", self.exchange, ["tree", "allreduce"])
         checks.one_of("transfer_dtype", self.transfer_dtype, ["float32", "bfloat16"])
-        if self.transfer_dtype != "float32" and self.exchange == "tree":
+        if self.transfer_dtype != "float32" and self.exchange != "allreduce":
             raise ValueError(Message("transfer_dtype is for ", _ALLREDUCE, ". Choose that exchange, or leave it out."))
         self.aggregation_depth = checks.whole_number("aggregation_depth", self.aggregation_depth)
 
     def auto_frequency(self, workers: int, steps: int, epochs: int, batch_size: int, is_sparse: bool) -> int:
-        if self.exchange == "tree" or is_sparse:  # Sparse steps are cheap beside a round, which sends every weight.
+        if (
+            self.exchange != "allreduce" or is_sparse
+        ):  # Sparse steps are cheap beside a round, which sends every weight.
             return super().auto_frequency(workers, steps, epochs, batch_size, is_sparse)
         return auto.cheap_averaging_frequency(workers, steps, epochs, batch_size)
 
     def _barrier(self) -> SlotRequirement | None:
-        return None if self.exchange == "tree" else SlotRequirement(_ALLREDUCE, option("exchange", "tree"))
+        return SlotRequirement(_ALLREDUCE, option("exchange", "tree")) if self.exchange == "allreduce" else None
 
     def _exchange(self, backend: SparkBackend, job: Job, algorithm: Averaging) -> Exchange:
         if self.exchange == "tree":

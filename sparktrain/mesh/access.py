@@ -26,7 +26,7 @@ class Address(NamedTuple):
 
 @dataclass(frozen=True)
 class Access:
-    """Secrets that last for one meeting. They reach the executors only inside Spark's own tasks."""
+    """Secrets that last for one barrier stage. They reach the executors only inside Spark's own tasks."""
 
     token: str = field(repr=False)
     certificate: bytes | None = field(default=None, repr=False)

@@ -10,7 +10,7 @@ from sparktrain.training.observers.callbacks import CallbackContext
 def new_scalars(context: CallbackContext) -> list[tuple[str, float, int]]:
     """The name, value and step of the latest epoch's metrics and of its rounds'.
 
-    Rounds are read at the epoch's end, because ``on_round_end`` would make standing workers report after each one.
+    Rounds are read at the epoch's end, because ``on_round_end`` would make barrier workers report after each one.
     """
     found = [(name, value, context.epoch) for name, value in context.metrics.items() if name != "epoch"]
     for each in context.rounds[context.state.get("rounds", 0) :]:

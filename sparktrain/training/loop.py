@@ -90,13 +90,13 @@ class Loop:
 
     def _epoch(self, epoch: int, progress: Progress) -> None:
         journal, rounds = self.journal, self.schedule.rounds(epoch)
-        earlier = rounds[0].number - 1
-        rows = sum(each["examples"] for each in journal.rounds[earlier:])
+        rounds_before = rounds[0].number - 1
+        rows = sum(each["examples"] for each in journal.rounds[rounds_before:])
         loss_sum = 0.0
-        for each in journal.rounds[earlier:]:
+        for each in journal.rounds[rounds_before:]:
             loss_sum += each["loss"] * each["examples"]
 
-        while (done := len(journal.rounds) - earlier) < len(rounds):
+        while (done := len(journal.rounds) - rounds_before) < len(rounds):
             most = 1 if self.callbacks.watch_rounds else self.checkpoints.rounds_until_due(_MOST_ROUNDS_AT_ONCE)
             commits = self.exchange.advance(rounds[done : done + most])
             try:
@@ -111,7 +111,7 @@ class Loop:
             if self._is_stopped:
                 break
 
-        # An epoch that was cut short is in a checkpoint's history only if the fit is never to go on with it.
+        # A fit that is only paused goes on with this epoch when it is resumed, so its checkpoint must not end it.
         is_over = round == rounds[-1] or journal.is_ended
         record: dict[str, float] = {"epoch": epoch, "examples": rows, "loss": loss_sum / max(rows, 1)}
         if self.validates:

@@ -59,7 +59,7 @@ class Replica:
     def __init__(self, job: Job, worker: int, gpu: int | None = None, network: Network | None = None) -> None:
         self.job, self.worker = job, worker
         self.network = network or job.model.build(job.signature, gpu=gpu)
-        self._steps_before_state = 0
+        self._steps_before_state = 0  # Those taken before the optimizer's state began.
         self._thread: int | None = None  # The one that trains, which need not be the one that ends the round.
 
     def loader(self, shards: Mapping[str, Shard]) -> Loader:

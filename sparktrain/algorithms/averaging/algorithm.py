@@ -29,7 +29,7 @@ class Averaging(Algorithm):
     def commit(self, state: State, result: Result, round: Round) -> State:
         """Apply the outer optimizer, whose gradient is the way back from the workers' mean to where they started."""
         mean, buffers, merged = result.parameters, result.buffers, result.updater_state
-        steps = (state.updater_steps + round.stop - round.start) * self.average_optimizer_state
+        steps = state.updater_steps + round.stop - round.start if self.average_optimizer_state else 0
         if mean is None or buffers is None or result.counters is None:
             return replace(state, updater_steps=steps)  # No worker had a row in these steps.
         outer, parameters, outer_state = self.outer_optimizer, mean, None

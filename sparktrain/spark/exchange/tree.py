@@ -36,11 +36,12 @@ class TreeExchange:
         self._job_bytes, self._slots = len(data), job.averaged_slots
 
     def start(self, state: State) -> None:
-        own, optimizers = len(state.parameters) + len(state.buffers), len(state.parameters) * self._slots
+        of_model = len(state.parameters) + len(state.buffers) + 2 * len(state.counters)  # In float32s.
+        of_optimizer = len(state.parameters) * self._slots
         workers, (limit, _) = len(self._shards.workers), self._cluster.driver_limits
         if is_connect(self._cluster.session):
-            connect_heap.require_heap(self._cluster, self._job_bytes + 4 * (own + optimizers), workers)
-        self._tree = Tree.within_limit(limit, self._depth, workers, own + 2 * len(state.counters), optimizers)
+            connect_heap.require_heap(self._cluster, self._job_bytes + 4 * (of_model + of_optimizer), workers)
+        self._tree = Tree.within_limit(limit, self._depth, workers, of_model, of_optimizer)
         self.state = state
 
     def advance(self, rounds: Sequence[Round]) -> list[Commit]:
