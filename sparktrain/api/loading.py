@@ -27,7 +27,7 @@ def load(path: str | os.PathLike[str], *, module: object = None, trust: bool = F
 
 def from_stored(parts: dict[str, Any], notes: dict[str, Any], module: object, *, trust: bool) -> FittedModel:
     if isinstance(parts["model"], StoredTorchModel):
-        from sparktrain.torch.saving import restore
+        from sparktrain.torch.loading import restore
 
         parts["model"] = restore(
             parts["model"], Signature.of(parts["encoder"]), module, trust=checks.flag("trust", trust)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from argparse import Namespace
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
 
 from pyspark.sql import DataFrame, SparkSession
 
@@ -19,6 +20,9 @@ from sparktrain.cli.messages import say
 from sparktrain.cli.readers.column_types import Wanted
 from sparktrain.cli.readers.tables import Table
 from sparktrain.cli.session import spark_session
+from sparktrain.data.encoding.schema import ColumnOptions
+from sparktrain.errors import option
+from sparktrain.models.base import Model
 from sparktrain.models.linear import LinearRegression, LinearSVC, LogisticRegression
 from sparktrain.models.mlp import MLPClassifier, MLPRegressor
 from sparktrain.serialization import deserialize
@@ -27,7 +31,7 @@ from sparktrain.storage.folders import is_uri
 from sparktrain.training.observers.callbacks import EarlyStopping
 
 _MOST_CLASSES_UNASKED = 20
-_MODELS: dict[str, dict[str, Any]] = {
+_MODELS: dict[str, dict[str, Callable[..., Model]]] = {
     "mlp": {"classification": MLPClassifier, "regression": MLPRegressor},
     "linear": {"classification": LogisticRegression, "regression": LinearRegression},
     "logistic": {"classification": LogisticRegression},
@@ -48,15 +52,12 @@ def train(args: Namespace) -> None:
     with spark_session(args) as spark:
         if is_uri(args.out):
             _require_free(args)
-        read = _for_warm_start if args.init_from else _for_new_model
-        model, frame, columns = read(spark, args, models)
+        model, frame, columns = _for_warm_start(spark, args) if args.init_from else _for_new_model(spark, args, models)
         fitted = master.fit(
             model,
             frame,
-            **columns,
-            **args.fit_options,
-            class_weight=args.class_weight,
-            validation=_validation(spark, args, frame, columns["sample_weight"]),
+            **vars(replace(columns, class_weight=args.class_weight, **args.fit_options)),
+            validation=_validation(spark, args, frame, columns.sample_weight),
             epochs=args.epochs or "auto",
             checkpoint_dir=args.checkpoint_dir,
             resume=args.resume,
@@ -88,18 +89,18 @@ def _master(args: Namespace) -> SparkMaster:
         options["callbacks"] = [*options.get("callbacks", []), EarlyStopping(patience=args.patience, restore_best=True)]
 
     def misplaced(name: str) -> str:
-        given = f"{name!r} in --config {args.config}" if name in args.master_options else f"--{name.replace('_', '-')}"
+        given = f"{name!r} in --config {args.config}" if name in args.master_options else option(name).flags
         return f"{given} is not for --exchange {args.exchange or 'tree'}. Leave it out, or choose another exchange."
 
     return make_master(options, has_servers=has_servers, misplaced=misplaced)
 
 
-def _models(args: Namespace) -> dict[str, Any]:
+def _models(args: Namespace) -> dict[str, Model]:
     """The model for each task that the flags leave open."""
     if args.init_from:
         fixed = ("model", "hidden_layers", "l1", "l2", "drop", "categorical", "hash_features")
         if given := [name for name in fixed if getattr(args, name) not in (None, [])]:
-            raise ValueError(f"--init-from keeps the saved model's settings. Leave out --{given[0].replace('_', '-')}.")
+            raise ValueError(f"--init-from keeps the saved model's settings. Leave out {option(given[0]).flags}.")
         return {}
     name = args.model or ("linear" if args.exchange == "parameter-server" else "mlp")
     options = {each: getattr(args, each) for each in ("l1", "l2") if getattr(args, each) is not None}
@@ -112,7 +113,9 @@ def _models(args: Namespace) -> dict[str, Any]:
     return {task: kind(**options) for task, kind in _MODELS[name].items() if args.task in (None, task)}
 
 
-def _for_new_model(spark: SparkSession, args: Namespace, models: dict[str, Any]) -> tuple[Any, DataFrame, Any]:
+def _for_new_model(
+    spark: SparkSession, args: Namespace, models: dict[str, Model]
+) -> tuple[Model, DataFrame, ColumnOptions]:
     table = Table(spark, args.data, [args.label or "label"], args)
     label = table.own_name(args.label or "label", "The --label column")
     weight = args.sample_weight and table.own_name(args.sample_weight, "The --sample-weight column")
@@ -130,8 +133,9 @@ def _for_new_model(spark: SparkSession, args: Namespace, models: dict[str, Any])
     columns = {name: (name, kind) for name, kind in wanted.items() if name not in dropped}
     frame = table.select(columns, {name: None for name in columns if name not in hashed})
     task = next(iter(models)) if len(models) == 1 else "classification" if label in coded else _task(frame, label)
-    options = {"label": label, "sample_weight": weight, "hash_features": hashed or None}
-    return models[task], frame, {**options, "categorical": [name for name in coded if name != label] or None}
+    codes = [name for name in coded if name != label] or None
+    options = ColumnOptions(label=label, sample_weight=weight, categorical=codes, hash_features=hashed or None)
+    return models[task], frame, options
 
 
 def _task(frame: DataFrame, label: str) -> str:
@@ -147,7 +151,7 @@ def _task(frame: DataFrame, label: str) -> str:
     return "classification"
 
 
-def _for_warm_start(spark: SparkSession, args: Namespace, _: Any) -> tuple[FittedModel, DataFrame, Any]:
+def _for_warm_start(spark: SparkSession, args: Namespace) -> tuple[FittedModel, DataFrame, ColumnOptions]:
     fitted = load(args.init_from, trust=args.trust)
     labels, task = fitted.encoder.label_columns, "regression" if fitted.classes is None else "classification"
     table = Table(spark, args.data, fitted.encoder.columns, args)
@@ -156,10 +160,10 @@ def _for_warm_start(spark: SparkSession, args: Namespace, _: Any) -> tuple[Fitte
         raise ValueError(f"{args.init_from} is a {task} of {checks.listing(labels)}. Leave out --label and --task.")
     weight = args.sample_weight and table.own_name(args.sample_weight, "The --sample-weight column")
     extra = [table.typed(weight, "number").alias(weight)] if weight else []
-    return fitted, table.for_model(fitted.encoder, labelled=True, extra=extra), {"sample_weight": weight}
+    return fitted, table.for_model(fitted.encoder, labelled=True, extra=extra), ColumnOptions(sample_weight=weight)
 
 
-def _validation(spark: SparkSession, args: Namespace, frame: DataFrame, weight: str | None) -> Any:
+def _validation(spark: SparkSession, args: Namespace, frame: DataFrame, weight: str | None) -> DataFrame | float | None:
     if args.validation is None:
         return None
     try:

@@ -5,22 +5,25 @@ from __future__ import annotations
 import hashlib
 import json
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from sparktrain.errors import Advice, Message
 from sparktrain.serialization import deserialize, serialize
 from sparktrain.storage.folders import DamagedError, Folder
 from sparktrain.version import VERSION
 
 FORMAT, FORMAT_VERSION = "sparktrain-model", 3
 MANIFEST = "model.json"
+_GIVE_A_MODEL = Advice("Give the folder that fitted.save wrote.", "Give the folder that sparktrain train wrote.")
 _SEAL = b', "checksum": "'  # The manifest's last entry, which covers all the bytes before it.
 _TENSORS = re.compile(r"\.?tensors-[0-9a-f]{16}\.safetensors(\.partial)?")  # A killed save leaves a partial one.
 
 
-def files_of(parts: dict[str, Any], notes: dict[str, Any]) -> dict[str, bytes]:
+def files_of(parts: Mapping[str, object], notes: Mapping[str, object]) -> dict[str, bytes]:
     """The tensors' file is named by its content and the manifest goes last, so a failed save spoils no earlier one."""
     from safetensors.numpy import save  # Executors need not have it.
 
@@ -34,7 +37,7 @@ def files_of(parts: dict[str, Any], notes: dict[str, Any]) -> dict[str, bytes]:
     return {name: data, MANIFEST: manifest + _SEAL + f'{_digest(manifest)}"}}'.encode()}
 
 
-def _as_json(value: Any) -> Any:
+def _as_json(value: object) -> object:
     """Callbacks may add keys and values of their own to the history."""
     if isinstance(value, dict):
         return {str(key): _as_json(each) for key, each in value.items()}
@@ -45,7 +48,7 @@ def _as_json(value: Any) -> Any:
     return _as_json(value.tolist()) if hasattr(value, "tolist") else str(value)
 
 
-def write(folder: Folder, parts: dict[str, Any], notes: dict[str, Any], *, overwrite: bool) -> None:
+def write(folder: Folder, parts: Mapping[str, object], notes: Mapping[str, object], *, overwrite: bool) -> None:
     present = folder.names()
     if MANIFEST in present and not overwrite:
         raise FileExistsError(f"{folder.path} already holds a model. Pass overwrite=True, or choose another path.")
@@ -78,7 +81,7 @@ def read(folder: Folder) -> tuple[dict[str, Any], dict[str, Any]]:
 
     present = folder.names()
     if MANIFEST not in present:
-        raise FileNotFoundError(f"{folder.path} has no {MANIFEST}. Give the folder that fitted.save wrote.")
+        raise FileNotFoundError(Message(f"{folder.path} has no {MANIFEST}. ", _GIVE_A_MODEL))
 
     def damaged(cause: str) -> DamagedError:
         return DamagedError(
@@ -91,9 +94,7 @@ def read(folder: Folder) -> tuple[dict[str, Any], dict[str, Any]]:
     except ValueError:
         raise damaged(f"{MANIFEST} is not JSON") from None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-        raise DamagedError(
-            f"{folder.path}/{MANIFEST} is not a sparktrain model. Give the folder that fitted.save wrote."
-        )
+        raise DamagedError(Message(f"{folder.path}/{MANIFEST} is not a sparktrain model. ", _GIVE_A_MODEL))
     if "checksum" in manifest and manifest["checksum"] != _digest(text.rpartition(_SEAL)[0]):
         raise damaged(f"{MANIFEST} does not match its checksum")
     if manifest.get("format_version") not in range(1, FORMAT_VERSION + 1):  # A new field's default is the old way.
