@@ -5,9 +5,6 @@ BIN := $(VENV)/bin
 LOWEST = $(shell sed -n -e '/^dependencies = /,/^]/p' -e '/^spark = /p' pyproject.toml | grep -o '[a-z]*>=[0-9.]*' | tr '>' '=')
 # The test files that use a marker. Collecting the others would import torch, MLflow and more for nothing.
 marked = $(sort $(shell grep -rl 'mark\.$(1)' tests --include='test_*.py'))
-# pip would compile tens of thousands of modules. Python compiles the few that are used, and must be free to keep them.
-INSTALL = pip install -q --no-compile
-unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint reference test-cluster test-ecosystem test-install test-realdata test-spark35 bench bench-scaling bench-tables bench-defaults bench-cnn bench-threads bench-gpu bench-search bench-workers bench-long bench-streaming bench-exchanges bench-clicks bench-connect java
 
@@ -51,11 +48,11 @@ java:
 
 $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/$(INSTALL) -e ".[$*]"
+	$(BIN)/pip install -q -e ".[$*]"
 	touch $@
 
 .venv-spark35/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv-spark35
-	.venv-spark35/bin/$(INSTALL) $(LOWEST) setuptools scikit-learn psutil pytest pytest-timeout
-	.venv-spark35/bin/$(INSTALL) -e . $(LOWEST)
+	.venv-spark35/bin/pip install -q --no-compile $(LOWEST) setuptools scikit-learn psutil pytest pytest-timeout
+	.venv-spark35/bin/pip install -q --no-compile -e . $(LOWEST)
 	touch $@
