@@ -99,8 +99,12 @@ class Outliers:
 
     def treated(self, matrix: np.ndarray) -> np.ndarray:
         """NaN stays NaN."""
-        with np.errstate(over="ignore"):
-            result = matrix if self.bounds is None else np.clip(matrix, *self.bounds.astype(matrix.dtype))
+        result = matrix
+        if self.bounds is not None:
+            with np.errstate(over="ignore"):
+                low, high = self.bounds.astype(matrix.dtype)
+            result = np.maximum(matrix, low)  # np.clip is several times slower with a bound for each feature.
+            np.minimum(result, high, out=result)
         if self.placeholders:
             result = result.copy()
             for each in self.placeholders:
