@@ -30,7 +30,7 @@ from sparktrain.data.encoding.planning import plan_encoder
 from sparktrain.data.encoding.schema import ColumnOptions
 from sparktrain.data.loader.base import rows_in_a_pass
 from sparktrain.data.shards.chunks import SPLITS, Chunker, Contents
-from sparktrain.errors import DataError, DivergenceError
+from sparktrain.errors import DataError, DivergenceError, TrainingError
 from sparktrain.models.base import Model
 from sparktrain.models.signature import Signature
 from sparktrain.serialization import serialize
@@ -61,8 +61,10 @@ class Backend(Protocol):
     def running(self, run_id: str, stats: SparkTrainingStats) -> AbstractContextManager[None]:
         """Around all that follows. Leaving it removes the shards and closes the exchange."""
 
-    def prepare_workers(self, model: Model, users_objects: Mapping[str, object]) -> int:
-        """Prove that the workers can load the objects, and give how many workers can run at once."""
+    def prepare_workers(
+        self, model: Model, users_objects: Mapping[str, object], *, compiles: bool
+    ) -> tuple[int, str | None]:
+        """Prove that the workers can load the objects. Gives how many can run at once, and why none compiles, if so."""
 
     def ingest(self, chunker: Chunker) -> tuple[Summary, int]:
         """Deal the rows. Gives the summary of the training rows, and the number of shards."""
@@ -102,6 +104,12 @@ class _Checked(Generic[A]):
 
 
 @dataclass(frozen=True, kw_only=True)
+class _Prepared:
+    slots: int
+    kernels: dict[str, str]  # What the config says of them.
+
+
+@dataclass(frozen=True, kw_only=True)
 class _Ingested:
     encoder: Encoder  # Fitted.
     model: Model  # Bound to the encoder's signature.
@@ -123,10 +131,11 @@ def fit(request: Request[A], backend: Backend, make_exchange: Callable[[Job, A],
     checked = _check(request, backend)
     stats = checked.journal.stats
     with stats.timed("fit"), backend.running(checked.run_id, stats):
-        ingested = _ingest(checked, backend)
+        prepared = _prepare(checked, backend)
+        ingested = _ingest(checked, prepared, backend)
         with stats.timed("fill_shards"):
             contents = backend.fill(ingested.encoder, ingested.workers)
-        planned = _plan(checked, ingested, contents)
+        planned = _plan(checked, prepared, ingested, contents)
         state = _run_rounds(checked, planned, make_exchange(planned.job, planned.algorithm))
     return _finish(checked, planned, state)
 
@@ -177,11 +186,23 @@ def _check(request: Request[A], backend: Backend) -> _Checked[A]:
     )
 
 
-def _ingest(checked: _Checked[A], backend: Backend) -> _Ingested:
+def _prepare(checked: _Checked[A], backend: Backend) -> _Prepared:
+    """Prove that the workers can run the fit, and settle whether they compile its loops."""
+    options = checked.options
+    objects = {"The model": checked.model, **options.users_objects()}
+    slots, obstacle = backend.prepare_workers(checked.model, objects, compiles=options.kernels != "numpy")
+    if obstacle is None:
+        return _Prepared(slots=slots, kernels={"kernels": "numpy" if options.kernels == "numpy" else "numba"})
+    if options.kernels == "numba":
+        raise TrainingError(f'kernels="numba" cannot be had, because {obstacle}. Mend that, or leave kernels out.')
+    logger.warning("The fit runs in NumPy, which is slower than its compiled kernels, because %s.", obstacle)
+    return _Prepared(slots=slots, kernels={"kernels": "numpy", "kernels_obstacle": obstacle})
+
+
+def _ingest(checked: _Checked[A], prepared: _Prepared, backend: Backend) -> _Ingested:
     """Read the rows once, deal them to the shards, and fit the encoder to what they showed."""
     options, resumption, encoder, stored = checked.options, checked.resumption, checked.encoder, None
-    slots = backend.prepare_workers(checked.model, {"The model": checked.model, **options.users_objects()})
-    wanted = slots if options.num_workers == "auto" else options.num_workers
+    wanted = prepared.slots if options.num_workers == "auto" else options.num_workers
     chunker = Chunker(
         encoder=encoder,
         workers=resumption.shards(wanted) if options.repartition else None,
@@ -213,7 +234,7 @@ def _ingest(checked: _Checked[A], backend: Backend) -> _Ingested:
     return _Ingested(encoder=encoder, model=model, stored_model=stored, class_shares=shares, workers=workers)
 
 
-def _plan(checked: _Checked[A], ingested: _Ingested, contents: Sequence[Contents]) -> _Planned[A]:
+def _plan(checked: _Checked[A], prepared: _Prepared, ingested: _Ingested, contents: Sequence[Contents]) -> _Planned[A]:
     """Settle each ``"auto"`` from the sizes of the shards."""
     encoder, model = ingested.encoder, ingested.model
     rows = {split: np.stack([each.rows[split] for each in contents]) for split in SPLITS}
@@ -241,7 +262,7 @@ def _plan(checked: _Checked[A], ingested: _Ingested, contents: Sequence[Contents
         model=model,
         encoder=encoder,
         state=State.of_tables(),
-        config=_config(checked, encoder, algorithm, len(contents)),
+        config=_config(checked, encoder, algorithm, len(contents)) | prepared.kernels,
         class_balance=balance,
         history=[],
         rounds=[],

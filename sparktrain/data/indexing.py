@@ -1,26 +1,55 @@
-"""The columns that sparse rows touch."""
+"""Runs of rows, and the columns that sparse rows touch."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
+
+from sparktrain.kernels import keys as key_kernels
+from sparktrain.kernels import rows as row_kernels
+from sparktrain.kernels.kernel import are_on
+
+
+def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """``arange(start, start + length)`` for each pair, joined."""
+    return np.arange(lengths.sum()) + np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
+
+
+def take_runs(source: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The rows of those ``ranges``."""
+    words, rest = divmod(source.itemsize * math.prod(source.shape[1:]), 4)
+    if are_on() and words and not rest:
+        taken = np.empty((lengths.sum(), *source.shape[1:]), source.dtype)
+        given, into = (each.reshape(-1).view(np.uint32) for each in (source, taken))
+        if row_kernels.take_runs(given, starts * words, lengths * words, into):
+            return taken
+    return source.take(ranges(starts, lengths), axis=0)
 
 
 def distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """``np.unique`` with the inverse, for keys from 0 to 2³¹ - 1.
 
-    It sorts by each half of the bits in turn, which NumPy does by radix. NumPy's sort of whole keys is no faster, and
-    its AVX-512 form takes four times as long on AMD's Zen 4.
+    It sorts by radix, which NumPy does for each half of the bits. NumPy's sort of whole keys is no faster, and its
+    AVX-512 form takes four times as long on AMD's Zen 4.
     """
+    if ranked := _compiled(keys):
+        return ranked
     order = np.argsort(keys.astype(np.uint16), kind="stable")
     return _ranked(keys, order.take(np.argsort((keys >> 16).astype(np.uint16).take(order), kind="stable")))
 
 
 def united(runs: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """``distinct`` of the joined runs. It is faster where each is rising, as a stable sort then only merges them."""
+    """``distinct`` of the joined runs. Where each is rising, NumPy's stable sort has only to merge them."""
     keys = np.concatenate(runs)
-    return _ranked(keys, np.argsort(keys, kind="stable"))
+    return _compiled(keys) or _ranked(keys, np.argsort(keys, kind="stable"))
+
+
+def _compiled(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    work, counts = np.empty((2, len(keys)), np.int64), np.empty(2**key_kernels.DIGIT_BITS, np.int64)
+    found, places = np.empty(len(keys), np.int32), np.empty(len(keys), np.int32)
+    return (found[: counts[0]], places) if key_kernels.rank(keys, work, counts, found, places) else None
 
 
 def _ranked(keys: np.ndarray, order: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparktrain.data.dataset import Matrix
+from sparktrain.kernels import encoding as kernels
 from sparktrain.serialization import storable
 
 
@@ -28,6 +29,8 @@ class Moments:
     def of(cls, matrix: Matrix) -> Moments:
         if not isinstance(matrix, np.ndarray):
             return cls._of_sparse(matrix)
+        if kernels.column_moments(matrix, found := _of_nothing(matrix.shape[1])):
+            return cls(*found)
         low, high = matrix.min(axis=0).astype(np.float64), matrix.max(axis=0).astype(np.float64)
         if np.isnan(low).any():
             return cls.side_by_side([cls._of_present(column[~np.isnan(column)]) for column in matrix.T])
@@ -36,13 +39,13 @@ class Moments:
         centred -= mean
         count = np.full(len(mean), float(len(matrix)))
         nonzero = (matrix != 0).sum(axis=0, dtype=np.int32).astype(np.float64)
-        return cls(count, mean, np.einsum("ij,ij->j", centred, centred), low, high, nonzero)
+        return cls(count, mean, np.square(centred, out=centred).sum(axis=0), low, high, nonzero)
 
     @classmethod
     def _of_present(cls, values: np.ndarray) -> Moments:
         if len(values):
             return cls.of(values[:, None])
-        return cls(*np.array([[0], [0], [0], [np.inf], [-np.inf], [0]]))
+        return cls(*_of_nothing(1))
 
     @classmethod
     def _of_sparse(cls, matrix: Matrix) -> Moments:
@@ -58,6 +61,8 @@ class Moments:
     @classmethod
     def of_groups(cls, groups: np.ndarray, values: np.ndarray, size: int) -> Moments:
         """For each of ``size`` groups. Each value's group is given by its number."""
+        if kernels.group_moments(groups, values, found := _of_nothing(size)):
+            return cls(*found)
         count, (low, high) = (
             np.bincount(groups, minlength=size).astype(np.float64),
             _extremes(groups, values, values, size),
@@ -114,6 +119,10 @@ class Moments:
     def variance(self) -> np.ndarray:
         """Exactly 0 for a constant feature, whatever the rounding."""
         return np.where(self.range > 0, self.spread / np.maximum(self.count, 1), 0)
+
+
+def _of_nothing(width: int) -> np.ndarray:
+    return np.repeat([[0], [0], [0], [np.inf], [-np.inf], [0]], width, axis=1)
 
 
 def _extremes(groups: np.ndarray, lows: np.ndarray, highs: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:

@@ -6,12 +6,14 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from sparktrain.data.dataset import DataSet, Matrix
 from sparktrain.data.indexing import distinct
+from sparktrain.kernels import layers as kernels
 from sparktrain.models.base import Network, named_views
 from sparktrain.models.losses import Loss
 from sparktrain.optim.base import SparseGradient
@@ -33,7 +35,8 @@ class NumPyNetwork(Network):
 class LayeredNetwork(NumPyNetwork):
     """Layer ``i`` computes ``x @ weights_i + bias_i``. Weights have one row for each input.
 
-    The penalty is ``l1 * sum(abs(w)) + l2 / 2 * sum(w * w)``, over the weights and not the biases.
+    The penalty is ``l1 * sum(abs(w)) + l2 / 2 * sum(w * w)``, over the weights and not the biases. Only a linear model
+    may go without a ``bias``.
     """
 
     def __init__(
@@ -83,11 +86,10 @@ class LayeredNetwork(NumPyNetwork):
         delta *= 1 / len(delta)
         loss = float(losses.sum()) / len(losses)
 
+        if (bias_gradient := self._layer_gradients[-1][1]) is not None:
+            delta.sum(axis=0, out=bias_gradient)
         for index in reversed(range(len(self._layers))):
-            weights_gradient, bias_gradient = self._layer_gradients[index]
-            if bias_gradient is not None:
-                delta.sum(axis=0, out=bias_gradient)
-            x = inputs[index]
+            weights_gradient, x = self._layer_gradients[index][0], inputs[index]
             if isinstance(x, np.ndarray):
                 np.dot(x.T, delta, out=weights_gradient)
             elif self._l1 or self._l2:  # A penalty reaches every weight, so the gradient is dense after all.
@@ -98,7 +100,7 @@ class LayeredNetwork(NumPyNetwork):
                 return loss, self._sparse_gradient(*_touched_rows(x, delta))
             if index:
                 delta = np.dot(delta, self._layers[index][0].T)
-                delta *= (x > 0) if self._relu else 1 - x * x
+                self._back_through_activation(delta, x, self._layer_gradients[index - 1][1])
         if self._l1 or self._l2:
             self._add_penalty()
         return loss, self._gradient
@@ -108,21 +110,29 @@ class LayeredNetwork(NumPyNetwork):
         activations = [x]
         for index, (weights, bias) in enumerate(self._layers, start=1):
             x = np.dot(x, weights) if isinstance(x, np.ndarray) else x @ weights
-            if bias is not None:
-                x += bias
             if index < len(self._layers):
-                x = np.maximum(x, 0, out=x) if self._relu else np.tanh(x, out=x)
+                self._activate(x, bias)
+            elif bias is not None:
+                x += bias
             activations.append(x)
         return activations
+
+    def _activate(self, x: np.ndarray, bias: Any) -> None:
+        if not (self._relu and kernels.add_bias_and_relu(x, bias)):
+            x += bias
+            np.maximum(x, 0, out=x) if self._relu else np.tanh(x, out=x)
+
+    def _back_through_activation(self, delta: np.ndarray, x: np.ndarray, bias_gradient: Any) -> None:
+        if not (self._relu and kernels.back_through_relu(delta, x, bias_gradient)):
+            delta *= (x > 0) if self._relu else 1 - x * x
+            delta.sum(axis=0, out=bias_gradient)
 
     def _sparse_gradient(self, touched: np.ndarray, rows: np.ndarray) -> SparseGradient:
         """The first layer's touched rows, followed by all the parameters after that layer's weights."""
         first, width = self._layers[0][0].size, rows.shape[1]
-        indices = touched.astype(np.int64)[:, None] * width + np.arange(width)
-        return SparseGradient(
-            np.concatenate([indices.ravel(), np.arange(first, len(self._flat))]),
-            np.concatenate([rows.ravel(), self._gradient[first:]]),
-        )
+        starts, lengths = np.full(len(touched) + 1, first), np.full(len(touched) + 1, width)
+        starts[:-1], lengths[-1] = touched * lengths[:-1], len(self._flat) - first
+        return SparseGradient(np.concatenate([rows.ravel(), self._gradient[first:]]), starts, lengths)
 
     def penalty(self) -> float:
         each = [weights.astype(np.float64) for weights, _ in self._layers]

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from sparktrain import checks
-from sparktrain.optim.base import Optimizer, decayed_count, library_of
+from sparktrain.kernels import updates
+from sparktrain.optim.base import Optimizer, SparseGradient, decayed_count, library_of
 from sparktrain.optim.schedules import Schedule
 from sparktrain.serialization import storable
 
@@ -50,12 +51,26 @@ class Adam(_Adaptive):
         first += gradient
         second *= self.beta2
         second += xp.square(gradient, out=gradient)
+        epsilon, rate = self._corrected(rate, count)
+        xp.sqrt(second, out=gradient)
+        gradient += epsilon
+        xp.divide(first, gradient, out=gradient)
+        gradient *= rate
+
+    def fused_step(
+        self, parameters: np.ndarray, gradient: SparseGradient, state: np.ndarray, rate: float, count: int
+    ) -> bool:
+        settings = *self._decay_and_shrink(rate), self.beta1, self.beta2, *self._corrected(rate, count)
+        return updates.adam(parameters, *gradient, state[0], state[1], *settings)
+
+    def _decay_and_shrink(self, rate: float) -> tuple[float, float]:
+        return self.weight_decay, 1.0
+
+    def _corrected(self, rate: float, count: int) -> tuple[float, float]:
+        """The epsilon and the rate that take in the correction of the bias."""
         first_scale = (1 - self.beta1) / (1 - self.beta1**count)
         root_scale = math.sqrt((1 - self.beta2) / (1 - self.beta2**count))
-        xp.sqrt(second, out=gradient)
-        gradient += self.epsilon / root_scale
-        xp.divide(first, gradient, out=gradient)
-        gradient *= rate * first_scale / root_scale
+        return self.epsilon / root_scale, rate * first_scale / root_scale
 
 
 @storable
@@ -67,6 +82,9 @@ class AdamW(Adam):
 
     def decay(self, parameters: np.ndarray, gradient: np.ndarray, scratch: np.ndarray, rate: float) -> None:
         parameters *= 1 - rate * self.weight_decay
+
+    def _decay_and_shrink(self, rate: float) -> tuple[float, float]:
+        return 0.0, 1 - rate * self.weight_decay
 
 
 @storable
@@ -93,6 +111,12 @@ class RMSProp(_Adaptive):
         squares += work
         _divide_by_root(gradient, squares, work, rate, self.epsilon)
 
+    def fused_step(
+        self, parameters: np.ndarray, gradient: SparseGradient, state: np.ndarray, rate: float, count: int
+    ) -> bool:
+        settings = self.weight_decay, self.alpha, 1 - self.alpha, self.epsilon, rate
+        return updates.root_of_squares(parameters, *gradient, state[0], *settings)
+
 
 @storable
 @dataclass(frozen=True, kw_only=True)
@@ -109,6 +133,11 @@ class AdaGrad(_Adaptive):
         squares = state[0]
         squares += xp.square(gradient, out=scratch[0])
         _divide_by_root(gradient, squares, scratch[0], rate, self.epsilon)
+
+    def fused_step(
+        self, parameters: np.ndarray, gradient: SparseGradient, state: np.ndarray, rate: float, count: int
+    ) -> bool:
+        return updates.root_of_squares(parameters, *gradient, state[0], self.weight_decay, 1, 1, self.epsilon, rate)
 
 
 def _divide_by_root(gradient: np.ndarray, squares: np.ndarray, work: np.ndarray, rate: float, epsilon: float) -> None:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sparktrain import checks
+from sparktrain.data.indexing import ranges
 from sparktrain.optim.schedules import Schedule, check_rate
 
 # A moving average of zeros decays into denormal floats, which many CPUs handle a hundred times slower.
@@ -31,10 +32,15 @@ def decayed_count(factor: float, steps: int) -> float:
 
 
 class SparseGradient(NamedTuple):
-    """A gradient that is zero except at the distinct ``indices``."""
+    """A gradient that is zero except in runs that do not overlap. ``values`` holds them one after another."""
 
-    indices: np.ndarray
     values: np.ndarray
+    starts: np.ndarray
+    lengths: np.ndarray
+
+    @property
+    def indices(self) -> np.ndarray:
+        return ranges(self.starts, self.lengths)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +92,12 @@ class Optimizer(ABC):
         ``count`` is 1 at the state's first step. ``scratch`` has two rows, so that no rule needs to allocate.
         """
 
+    # ``decay``, ``direction`` and the subtraction in one compiled pass. It says whether a kernel took the step.
+    def fused_step(
+        self, parameters: np.ndarray, gradient: SparseGradient, state: np.ndarray, rate: float, count: int
+    ) -> bool:
+        return False
+
 
 class Updater:
     """Applies an optimizer to ``parameters`` and ``state`` in place."""
@@ -95,6 +107,9 @@ class Updater:
         self.parameters = parameters
         self.state = state
         self._scratch = self._empty_rows(3)  # Rows that are never used take no memory.
+        self._whole = np.array([0]), np.array([len(parameters)])
+        is_own = type(optimizer).__module__.startswith("sparktrain.")  # A subclass may have another rule.
+        self._may_fuse = is_own and tuple(state.shape) == (optimizer.slots, len(parameters))
 
     def _empty_rows(self, rows: int) -> np.ndarray:
         return np.empty((rows, len(self.parameters)), self.parameters.dtype)
@@ -104,29 +119,40 @@ class Updater:
 
     def step(self, gradient: np.ndarray | SparseGradient, rate: float, count: int) -> None:
         """Take one step, using up ``gradient``. A sparse one moves only its own entries and their state."""
-        if not isinstance(gradient, SparseGradient):
-            self._apply(self.parameters, gradient, self.state, rate, count)
-        elif self.optimizer.weight_decay:  # Decay moves every parameter.
+        if isinstance(gradient, SparseGradient) and self.optimizer.weight_decay:  # Decay moves every parameter.
             dense = self._scratch[2]
             dense.fill(0)
             dense[gradient.indices] = gradient.values
-            self._apply(self.parameters, dense, self.state, rate, count)
-        else:
-            parameters, state = self.parameters.take(gradient.indices), self.state.take(gradient.indices, axis=1)
-            self._apply(parameters, gradient.values, state, rate, count)
-            for whole, part in zip((self.parameters, *self.state), (parameters, *state), strict=True):
-                whole[gradient.indices] = part
+            gradient = dense
+        if isinstance(gradient, SparseGradient):
+            self._step_in_runs(gradient, rate, count)
+            return
+        self._clip(gradient)
+        fits = gradient.shape == self.parameters.shape
+        if not (fits and self._fused(SparseGradient(gradient, *self._whole), rate, count)):
+            self._move(self.parameters, gradient, self.state, rate, count)
+        self._flush(self.state, count)
 
-    def _apply(self, parameters: np.ndarray, gradient: np.ndarray, state: np.ndarray, rate: float, count: int) -> None:
-        optimizer = self.optimizer
-        if optimizer.clip_norm is not None:
+    def _step_in_runs(self, gradient: SparseGradient, rate: float, count: int) -> None:
+        self._clip(gradient.values)
+        if count % _STEPS_BETWEEN_FLUSHES == 0 or not self._fused(gradient, rate, count):
+            indices = gradient.indices
+            parameters, state = self.parameters.take(indices), self.state.take(indices, axis=1)
+            self._move(parameters, gradient.values, state, rate, count)
+            self._flush(state, count)
+            for whole, part in zip((self.parameters, *self.state), (parameters, *state), strict=True):
+                whole[indices] = part
+
+    def _fused(self, gradient: SparseGradient, rate: float, count: int) -> bool:
+        return self._may_fuse and self.optimizer.fused_step(self.parameters, gradient, self.state, rate, count)
+
+    def _clip(self, gradient: np.ndarray) -> None:
+        if (most := self.optimizer.clip_norm) is not None:
             norm = math.sqrt(np.dot(gradient, gradient))
             if norm == math.inf:  # The squares overflowed, which is just when clipping matters most.
                 norm = math.sqrt(np.einsum("i,i", gradient, gradient, dtype=np.float64))
-            if norm > optimizer.clip_norm:
-                gradient *= optimizer.clip_norm / norm
-        self._move(parameters, gradient, state, rate, count)
-        self._flush(state, count)
+            if norm > most:
+                gradient *= most / norm
 
     def _move(self, parameters: np.ndarray, gradient: np.ndarray, state: np.ndarray, rate: float, count: int) -> None:
         optimizer, scratch = self.optimizer, self._scratch[:2, : len(gradient)]

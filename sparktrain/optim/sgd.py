@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from sparktrain import checks
-from sparktrain.optim.base import Optimizer, decayed_count, library_of
+from sparktrain.kernels import updates
+from sparktrain.optim.base import Optimizer, SparseGradient, decayed_count, library_of
 from sparktrain.optim.schedules import Schedule
 from sparktrain.serialization import storable
 
@@ -45,3 +46,9 @@ class SGD(Optimizer):
             else:
                 step = velocity
         xp.multiply(step, rate, out=gradient)
+
+    def fused_step(
+        self, parameters: np.ndarray, gradient: SparseGradient, state: np.ndarray, rate: float, count: int
+    ) -> bool:
+        velocity = state[0] if self.momentum else parameters[:0]
+        return updates.momentum(parameters, *gradient, velocity, self.weight_decay, self.momentum, self.nesterov, rate)

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
+from contextvars import copy_context
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from sparktrain.data.shards import chunks
 from sparktrain.data.shards.chunks import Chunk, Chunker, Contents
 from sparktrain.data.shards.hold_out import Picks
 from sparktrain.errors import DataError
+from sparktrain.kernels import library
 from sparktrain.models.base import Model
 from sparktrain.parallel.exchange import ThreadExchange
 from sparktrain.parallel.trainer import Trainer
@@ -56,8 +58,11 @@ class ThreadBackend:
             self._folder = Path(folder)
             yield
 
-    def prepare_workers(self, model: Model, users_objects: Mapping[str, object]) -> int:
-        return model.local_gpus or _cores()
+    def prepare_workers(
+        self, model: Model, users_objects: Mapping[str, object], *, compiles: bool
+    ) -> tuple[int, str | None]:
+        self._cleanup.enter_context(library.using(compiles))
+        return model.local_gpus or _cores(), library.obstacle() if compiles else None
 
     def ingest(self, chunker: Chunker) -> tuple[Summary, int]:
         encoder, shards = chunker.encoder, chunker.workers or len(self._tables)
@@ -91,7 +96,8 @@ class ThreadBackend:
             return chunks.write_shards(self._folder / str(worker), encoder, self._records_of(worker, workers))
 
         with ThreadPoolExecutor(_cores()) as pool:
-            contents = list(pool.map(write, range(workers)))
+            futures = [pool.submit(copy_context().run, write, worker) for worker in range(workers)]
+            contents = [each.result() for each in futures]
         self._records, self._shards = [], [chunks.open_shards(self._folder / str(each)) for each in range(workers)]
         return contents
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable
+from contextvars import copy_context
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -28,7 +29,7 @@ class Trainer:
 
     def __init__(self, replica: Replica, uuid: str) -> None:
         self.replica, self._uuid = replica, uuid
-        self._thread = threading.Thread(target=self._run, name=uuid, daemon=True)
+        self._thread = threading.Thread(target=copy_context().run, args=[self._run], name=uuid, daemon=True)
         self._changed = threading.Condition()
         self._training = threading.RLock()  # Held during a step, so that nothing else sees half of one.
         self._waiting: Fed | None = None  # The queue, which holds one minibatch or one stream.

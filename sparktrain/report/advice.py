@@ -28,6 +28,8 @@ def _on_learning(fitted: TrainedModel) -> Iterator[str]:
 
 def _on_time(fitted: TrainedModel, timing: Timing) -> Iterator[str]:
     config, rounds = fitted.config, len(fitted.rounds)
+    if obstacle := config.get("kernels_obstacle"):
+        yield f"The hot loops ran in NumPy, because {obstacle}. With Numba's kernels, the same model trains sooner."
     workers = timing.turns.groupby("worker").agg({"compute": "sum", "rows": "sum", "machine": "last"})
     slowest = workers.compute.idxmax()
     others = workers.drop(slowest)

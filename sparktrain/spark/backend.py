@@ -56,18 +56,28 @@ class SparkBackend:
         with tasks.readable_errors(), self._cleanup, self._cluster.own_jobs(run_id):
             yield
 
-    def prepare_workers(self, model: Model, users_objects: Mapping[str, object]) -> int:
+    def prepare_workers(
+        self, model: Model, users_objects: Mapping[str, object], *, compiles: bool
+    ) -> tuple[int, str | None]:
         options = self._options
         least = options.num_workers if options.repartition and options.num_workers != "auto" else 1
         slots = self._barrier.require(self._cluster, least) if self._barrier else self._cluster.slots
         with self._stats.timed("check_executors"):
             self._shipment = Shipment(self._cluster)
-            self._shipment.check(users_objects)
-        return slots
+            obstacle = self._shipment.check(users_objects, compiles=compiles)
+        self._is_compiled = compiles and obstacle is None
+        return slots, obstacle
 
     def ingest(self, chunker: Chunker) -> tuple[Summary, int]:
         kind, keeps_order = _implementation(self._frame)[0], not self._options.shuffle_limit
-        self._ingested = kind(self._cluster, chunker, self._frame, self._validation, keeps_order=keeps_order)
+        self._ingested = kind(
+            self._cluster,
+            chunker,
+            self._frame,
+            self._validation,
+            keeps_order=keeps_order,
+            is_compiled=self._is_compiled,
+        )
         self._cleanup.callback(_quietly, self._ingested.close)
         return self._ingested.summary(), self._ingested.shards
 

@@ -41,6 +41,7 @@ class FitOptions:
     router: StatsStorageRouter | None = None
     collect_training_stats: bool = True
     progress: bool = True
+    kernels: str = "auto"
 
     # The options that a resumed fit must share. In the first, a checkpoint's "auto" stays as it was chosen.
     SETTLED: ClassVar[tuple[str, ...]] = ("batch_size",)
@@ -52,6 +53,7 @@ class FitOptions:
             setattr(self, name, checks.whole_number(name, getattr(self, name), auto=True))
         for name in ("repartition", "collect_training_stats", "progress"):
             checks.flag(name, getattr(self, name))
+        checks.one_of("kernels", self.kernels, ["auto", "numba", "numpy"])
         self.shuffle_limit = checks.whole_number("shuffle_limit", self.shuffle_limit, least=0)
         self.train_ratio = checks.number("train_ratio", self.train_ratio, "(0, 1]")
         self.seed = checks.whole_number("seed", self.seed, least=0, most=MAX_SEED)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from sparktrain.kernels import means as kernels
 from sparktrain.training.observers.records import Persistable
 from sparktrain.training.observers.stats import SparkTrainingStats
 
@@ -83,6 +84,17 @@ class ParameterAveragingTrainingResult:
         """One worker's arrays as it gave them, by name."""
         return {name: array for name, array in self._totals.items() if name != "score"}
 
+    # A new float32 array of that mean, as a state holds it.
+    def rounded(self, name: str) -> np.ndarray | None:
+        if (total := self._totals.get(name)) is None:
+            return None
+        if not self._is_summed:
+            return total.astype(np.float32)
+        mean = np.empty(total.shape, np.float32)
+        if not kernels.divide_and_round(total.reshape(-1), self.rows, mean.reshape(-1)):
+            np.divide(total, self.rows, out=mean, casting="same_kind")
+        return mean
+
     def with_arrays(
         self, *, counters: np.ndarray | None, **means: np.ndarray | None
     ) -> ParameterAveragingTrainingResult:
@@ -121,10 +133,13 @@ class ParameterAveragingTrainingResult:
 
 
 def _sum(arrays: Sequence[np.ndarray], weights: Sequence[int]) -> np.ndarray:
-    """The weighted sum in float64, a block at a time so that it stays in the CPU's cache."""
+    """The weighted sum in float64. NumPy takes a block at a time, so that it stays in the CPU's cache."""
     total = np.empty(arrays[0].shape)
     scratch = np.empty(min(total.size, _BLOCK))
     for out, *rows in zip(*map(np.atleast_2d, (total, *arrays)), strict=True):
+        terms = enumerate(zip(rows, weights, strict=True))
+        if all(kernels.add_weighted(out, row, weight, not number) for number, (row, weight) in terms):
+            continue
         for start in range(0, len(out), _BLOCK):
             block = out[start : start + _BLOCK]
             for number, (row, weight) in enumerate(zip(rows, weights, strict=True)):

@@ -7,6 +7,7 @@ from support import ROOT, run_python
 # From the bottom up. A module imports only from its own layer and from those below it.
 LAYERS = [
     "checks errors randomness serialization spreadsheet unpickling version",
+    "kernels",
     "data",
     "models torch optim metrics",
     "training",

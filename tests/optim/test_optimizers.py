@@ -76,7 +76,7 @@ def test_a_sparse_step_equals_the_dense_one_on_a_fixed_set_of_entries(optimizer)
     for count in range(1, 6):
         gradient = np.zeros(9, np.float32)
         gradient[indices] = random.normal(size=3)
-        sparse.step(SparseGradient(indices, gradient[indices]), 0.1, count)
+        sparse.step(SparseGradient(gradient[indices], indices, np.ones_like(indices)), 0.1, count)
         dense.step(gradient, 0.1, count)
     np.testing.assert_allclose(sparse.parameters, dense.parameters, rtol=1e-6)
 

@@ -28,21 +28,24 @@ class Averaging(Algorithm):
     @np.errstate(all="ignore")
     def commit(self, state: State, result: Result, round: Round) -> State:
         """Apply the outer optimizer, whose gradient is the way back from the workers' mean to where they started."""
-        mean, buffers, merged = result.parameters, result.buffers, result.updater_state
+        parameters, buffers, merged = map(result.rounded, ("parameters", "buffers", "updater_state"))
         steps = state.updater_steps + round.stop - round.start if self.average_optimizer_state else 0
-        if mean is None or buffers is None or result.counters is None:
+        if parameters is None or buffers is None or result.counters is None:
             return replace(state, updater_steps=steps)  # No worker had a row in these steps.
-        outer, parameters, outer_state = self.outer_optimizer, mean, None
+        outer, outer_state = self.outer_optimizer, None
         if outer != PLAIN_AVERAGING:
-            parameters = state.parameters.astype(np.float64)
-            outer_state = outer.initial_state(parameters) if state.outer_state is None else state.outer_state.copy()
+            moved = state.parameters.astype(np.float64)
+            outer_state = outer.initial_state(moved) if state.outer_state is None else state.outer_state.copy()
             rate = rate_at(outer.learning_rate, round.number - 1, self.schedule.total_rounds)
-            Updater(outer, parameters, outer_state).step(np.subtract(parameters, mean, out=mean), rate, round.number)
+            Updater(outer, moved, outer_state).step(moved - result.parameters, rate, round.number)
+            parameters = moved.astype(np.float32)
         committed = State(
-            parameters=parameters.astype(np.float32),
-            buffers=buffers.astype(np.float32),
+            parameters=parameters,
+            buffers=buffers,
             counters=result.counters,
-            updater_state=None if merged is None else self.optimizer.from_mergeable(merged).astype(np.float32),
+            updater_state=None
+            if merged is None
+            else self.optimizer.from_mergeable(merged).astype(np.float32, copy=False),
             outer_state=outer_state if outer.slots else None,
             updater_steps=steps,
         )

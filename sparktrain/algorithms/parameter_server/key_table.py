@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+from sparktrain.kernels import keys as kernels
 
 
 class KeyTable:
@@ -25,6 +25,8 @@ class KeyTable:
 
     def find(self, keys: np.ndarray) -> np.ndarray:
         """Each key's row number, or -1."""
+        if kernels.find(self._cells, self._keys, self._bits, keys, found := np.empty(len(keys), np.int64)):
+            return found
         places = self._places(keys)
         found = self._cells.take(places).astype(np.intp)
         open = np.flatnonzero((self._keys.take(found) != keys) & (found >= 0))
@@ -45,10 +47,10 @@ class KeyTable:
         if len(new := np.flatnonzero(numbers < 0)):
             if self._size + len(new) >= len(self._keys):
                 self._reserve(self._size + len(new))
-            numbers[new] = added = np.arange(self._size, self._size + len(new))
+            numbers[new] = np.arange(self._size, self._size + len(new))
             self._keys[self._size : self._size + len(new)] = keys.take(new)
             self._size += len(new)
-            self._enter(added)
+            self._enter(self._size - len(new))
         whole = np.dtype((np.void, self._rows.strides[0]))  # Assigning by rows is several times slower.
         self._rows.view(whole)[:, 0][numbers] = np.ascontiguousarray(rows, np.float64).view(whole)[:, 0]
 
@@ -58,11 +60,13 @@ class KeyTable:
         self._keys, self._rows = (np.zeros((2 ** (self._bits - 2), *each.shape[1:]), each.dtype) for each in earlier)
         self.keys[:], self.rows[:] = earlier
         self._cells = np.full(2**self._bits, -1, np.int32)
-        self._enter(np.arange(self._size))
+        self._enter(0)
 
-    def _enter(self, numbers: np.ndarray) -> None:
-        """Of the keys that want one free cell, one gets it. The others try the next."""
-        places = self._places(self._keys.take(numbers))
+    def _enter(self, first: int) -> None:
+        """Give cells to the keys from ``first`` on. Of those that want one free cell, the losers try the next."""
+        if kernels.enter(self._cells, self.keys, self._bits, first):
+            return
+        numbers, places = np.arange(first, self._size), self._places(self.keys[first:])
         while len(numbers):
             is_free = self._cells.take(places) < 0
             self._cells[places[is_free]] = numbers[is_free]
@@ -70,6 +74,6 @@ class KeyTable:
             numbers, places = numbers.take(lost), (places.take(lost) + 1) & (len(self._cells) - 1)
 
     def _places(self, keys: np.ndarray) -> np.ndarray:
-        mixed = keys.view(np.uint64) * _MULTIPLIER
+        mixed = keys.view(np.uint64) * kernels.HASH_MULTIPLIER
         mixed >>= np.uint64(64 - self._bits)
         return mixed.view(np.int64)

@@ -103,7 +103,6 @@ class KeyedUpdater(ModelUpdater):
         state, wanted = own._as_state(own._table.rows), np.zeros((len(own._table.keys), self.values_per_key))
         wanted[numbers] = weights
         own.set_weights(own._table.keys, state, wanted)
-        own._table.rows[:] = _as_table_rows(state)
         return own.snapshot()
 
     def part(self, snapshot: Snapshot, start: int, end: int, is_own: np.ndarray) -> Snapshot:
@@ -120,7 +119,8 @@ class KeyedUpdater(ModelUpdater):
         return keys, numbers, state, self.weights(keys, state)
 
     def _as_state(self, rows: np.ndarray) -> np.ndarray:
-        return rows.reshape(len(rows), self.slots, self.values_per_key).transpose(1, 0, 2).copy()
+        """A view of the rows."""
+        return rows.reshape(len(rows), self.slots, self.values_per_key).transpose(1, 0, 2)
 
     def _shaped(self, weights: np.ndarray) -> np.ndarray:
         return weights[:, 0] if self.values_per_key == 1 else weights
@@ -139,4 +139,4 @@ class KeyedUpdater(ModelUpdater):
 
 
 def _as_table_rows(state: np.ndarray) -> np.ndarray:
-    return np.concatenate(list(state), axis=1)
+    return state.transpose(1, 0, 2).reshape(state.shape[1], state.shape[0] * state.shape[2])

@@ -8,6 +8,7 @@ import numpy as np
 
 from sparktrain import checks
 from sparktrain.algorithms.parameter_server.keyed import KeyedUpdater
+from sparktrain.kernels import keys as kernels
 from sparktrain.serialization import storable
 
 
@@ -35,11 +36,16 @@ class FTRL(KeyedUpdater):
             checks.number(name, getattr(self, name), interval)
 
     def weights(self, keys: np.ndarray, state: np.ndarray) -> np.ndarray:
+        settings = self._intercept, 1 / self.alpha, self.beta / self.alpha, *self._penalties
+        if kernels.ftrl_weights(state.transpose(1, 0, 2), keys, *settings, weights := np.empty(state.shape[1:])):
+            return weights
         z, n = state
         l1, divisor = self._threshold_and_divisor(keys, n)
         return ((np.minimum(np.maximum(z, -l1), l1) - z) if np.any(l1) else 0.0 - z) / divisor
 
     def advance(self, state: np.ndarray, weights: np.ndarray, gradient: np.ndarray) -> None:
+        if kernels.ftrl_advance(state.transpose(1, 0, 2), weights, gradient, self.alpha):
+            return
         z, n = state
         before = np.sqrt(n)
         n += gradient * gradient
@@ -49,12 +55,16 @@ class FTRL(KeyedUpdater):
         l1, divisor = self._threshold_and_divisor(keys, state[1])
         state[0] = -weights * divisor - np.sign(weights) * l1
 
+    @property
+    def _intercept(self) -> int:
+        return -1 if self.intercept_key is None else self.intercept_key
+
+    @property
+    def _penalties(self) -> tuple[float, float]:
+        return self._penalties_so_far[0] + self.l1, self._penalties_so_far[1] + self.l2
+
     def _threshold_and_divisor(self, keys: np.ndarray, n: np.ndarray) -> tuple[np.ndarray | float, np.ndarray]:
-        intercept = -1 if self.intercept_key is None else self.intercept_key
-        l1, l2 = (
-            total and total * (keys != intercept)[:, None]
-            for total in np.add(self._penalties_so_far, (self.l1, self.l2))
-        )
+        l1, l2 = (total and total * (keys != self._intercept)[:, None] for total in self._penalties)
         divisor = np.sqrt(n)
         divisor *= 1 / self.alpha
         divisor += self.beta / self.alpha + l2

@@ -171,14 +171,14 @@ class Encoder:
         """What a network's ``forward`` takes."""
         return self._inputs([part.read(table) for part in self.inputs])
 
-    def _inputs(self, values: list[list[object]]) -> Matrix | MultiDataSet:
-        encoded = [part.encode(each) for part, each in zip(self.inputs, values, strict=True)]
+    def _inputs(self, values: list[list[object]], keeps_codes: bool = False) -> Matrix | MultiDataSet:
+        encoded = [part.encode(each, keeps_codes=keeps_codes) for part, each in zip(self.inputs, values, strict=True)]
         if not self.is_multi:
             return encoded[0]
         features, masks = _named(self.input_names or ["features"], encoded)
         return MultiDataSet(features, features_masks=masks)
 
-    def encode(self, block: Block, *, for_training: bool) -> Rows:
+    def encode(self, block: Block, *, for_training: bool, keeps_codes: bool = False) -> Rows:
         """Class weights shape the training loss only. Rows for scoring keep their targets in float64."""
         labels = [part.encode(values) for part, values in zip(self.labels, block.labels, strict=True)]
         named, masks = _named(list(self.heads), labels)
@@ -188,7 +188,7 @@ class Encoder:
                 weights = self.class_weights[labels[0]] * (1 if weights is None else weights)
             weights = None if weights is None else (weights / self.mean_weight).astype(np.float32)
             named |= {name: each.astype(np.float32) for name, each in named.items() if each.dtype == "float64"}
-        inputs = self._inputs(block.inputs)
+        inputs = self._inputs(block.inputs, keeps_codes)
         if not isinstance(inputs, MultiDataSet):
             return DataSet(inputs, next(iter(named.values())), weights)
         return replace(inputs, labels=named, labels_masks=masks, weights=weights)

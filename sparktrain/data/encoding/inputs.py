@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
+from sparktrain.data.coded import NO_FLAG, CodedRows
 from sparktrain.data.dataset import Matrix
 from sparktrain.data.encoding.features.base import Feature, is_worth_sparse
 from sparktrain.data.encoding.features.tensors import TensorFeature
@@ -92,28 +93,32 @@ class Input:
         pairs = zip(self.features, summary[1], strict=True)
         return replace(self, features=[feature.widened(each) for feature, each in pairs])
 
-    def encode(self, columns: list[Any]) -> Matrix:
+    def encode(self, columns: list[Any], *, keeps_codes: bool = False) -> Matrix:
+        """With ``keeps_codes``, dense rows that have categories come as ``CodedRows``."""
         if isinstance(self.features[0], TensorFeature):
             return self.features[0].tensor(columns[0])
-        pairs = list(zip(self.features, columns, strict=True))
-        numbers = self._normalized([feature.numbers(values) for feature, values in pairs])
-        entries = [feature.entries(values) for feature, values in pairs]
-        pieces = [piece for pair in zip(numbers, entries, strict=True) for piece in pair if piece is not None]
-        if self.is_sparse and len(pieces) == 1:
-            return sparse.csr_array(pieces[0], dtype=np.float32)
-        if self.is_sparse:
-            return sparse.csr_array(sparse.hstack([sparse.coo_array(piece) for piece in pieces], dtype=np.float32))
-        if len(pieces) == 1 and isinstance(pieces[0], np.ndarray):
-            return pieces[0].astype(np.float32, copy=False)
-        matrix, start = np.zeros((pieces[0].shape[0], self.width), np.float32), 0
-        for piece in pieces:
-            if isinstance(piece, np.ndarray):
-                matrix[:, start : start + piece.shape[1]] = piece
-            else:
-                listed = piece.tocoo()
-                matrix[listed.row, start + listed.col] = listed.data
-            start += piece.shape[1]
-        return matrix
+        numbers = self._normalized([each.numbers(values) for each, values in zip(self.features, columns, strict=True)])
+        is_sparse, width = self.is_sparse, self.width
+        pieces: dict[int, Matrix] = {}  # By the place of the first feature.
+        codes, start = [], 0
+        for feature, values, own in zip(self.features, columns, numbers, strict=True):
+            entries, own_codes = feature.entries(values), feature.codes(values)
+            if own_codes is not None and (is_sparse or width > NO_FLAG):
+                entries = _one_hot(own_codes, feature.width)
+            elif own_codes is not None:
+                codes.append(np.where(own_codes < 0, NO_FLAG, own_codes + start).astype(np.uint16))
+                start += feature.width
+            for piece in (own, entries):
+                if piece is not None:
+                    pieces[start], start = piece, start + piece.shape[1]
+        if is_sparse:
+            return _sparse(list(pieces.values()))
+        if not codes:
+            return _dense(list(pieces.values()))
+        places = [np.arange(first, first + piece.shape[1]) for first, piece in pieces.items()]
+        beside = _dense([np.zeros((len(codes[0]), 0), np.float32), *pieces.values()])
+        coded = CodedRows(beside, np.concatenate([np.arange(0), *places]), np.stack(codes, axis=1), width)
+        return coded if keeps_codes else coded.dense()
 
     def _normalized(self, parts: list[np.ndarray | None]) -> list[np.ndarray | None]:
         """The parts are normalized side by side, because some normalizers work along the row."""
@@ -125,3 +130,19 @@ class Input:
             joined[:, self.constant] = 0
         normalized = iter(np.hsplit(joined, np.cumsum([part.shape[1] for part in present[:-1]], dtype=int)))
         return [None if part is None else next(normalized) for part in parts]
+
+
+def _one_hot(codes: np.ndarray, width: int) -> sparse.coo_array:
+    rows = np.flatnonzero(codes >= 0).astype(np.int32)
+    return sparse.coo_array((np.ones(len(rows), np.float32), (rows, codes[rows])), shape=(len(codes), width))
+
+
+def _sparse(pieces: list[Matrix]) -> sparse.csr_array:
+    if len(pieces) == 1:
+        return sparse.csr_array(pieces[0], dtype=np.float32)
+    return sparse.csr_array(sparse.hstack([sparse.coo_array(piece) for piece in pieces], dtype=np.float32))
+
+
+def _dense(pieces: list[Matrix]) -> np.ndarray:
+    arrays = [piece if isinstance(piece, np.ndarray) else piece.toarray() for piece in pieces]
+    return arrays[0].astype(np.float32, copy=False) if len(arrays) == 1 else np.hstack(arrays, dtype=np.float32)

@@ -8,7 +8,9 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 from scipy import sparse
 
+from sparktrain.data.coded import CodedRows
 from sparktrain.data.dataset import Matrix, Rows, to_arrays
+from sparktrain.kernels import encoding as kernels
 from sparktrain.randomness import scramble
 
 Checksums = dict[str, int]  # For "features", "labels" and "weights", for whole "rows", and for their "order".
@@ -43,8 +45,17 @@ def row_hashes(array: Matrix, first_place: int = 0) -> np.ndarray:
         sums = np.zeros(len(array.data) + 1, np.uint64)
         np.cumsum(_bits(array.data) * _factors(array.indices.astype(np.int64) + first_place), out=sums[1:])
         return np.diff(sums[array.indptr])
+    if isinstance(array, CodedRows):
+        flags = np.append(_factors(np.arange(array.width) + first_place) * _bits(np.ones(1, np.float32)), np.uint64(0))
+        of_flags = flags.take(array.codes.T, mode="clip").sum(axis=0)
+        return _dense_hashes(_bits(array.numbers), array.places + first_place) + of_flags
     bits = _bits(array).reshape(len(array), math.prod(array.shape[1:]))
-    return np.einsum("ij,j->i", bits, _factors(np.arange(bits.shape[1]) + first_place), dtype=np.uint64)
+    return _dense_hashes(bits, np.arange(bits.shape[1]) + first_place)
+
+
+def _dense_hashes(bits: np.ndarray, places: np.ndarray) -> np.ndarray:
+    factors, hashes = _factors(places), np.empty(len(bits), np.uint64)
+    return hashes if kernels.hash_rows(bits, factors, hashes) else np.einsum("ij,j->i", bits, factors, dtype=np.uint64)
 
 
 def _bits(values: np.ndarray) -> np.ndarray:

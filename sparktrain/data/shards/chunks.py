@@ -137,7 +137,7 @@ def write_shards(folder: Path, encoder: Encoder, records: Iterable[Chunk | Picks
     counts = {split: encoder.count_by_class() for split in SPLITS}
     for _, split, key, block, _ in settled(records, folder):
         try:
-            encoded = encoder.encode(block, for_training=split == "train")
+            encoded = encoder.encode(block, for_training=split == "train", keeps_codes=True)
         except DataError as error:
             raise _in_split(split, error) from None
         writers[split].add(key, encoded)

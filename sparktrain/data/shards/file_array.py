@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from sparktrain.data.shards.order import ranges
+from sparktrain.data.indexing import take_runs
 
 # A mapping counts against Spark's cap on a Python worker, and its pages against YARN's. So large files are not mapped.
 LARGEST_MAPPED_BYTES = 128 * 2**20
@@ -40,7 +40,7 @@ class FileArray:
             self._read(source, firsts, places, counts)
             span = np.searchsorted(firsts, starts, side="right") - 1
             starts = starts + (places - firsts)[span]
-        return source.take(starts if lengths is None else ranges(starts, lengths), axis=0)
+        return source.take(starts, axis=0) if lengths is None else take_runs(source, starts, lengths)
 
     def prefetch(self, starts: np.ndarray, lengths: np.ndarray | None = None) -> None:
         """Have the kernel read those runs from the disk while training goes on."""

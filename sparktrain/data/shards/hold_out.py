@@ -16,8 +16,8 @@ import numpy as np
 import pyarrow as pa
 
 from sparktrain.data.encoding.encoder import Block, Encoder
+from sparktrain.data.indexing import ranges
 from sparktrain.data.shards import row_hashes
-from sparktrain.data.shards.order import ranges
 from sparktrain.data.shards.splitting import groups_of
 from sparktrain.randomness import generator, scramble
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from sparktrain.data.indexing import ranges
 from sparktrain.randomness import generator
 
 WINDOW_ROWS = 32_768
@@ -56,8 +57,3 @@ class ShuffledOrder:
         rows = np.repeat(self._starts, runs) + within
         generator(self._seed, "window", epoch=self._shuffle, round=index, worker=self._worker).shuffle(rows)
         return rows
-
-
-def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """``arange(start, start + length)`` for each pair, joined."""
-    return np.arange(lengths.sum()) + np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)

@@ -17,8 +17,8 @@ from sparktrain.data.encoding.encoder import Block, Encoder
 from sparktrain.data.encoding.features.base import Feature
 from sparktrain.data.encoding.features.hashing import HashedFeature
 from sparktrain.data.encoding.features.tensors import Sequences
+from sparktrain.data.indexing import ranges
 from sparktrain.data.shards import checksums
-from sparktrain.data.shards.order import ranges
 from sparktrain.randomness import scramble
 
 

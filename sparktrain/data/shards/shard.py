@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from scipy import sparse
 
+from sparktrain.data.coded import CodedRows
 from sparktrain.data.dataset import Key, Matrix, Rows, from_arrays, to_arrays
 from sparktrain.data.encoding.features.tensors import Sequences
 from sparktrain.data.shards import checksums
@@ -18,7 +19,8 @@ from sparktrain.data.shards.file_array import FileArray
 class ShardWriter:
     """Takes blocks in any order. The shard serves their rows in the order of the blocks' keys.
 
-    Sparse and padded arrays are stored as their values, with each row's offset into them.
+    Sparse and padded arrays are stored as their values, with each row's offset into them. Categories are stored
+    as codes.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -29,6 +31,7 @@ class ShardWriter:
         self._files: dict[str, tuple[str, tuple[int, ...]]] = {}
         self._lengths: dict[str, int] = {}
         self._arrays: list[tuple[Key, int]] = []  # Each array's key and, if it is sparse, its width.
+        self._coded: dict[int, tuple[list[int], int]] = {}  # The places and the width, by the array's number.
         self.rows = 0
 
     def add(self, key: tuple[int, ...], block: Rows) -> None:
@@ -40,6 +43,10 @@ class ShardWriter:
             if sparse.issparse(array):
                 self._append(f"{index}.indices", array.indices.astype(np.int32, copy=False))
                 self._append_sequences(index, Sequences(array.data, array.indptr.astype(np.int64)))
+            elif isinstance(array, CodedRows):
+                self._coded[index] = array.places.tolist(), array.width
+                self._append(f"{index}.values", array.numbers)
+                self._append(f"{index}.codes", array.codes)
             elif mask is not None:
                 self._append_sequences(index, Sequences.of(array[mask], mask.sum(axis=1)))
             else:
@@ -63,7 +70,7 @@ class ShardWriter:
         np.save(self._folder / "blocks.npy", np.array([entry[1:] for entry in sorted(self._blocks)], np.int64))
         files = {name: (dtype, (self._lengths[name], *shape)) for name, (dtype, shape) in self._files.items()}
         self.checksums = checksums.joined((rows, self._checksums[key]) for key, _, rows in sorted(self._blocks))
-        layout = {"arrays": self._arrays, "files": files, "checksums": self.checksums}
+        layout = {"arrays": self._arrays, "files": files, "coded": self._coded, "checksums": self.checksums}
         (self._folder / "layout.json").write_text(json.dumps(layout))
 
 
@@ -74,6 +81,7 @@ class Shard:
         layout = json.loads((folder / "layout.json").read_text())
         self._arrays, self.checksums = layout["arrays"], layout["checksums"]
         self._files = {name: FileArray(folder / name, *form) for name, form in layout["files"].items()}
+        self._coded = {int(at): (np.array(places, np.int64), width) for at, (places, width) in layout["coded"].items()}
         firsts, counts = np.load(folder / "blocks.npy").reshape(-1, 2).T
         self._ends = np.cumsum(counts)
         self._shifts = firsts - (self._ends - counts)
@@ -84,8 +92,12 @@ class Shard:
     @property
     def dense_bytes(self) -> int | None:
         """The size of all rows; ``None`` if any array is sparse or of unequal lengths."""
-        is_dense = len(self._files) == len(self._arrays)
-        return sum(array.nbytes for array in self._files.values()) if is_dense else None
+        if any(name.endswith(".offsets") for name in self._files):
+            return None
+        flags = sum(width - len(places) for places, width in self._coded.values())
+        return sum(array.nbytes for name, array in self._files.items() if name.endswith(".values")) + 4 * flags * len(
+            self
+        )
 
     @property
     def streamed_bytes(self) -> int:
@@ -97,6 +109,9 @@ class Shard:
         arrays: dict[Key, Matrix] = {}
         for index, (((attribute, name), width), starts, lengths) in enumerate(self._runs(rows)):
             values = self._files[f"{index}.values"].take(starts, lengths)
+            if index in self._coded:
+                (places, width), codes = self._coded[index], self._files[f"{index}.codes"].take(starts)
+                values = CodedRows(values, places, codes, width).dense()
             if lengths is None:
                 arrays[attribute, name] = values
                 continue
@@ -110,9 +125,10 @@ class Shard:
 
     def prefetch(self, rows: np.ndarray) -> None:
         """Say that those rows will soon be read."""
-        for index, ((_, width), starts, lengths) in enumerate(self._runs(rows)):
-            for part in ("values", "indices") if width else ("values",):
-                self._files[f"{index}.{part}"].prefetch(starts, lengths)
+        for index, (_, starts, lengths) in enumerate(self._runs(rows)):
+            for part in ("values", "indices", "codes"):
+                if file := self._files.get(f"{index}.{part}"):
+                    file.prefetch(starts, lengths)
 
     def _runs(self, rows: np.ndarray) -> Iterator[tuple[tuple[Key, int], np.ndarray, np.ndarray | None]]:
         """Each array, with where the rows start in its files and, if that varies, how long they are."""

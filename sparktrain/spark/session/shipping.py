@@ -7,6 +7,7 @@ import dataclasses
 import hashlib
 import inspect
 import io
+import marshal
 import pickle
 import sys
 import sysconfig
@@ -15,6 +16,9 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from functools import cache
 from importlib import resources
+from importlib.machinery import SourceFileLoader
+from importlib.util import MAGIC_NUMBER
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -34,26 +38,31 @@ copyreg.pickle(type(dataclasses._FIELD), lambda mark: mark.name)  # type: ignore
 
 LOWEST_VERSIONS = {"numpy": "1.25", "scipy": "1.11.1", "pyarrow": "17", "pandas": "2.0"}  # As in pyproject.toml.
 _Problem = tuple[str, str | None, str, str]  # What fails to load, the module that it lacks, the error, and the Python.
+_UNCHECKED_BYTECODE = MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)  # Another Python reads the source.
 _lock = threading.Lock()  # Two fits may share a session, and cloudpickle's list of by-value modules is global.
 
 
 @cache
 def _package() -> tuple[str, bytes]:
-    """The driver's own sparktrain as a zip file, named by its content."""
+    """The driver's own sparktrain as a zip file, named by its sources. Its bytecode saves each worker compiling it."""
 
-    def walk(folder: Traversable, prefix: str) -> Iterator[tuple[str, bytes]]:
+    def walk(folder: Traversable, prefix: str) -> Iterator[tuple[str, Traversable]]:
         for entry in folder.iterdir():
             if entry.is_dir():
                 yield from walk(entry, f"{prefix}{entry.name}/")
             elif entry.name.endswith(".py"):
-                yield prefix + entry.name, entry.read_bytes()
+                yield prefix + entry.name, entry
 
-    sources = dict(sorted(walk(resources.files("sparktrain"), "sparktrain/")))
+    files = dict(walk(resources.files("sparktrain"), "sparktrain/"))
+    sources = {member: file.read_bytes() for member, file in sorted(files.items())}
     sources["threadpoolctl.py"] = inspect.getsource(threadpoolctl).encode()  # One file, and rare on clusters.
     with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
         for member, text in sources.items():
-            archive.writestr(zipfile.ZipInfo(member), text)  # With no date, so that it is the same in each process.
-    return f"sparktrain-{hashlib.sha256(data.getvalue()).hexdigest()[:12]}.zip", data.getvalue()
+            archive.writestr(zipfile.ZipInfo(member), text)
+            if isinstance(file := files.get(member), Path):
+                code = SourceFileLoader(member, str(file)).get_code(member)
+                archive.writestr(zipfile.ZipInfo(member + "c"), _UNCHECKED_BYTECODE + marshal.dumps(code))
+    return f"sparktrain-{hashlib.sha256(pickle.dumps(sources)).hexdigest()[:12]}.zip", data.getvalue()
 
 
 class Shipment:
@@ -68,10 +77,17 @@ class Shipment:
         with _lock:
             cluster.add_package(*_package())
 
-    def check(self, objects: Mapping[str, object]) -> None:
-        """Prove in one job that the executors can load the objects, each under the words that name it in an error."""
-        while problem := _probe(self._cluster, {name: self._checked(name, value) for name, value in objects.items()}):
-            self._solve(*problem)
+    def check(self, objects: Mapping[str, object], *, compiles: bool = False) -> str | None:
+        """Prove in one job that the executors can load the objects, each under the words that name it in an error.
+
+        With ``compiles``, they also get their kernels ready, and it gives the reason if one of them cannot.
+        """
+        while True:
+            pickles = {name: self._checked(name, value) for name, value in objects.items()}
+            answers = _probe(self._cluster, pickles, compiles)
+            if not (problems := [each for each in answers if isinstance(each, tuple)]):
+                return next((each for each in answers if isinstance(each, str)), None)
+            self._solve(*problems[0])
 
     def wrap(self, value: object) -> Any:
         """Something that plain pickle, which broadcasts use, turns into ``value`` on the executors."""
@@ -124,10 +140,10 @@ def _is_users_own(module: ModuleType) -> bool:
     return file.endswith(".py") and not is_installed
 
 
-def _probe(cluster: Cluster, pickles: Mapping[str, bytes]) -> _Problem | None:
+def _probe(cluster: Cluster, pickles: Mapping[str, bytes], compiles: bool) -> list[_Problem | str | None]:
     libraries, numpy_version, shared = LOWEST_VERSIONS, np.__version__, cluster.share(pickles)
 
-    def load() -> _Problem | None:  # Nested, so that it travels by value and needs none of what it checks.
+    def load() -> _Problem | str | None:  # Nested, so that it travels by value and needs none of what it checks.
         import importlib
         import re
         import sys
@@ -149,9 +165,10 @@ def _probe(cluster: Cluster, pickles: Mapping[str, bytes]) -> _Problem | None:
         except Exception as error:
             missing = error.name if isinstance(error, ModuleNotFoundError) else None
             return name, missing, f"{type(error).__name__}: {error}", sys.executable
-        return None
+        obstacle = compiles and importlib.import_module("sparktrain.kernels.library").obstacle()
+        return f"on an executor, {obstacle}" if obstacle else None
 
     try:
-        return next(filter(None, cluster.run_tasks(load, cluster.slots)), None)
+        return cluster.run_tasks(load, cluster.slots)
     finally:
         shared.destroy()

@@ -44,7 +44,7 @@ class Shards(ABC):
 
     def __init__(self, ingested: Ingested, workers: int, encoder: Encoder, run_id: str) -> None:
         self.cluster, self._chunks = ingested.cluster, ingested.chunks(workers)
-        self._files = Files(run_id, self.cluster.share(encoder), ingested.rows(workers))
+        self._files = Files(run_id, self.cluster.share(encoder), ingested.rows(workers), ingested.is_compiled)
         self._handles = self._handles_of(self._chunks)
         self._executors: set[str] = set()
         self.workers: list[int] = np.flatnonzero(self._files.expected_rows).tolist()  # Those that have rows.

@@ -13,6 +13,7 @@ from pyspark import RDD, SparkContext, StorageLevel
 from pyspark.sql import DataFrame
 
 from sparktrain.data.shards.shard import Shard
+from sparktrain.kernels import library
 from sparktrain.spark import frames, jvm, tasks
 from sparktrain.spark.shards import placement, rdd_merges
 from sparktrain.spark.shards.base import UNKNOWN_EXECUTOR, Shards
@@ -150,7 +151,8 @@ def _stay(
     files: Files, task: Callable[..., R], workers: Sequence[int], has_chunks: bool, rank: int, records: Iterable[bytes]
 ) -> list[R]:
     shards = files.open(workers[rank], records if has_chunks else None)
-    value = task(rank, workers[rank], shards)
+    with library.using(files.is_compiled):
+        value = task(rank, workers[rank], shards)
     drain(records)
     return [value]
 

@@ -17,6 +17,7 @@ from sparktrain.data.shards.checksums import Checksums
 from sparktrain.data.shards.chunks import SPLITS, Contents, open_shards, write_shards
 from sparktrain.data.shards.shard import Shard
 from sparktrain.errors import DataError
+from sparktrain.kernels import library
 from sparktrain.spark import shortages, tasks
 from sparktrain.spark.session.cluster import Shared
 
@@ -40,6 +41,7 @@ class Files:
     run_id: str
     encoder: Shared[Encoder]
     expected_rows: Sequence[int]
+    is_compiled: bool  # Whether tasks on them run the compiled kernels.
 
     def folder(self, worker: int) -> Path:
         return tasks.local_folder(worker) / f"sparktrain-{self.run_id}" / str(worker)
@@ -49,7 +51,7 @@ class Files:
         if folder.exists():
             drain(chunks)
             return [Handle(_executor(), pickle.loads((folder / "contents").read_bytes()))]
-        with shortages.writing_to(tasks.local_folder(worker)):
+        with shortages.writing_to(tasks.local_folder(worker)), library.using(self.is_compiled):
             return [self._write(worker, folder, chunks)]
 
     def _write(self, worker: int, folder: Path, chunks: Iterable[bytes]) -> Handle:
@@ -108,7 +110,8 @@ class ShardTask(Generic[R]):
         outcome = Outcome(self.empty, missed=frozenset([worker]))
         if shards is not None:
             checksums = {worker: checksum_of(shards)}
-            outcome = Outcome(self.task(worker, shards), frozenset([_executor()]), checksums=checksums)
+            with library.using(self.files.is_compiled):
+                outcome = Outcome(self.task(worker, shards), frozenset([_executor()]), checksums=checksums)
         # Unread input would cost the Python worker. Read first, it would cost a wait for TCP's delayed ACK.
         drain(records)
         return outcome

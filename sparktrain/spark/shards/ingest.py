@@ -24,6 +24,7 @@ from sparktrain.data.encoding.encoder import Encoder, Summary
 from sparktrain.data.shards.chunks import Chunk, Chunker, joined_summary, tallies_of, training_summary
 from sparktrain.data.shards.hold_out import HoldOut, Picks, Tally, ranges_for
 from sparktrain.errors import DataError
+from sparktrain.kernels import library
 from sparktrain.spark import frames, tasks
 from sparktrain.spark.session.cluster import Cluster
 from sparktrain.spark.shards import ordering
@@ -42,7 +43,9 @@ class Report:
     error: DataError | None = None
 
 
-def _pack(chunker: Chunker, first_shard: int, batches: Iterator[pa.RecordBatch]) -> Iterator[list[bytes]]:
+def _pack(
+    chunker: Chunker, first_shard: int, is_compiled: bool, batches: Iterator[pa.RecordBatch]
+) -> Iterator[list[bytes]]:
     """Pairs of an address and a record. The addresses before ``first_shard`` take the reports."""
     partition = tasks.task_context().partitionId()
 
@@ -60,7 +63,7 @@ def _pack(chunker: Chunker, first_shard: int, batches: Iterator[pa.RecordBatch])
         yield frames.address(partition % first_shard)
         yield pickle.dumps(report)
 
-    with tasks.task_threads():
+    with tasks.task_threads(), library.using(is_compiled):
         spool = tasks.spooled(records())
         yield from map(list, zip(spool, spool, strict=True))
 
@@ -78,10 +81,13 @@ def _pick(hold_out: HoldOut, first_shard: int, tallies: Iterator[Tally]) -> Iter
     return ((first_shard + picks.shard, picks) for picks in hold_out.picks(tallies))
 
 
-def _summarize(encoder: Encoder, first_shard: int, records: Iterator[Chunk | Picks]) -> Iterator[tuple[int, Report]]:
+def _summarize(
+    encoder: Encoder, first_shard: int, is_compiled: bool, records: Iterator[Chunk | Picks]
+) -> Iterator[tuple[int, Report]]:
     partition = tasks.task_context().partitionId()
     try:
-        report = Report(training_summary(encoder, records, tasks.local_folder(partition)))
+        with library.using(is_compiled):
+            report = Report(training_summary(encoder, records, tasks.local_folder(partition)))
     except DataError as error:
         report = Report(error=error)
     yield partition % first_shard, report
@@ -93,10 +99,17 @@ class Ingested(ABC):
     shards: int
 
     def __init__(
-        self, cluster: Cluster, chunker: Chunker, frame: DataFrame, validation: DataFrame | None, *, keeps_order: bool
+        self,
+        cluster: Cluster,
+        chunker: Chunker,
+        frame: DataFrame,
+        validation: DataFrame | None,
+        *,
+        keeps_order: bool,
+        is_compiled: bool,
     ) -> None:
         self.cluster, self._frame, self._validation, self._keeps_order = cluster, frame, validation, keeps_order
-        self._chunker = chunker
+        self._chunker, self.is_compiled = chunker, is_compiled
         self._first_shard = math.ceil(cluster.slots / _SLOTS_FOR_EACH_SUMMARY_PARTITION)
 
     def _validation_records(self) -> DataFrame | None:
@@ -110,7 +123,7 @@ class Ingested(ABC):
         """They alternate between an address and what goes there."""
         names = chunker.encoder.columns
         ordered = ordering.in_repeatable_order(frame, names, keeps_order=self._keeps_order)
-        return self._as_frame(ordered, names, partial(_pack, chunker, self._first_shard))
+        return self._as_frame(ordered, names, partial(_pack, chunker, self._first_shard, self.is_compiled))
 
     @abstractmethod
     def _as_frame(self, frame: DataFrame, names: list[str], pack: Pack) -> DataFrame: ...
@@ -140,7 +153,8 @@ class Ingested(ABC):
         report = self._deal(merge := partial(_merged, encoder))
         if hold_out and (ranges := ranges_for(report.rows.total())):
             self._add_picks(partial(tallies_of, hold_out, ranges), ranges, partial(_pick, hold_out, self._first_shard))
-            report = merge(report, self._report(partial(_summarize, encoder, self._first_shard), merge))
+            summarize = partial(_summarize, encoder, self._first_shard, self.is_compiled)
+            report = merge(report, self._report(summarize, merge))
         if report.error is not None:
             raise report.error
         if report.summary is None:

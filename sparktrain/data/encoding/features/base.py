@@ -31,7 +31,7 @@ class Feature(ABC, Generic[V, S]):
     """One column's encoding. ``read`` and ``summarize`` see the training rows, and ``fit`` gives the finished copy.
 
     A column yields ``numbers``, which are normalized together with the other columns', and then ``entries``, which
-    are mostly zero and are used as they are.
+    are mostly zero and are used as they are. Or it yields ``codes``: the one flag that each row sets, or -1.
     """
 
     column: str
@@ -87,6 +87,9 @@ class Feature(ABC, Generic[V, S]):
     def entries(self, values: V) -> sparse.coo_array | None:
         return None
 
+    def codes(self, values: V) -> np.ndarray | None:
+        return None
+
     @property
     @abstractmethod
     def width(self) -> int: ...
@@ -113,9 +116,3 @@ class Feature(ABC, Generic[V, S]):
             f"Column {self.column!r} is {kind} here, which does not match the {self.kind} column of the training rows. "
             "Convert it to the type that it had in training."
         )
-
-
-def one_hot(codes: np.ndarray, width: int) -> sparse.coo_array:
-    """A 1 in each row at its code; nothing for a negative code."""
-    rows = np.flatnonzero(codes >= 0).astype(np.int32)
-    return sparse.coo_array((np.ones(len(rows), np.float32), (rows, codes[rows])), shape=(len(codes), width))

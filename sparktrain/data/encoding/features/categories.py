@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from scipy import sparse
 
 from sparktrain.data.arrow import is_binary, is_text
-from sparktrain.data.encoding.features.base import FEWEST_ROWS_OF_AN_ID, OUT_OF_FEATURES, Feature, one_hot
+from sparktrain.data.encoding.features.base import FEWEST_ROWS_OF_AN_ID, OUT_OF_FEATURES, Feature
 from sparktrain.data.encoding.features.clock import INSTANT, is_time, on_the_clock
 from sparktrain.data.limits import MAX_CATEGORIES, MAX_CATEGORY_BYTES
 from sparktrain.data.normalize import Normalizer
@@ -110,7 +109,7 @@ class CategoryFeature(Feature[pa.DictionaryArray, Counts]):
         is_id = rows >= FEWEST_ROWS_OF_AN_ID and len(summary) >= 0.95 * rows
         return replace(self, categories=summary.values, missing=missing, looks_like_id=is_id), None
 
-    def entries(self, values: pa.DictionaryArray) -> sparse.coo_array:
+    def codes(self, values: pa.DictionaryArray) -> np.ndarray:
         assert self.categories is not None
         known = self.categories
         if values.dictionary.type == pa.float32() and known.type == pa.float64():
@@ -119,7 +118,7 @@ class CategoryFeature(Feature[pa.DictionaryArray, Counts]):
             distinct = comparable(self.column, values.dictionary, known.type)
         except pa.ArrowException:
             raise self._wrong_type(values.dictionary.type) from None
-        return one_hot(pc.index_in(distinct, known).fill_null(-1).to_numpy()[values.indices], self.width)
+        return pc.index_in(distinct, known).fill_null(-1).to_numpy().take(values.indices.to_numpy())
 
     @property
     def width(self) -> int:

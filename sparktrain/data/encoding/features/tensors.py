@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 
 from sparktrain.data import arrow
 from sparktrain.data.encoding.features.base import Feature
+from sparktrain.data.indexing import ranges
 from sparktrain.data.normalize import Normalizer
-from sparktrain.data.shards.order import ranges
 from sparktrain.errors import DataError
 from sparktrain.serialization import storable
 

@@ -1,0 +1,62 @@
+"""Compiles every kernel for this CPU into one object file. It is run as a program, so that no worker imports Numba."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numba
+from llvmlite import binding as llvm
+
+from sparktrain.kernels.kernel import Kernel
+from sparktrain.kernels.library import MODULES, target_machine
+
+_OPTIONS = {"error_model": "numpy"}  # A division by zero raises nothing, so the code needs no Python when it runs.
+
+
+def object_file() -> bytes:
+    machine, whole = target_machine(), llvm.parse_assembly("")
+    for each in _kernels():
+        function = _for_c(each)
+        module = llvm.parse_assembly(function.inspect_llvm())
+        for defined in module.functions:
+            if defined.name == function.native_name:
+                defined.name = each.name
+            elif not defined.is_declaration:
+                defined.linkage = "internal"
+        whole.link_in(module)
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_ipsccp_pass()  # It proves that no loop raises, which leaves Numba's handling of exceptions unused.
+    passes.add_simplify_cfg_pass()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.run(whole, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    needed = {each.name for each in whole.functions if each.is_declaration and not each.name.startswith("llvm.")}
+    if needed := needed - {"sqrt", "sqrtf"}:  # Loading such a file would end the process.
+        raise RuntimeError(f"the kernels call {sorted(needed)}, which only Numba can supply")
+    return machine.emit_object(whole)
+
+
+def _kernels() -> Iterator[Kernel]:
+    for name in MODULES:
+        yield from (each for each in vars(importlib.import_module(name)).values() if isinstance(each, Kernel))
+
+
+def _for_c(kernel: Kernel) -> Any:
+    """A C function that makes arrays of addresses and shapes, and runs the loop on them."""
+    names, types, arguments = [], [], []
+    for number, (dtype, axes, _) in enumerate(kernel.parameters):
+        name, shape = f"a{number}", [f"a{number}_{axis}" for axis in range(axes)]
+        names += [name, *shape]
+        types += [numba.types.CPointer(numba.from_dtype(dtype)) if axes else numba.from_dtype(dtype)]
+        types += [numba.int64] * axes
+        arguments.append(f"carray({name}, ({', '.join(shape)},))" if axes else name)
+    scope = {"carray": numba.carray, "loop": numba.njit(inline="always", **_OPTIONS)(kernel.loop)}
+    function = eval(f"lambda {', '.join(names)}: loop({', '.join(arguments)})", scope)
+    return numba.cfunc(numba.int64(*types), **_OPTIONS)(function)
+
+
+if __name__ == "__main__":
+    Path(sys.argv[1]).write_bytes(object_file())

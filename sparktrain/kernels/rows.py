@@ -1,0 +1,30 @@
+"""Gathering a shard's rows into a minibatch."""
+
+from __future__ import annotations
+
+from sparktrain.kernels.kernel import CodeRows, FloatRows, Longs, Out, Words, kernel
+
+
+@kernel
+def take_runs(source: Words, starts: Longs, lengths: Longs, taken: Out[Words]) -> bool:
+    done = 0
+    for run in range(len(starts)):
+        if not 0 <= starts[run] <= starts[run] + lengths[run] <= len(source):
+            return False
+        given, own = source[starts[run] :], taken[done:]
+        for i in range(lengths[run]):
+            own[i] = given[i]
+        done += lengths[run]
+    return True
+
+
+@kernel
+def expand_codes(numbers: FloatRows, places: Longs, codes: CodeRows, dense: Out[FloatRows]) -> bool:
+    """``dense`` starts as zeros. A code is the place of a 1, or else past the last place."""
+    for row in range(len(dense)):
+        for i in range(len(places)):
+            dense[row, places[i]] = numbers[row, i]
+        for i in range(codes.shape[1]):
+            if codes[row, i] < dense.shape[1]:
+                dense[row, codes[row, i]] = 1
+    return True
