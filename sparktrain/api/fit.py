@@ -62,9 +62,9 @@ class Backend(Protocol):
         """Around all that follows. Leaving it removes the shards and closes the exchange."""
 
     def prepare_workers(
-        self, model: Model, users_objects: Mapping[str, object], *, compiles: bool
+        self, model: Model, users_objects: Mapping[str, object], kernels: str
     ) -> tuple[int, str | None]:
-        """Prove that the workers can load the objects. Gives how many can run at once, and why none compiles, if so."""
+        """Prove that the workers can load the objects. Gives how many can run at once, and any obstacle to kernels."""
 
     def ingest(self, chunker: Chunker) -> tuple[Summary, int]:
         """Deal the rows. Gives the summary of the training rows, and the number of shards."""
@@ -190,7 +190,7 @@ def _prepare(checked: _Checked[A], backend: Backend) -> _Prepared:
     """Prove that the workers can run the fit, and settle whether they compile its loops."""
     options = checked.options
     objects = {"The model": checked.model, **options.users_objects()}
-    slots, obstacle = backend.prepare_workers(checked.model, objects, compiles=options.kernels != "numpy")
+    slots, obstacle = backend.prepare_workers(checked.model, objects, options.kernels)
     if obstacle is None:
         return _Prepared(slots=slots, kernels={"kernels": "numpy" if options.kernels == "numpy" else "numba"})
     if options.kernels == "numba":

@@ -130,8 +130,8 @@ class ParameterAveragingTrainingMaster(SparkMaster[Averaging], AveragingOptions)
         router: Gets the listeners' records on the driver. By default each fit has a new ``StatsStorage``.
         collect_training_stats: Keep the timings in ``fitted.stats``.
         progress: Show a progress bar or, without a terminal, a line for each epoch.
-        kernels: ``"numba"`` runs the hot loops compiled, and ``"numpy"`` gives the same model more slowly. By default
-            they are compiled if every executor can.
+        kernels: By default, the hot loops run compiled if every executor has Numba. ``"numba"`` insists on that, and
+            ``"numpy"`` gives the same model more slowly.
         exchange: How a round travels. ``"tree"`` is one Spark job for each round. With ``"allreduce"``, the workers
             stay up and average among themselves, which needs a task slot for each.
         aggregation_depth: The depth of the tree that merges the results.

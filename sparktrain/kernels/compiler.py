@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +13,7 @@ import numba
 from llvmlite import binding as llvm
 
 from sparktrain.kernels.kernel import Kernel
-from sparktrain.kernels.library import MODULES, target_machine
+from sparktrain.kernels.library import HAS_NUMBA, MODULES, target_machine
 
 _OPTIONS = {"error_model": "numpy"}  # A division by zero raises nothing, so the code needs no Python when it runs.
 
@@ -41,7 +42,8 @@ def object_file() -> bytes:
 
 def _kernels() -> Iterator[Kernel]:
     for name in MODULES:
-        yield from (each for each in vars(importlib.import_module(name)).values() if isinstance(each, Kernel))
+        module = importlib.import_module(f"sparktrain.kernels.{name}")
+        yield from (each for each in vars(module).values() if isinstance(each, Kernel))
 
 
 def _for_c(kernel: Kernel) -> Any:
@@ -58,5 +60,19 @@ def _for_c(kernel: Kernel) -> Any:
     return numba.cfunc(numba.int64(*types), **_OPTIONS)(function)
 
 
+def main(path: Path) -> None:
+    print(HAS_NUMBA, flush=True)
+    try:
+        code = object_file()
+    except Exception as error:
+        path.with_suffix(".failed").write_text(f"{type(error).__name__}: {str(error).partition(os.linesep)[0]}")
+        return
+    with open(path.with_suffix(".new"), "wb") as staged:
+        staged.write(code)
+        staged.flush()
+        os.fsync(staged)  # Loading a file that a crash had cut short would end the process.
+    path.with_suffix(".new").rename(path)
+
+
 if __name__ == "__main__":
-    Path(sys.argv[1]).write_bytes(object_file())
+    main(Path(sys.argv[1]))

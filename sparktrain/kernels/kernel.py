@@ -18,7 +18,7 @@ import numpy as np
 
 T = TypeVar("T")
 Loop = TypeVar("Loop", bound=Callable[..., bool])
-Addresses = Callable[[str], int]  # Where the machine code of the kernel with that name starts.
+Addresses = Callable[[str], int]  # Where the machine code of the kernel with that name starts, or 0.
 
 Float: TypeAlias = Annotated[float, np.float32, 0]
 Floats: TypeAlias = Annotated[np.ndarray, np.float32, 1]
@@ -57,6 +57,10 @@ class Kernel:
     def __call__(self, *arguments: Any) -> bool:
         if (addresses := _addresses.get()) is None:
             return False
+        if self._function is None:
+            if not (address := addresses(self.name)):
+                return False
+            self._function = ctypes.CFUNCTYPE(ctypes.c_int64, *self._c_types())(address)
         flat: list[Any] = []
         for argument, (dtype, axes, is_written) in zip(arguments, self.parameters, strict=True):
             if not axes:
@@ -68,8 +72,6 @@ class Kernel:
             if not (flags.carray if is_written else flags.c_contiguous and flags.aligned):
                 return False
             flat += argument.ctypes.data, *argument.shape
-        if self._function is None:
-            self._function = ctypes.CFUNCTYPE(ctypes.c_int64, *self._c_types())(addresses(self.name))
         return bool(self._function(*flat))
 
     def _c_types(self) -> Iterator[Any]:

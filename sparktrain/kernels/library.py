@@ -1,6 +1,7 @@
 """This machine's compiled kernels: compiled once, kept in the user's cache folder, and loaded without Numba.
 
-Importing Numba and opening its own cache would cost each Python worker a second, and more memory than a small fit.
+Importing Numba would cost each Python worker most of a second and 50 MB. Compiling takes several seconds, in a process
+of its own. A kernel declines until that has ended, which changes no result, so a fit need not wait for it.
 """
 
 from __future__ import annotations
@@ -15,40 +16,30 @@ import subprocess
 import sys
 import tempfile
 import threading
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from sparktrain.kernels.kernel import calling
 
-MODULES = [f"sparktrain.kernels.{name}" for name in ("encoding", "keys", "layers", "means", "rows", "updates")]
+MODULES = ("encoding", "keys", "layers", "means", "rows", "updates")
+HAS_NUMBA = "Numba is imported"  # The compiler's first line.
 _LEAST_ADDRESS_SPACE = 2 * 2**30  # LLVM maps about 200 MB, which a tighter cap would take from the fit.
 _lock = threading.Lock()
 
 
 def using(is_wanted: bool = True) -> AbstractContextManager[None]:
-    """Within it, this thread runs the compiled kernels if they are wanted and this machine has them."""
-    return calling(_engine().get_function_address if is_wanted and not obstacle() else None)
+    """Within it, this thread runs the compiled kernels, if they are wanted and as soon as this machine has them."""
+    library = _library() if is_wanted else None
+    return calling(library.address if isinstance(library, _Library) else None)
 
 
-def obstacle() -> str | None:
-    """Why this process cannot run compiled kernels, if it cannot. The first call on a machine compiles them."""
-    if os.environ.get("NUMBA_DISABLE_JIT", "0") != "0":
-        return "NUMBA_DISABLE_JIT is set"
-    with _lock:
-        return _failure()
-
-
-@cache
-def _failure() -> str | None:
-    if 0 <= resource.getrlimit(resource.RLIMIT_AS)[0] < _LEAST_ADDRESS_SPACE:
-        return "Python's memory is capped below 2 GB"
-    try:
-        _engine()
-    except (ImportError, OSError, RuntimeError) as error:
-        return str(error)
-    return None
+def obstacle(*, waits: bool = False) -> str | None:
+    """Why this process cannot run compiled kernels, if it cannot. Unless it ``waits``, they may still be compiling."""
+    if isinstance(library := _library(), str):
+        return library
+    return library.wait() if waits else library.failure
 
 
 def target_machine() -> Any:
@@ -60,42 +51,97 @@ def target_machine() -> Any:
     return target.create_target_machine(llvm.get_host_cpu_name(), features, opt=3, jit=True)
 
 
-@cache
-def _engine() -> Any:
-    if (numba := importlib.util.find_spec("numba")) is None or numba.origin is None:
-        raise ImportError("Numba is not installed")
-    from llvmlite import binding as llvm
+class _Library:
+    def __init__(self) -> None:
+        if (numba := importlib.util.find_spec("numba")) is None:
+            raise ImportError("Numba is not installed")
+        from llvmlite import binding as llvm
 
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
-    sources = [pkgutil.get_data(__name__, f"{name.rpartition('.')[2]}.py") for name in (*MODULES, "kernel", "compiler")]
-    cpu = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-    key = hashlib.sha256(repr((sources, cpu, numba.origin, llvm.llvm_version_info)).encode()).hexdigest()
-    engine.add_object_file(llvm.ObjectFileRef.from_data(_object_file(_folder() / f"kernels-{key[:20]}.o")))
-    engine.finalize_object()
-    return engine
+        sources = [pkgutil.get_data(__name__, f"{name}.py") for name in (*MODULES, "kernel", "compiler")]
+        cpu = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+        key = hashlib.sha256(repr((sources, cpu, numba.origin, llvm.llvm_version_info)).encode()).hexdigest()
+        self._path, self._engine = _folder() / f"kernels-{key[:20]}.o", None
+        self._compiler: subprocess.Popen[str] | None = None
+        self._refusal: str | None = None
+        with suppress(BlockingIOError):  # Another process is compiling.
+            self._compile(fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    @property
+    def failure(self) -> str | None:
+        failed = self._path.with_suffix(".failed")
+        return (
+            f"Numba failed with {failed.read_text()} (delete {failed} to retry)" if failed.exists() else self._refusal
+        )
+
+    def wait(self) -> str | None:
+        self._compile(fcntl.LOCK_EX)
+        if self._compiler:
+            self._compiler.wait()
+        return None if self._path.exists() else self.failure or "the process that compiled them was killed"
+
+    def address(self, name: str) -> int:
+        """0 while they are being compiled."""
+        with _lock:
+            if self._engine is None and self._path.exists():
+                from llvmlite import binding as llvm
+
+                engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
+                engine.add_object_file(llvm.ObjectFileRef.from_data(self._path.read_bytes()))
+                engine.finalize_object()
+                self._engine = engine
+            return 0 if self._engine is None else self._engine.get_function_address(name)
+
+    def _compile(self, locking: int) -> None:
+        """The compiler inherits the lock, and finishes even if this process ends."""
+        if self._path.exists():
+            return
+        with open(self._path.with_suffix(".lock"), "w") as lock:
+            fcntl.flock(lock, locking)
+            if self._path.exists() or self.failure:
+                return
+            self._compiler = subprocess.Popen(
+                [sys.executable, "-m", "sparktrain.kernels.compiler", str(self._path)],
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+                pass_fds=[lock.fileno()],
+                start_new_session=True,
+            )
+        assert self._compiler.stdout
+        with self._compiler.stdout as lines:
+            last = "no message"
+            for last in map(str.strip, lines):
+                if last == HAS_NUMBA:
+                    return
+        self._refusal = f"importing Numba failed with {last}"
+
+
+def _library() -> _Library | str:
+    if os.environ.get("NUMBA_DISABLE_JIT", "0") != "0":
+        return "NUMBA_DISABLE_JIT is set"
+    if 0 <= resource.getrlimit(resource.RLIMIT_AS)[0] < _LEAST_ADDRESS_SPACE:
+        return "Python's memory is capped below 2 GB"
+    with _lock:
+        return _opened()
+
+
+@cache
+def _opened() -> _Library | str:
+    try:
+        return _Library()
+    except (ImportError, OSError, RuntimeError) as error:
+        return str(error)
 
 
 def _folder() -> Path:
     """What is in it will be run, so it must be this user's alone. On YARN, a container's home cannot be written."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "sparktrain")
     for folder in (usual, Path(tempfile.gettempdir(), f"sparktrain-kernels-{os.getuid()}")):
-        try:
+        with suppress(OSError):
             folder.mkdir(0o700, parents=True, exist_ok=True)
-        except OSError:
-            continue
-        if folder.stat().st_uid == os.getuid() and not folder.stat().st_mode & 0o022 and os.access(folder, os.W_OK):
-            return folder
-    raise OSError(f"{usual} is not a folder that only this user can write; set XDG_CACHE_HOME")
-
-
-def _object_file(path: Path) -> bytes:
-    with open(path.with_name("lock"), "w") as lock:
-        fcntl.lockf(lock, fcntl.LOCK_EX)  # One process compiles, and the machine's others wait for it.
-        if not path.exists():
-            command = [sys.executable, "-m", "sparktrain.kernels.compiler", str(staged := path.with_suffix(".new"))]
-            environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-            done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True)
-            if done.returncode:
-                raise RuntimeError(f"Numba failed with {(done.stderr.strip() or 'no message').splitlines()[-1]}")
-            staged.rename(path)
-        return path.read_bytes()
+            found = folder.lstat()
+            if found.st_uid == os.getuid() and not found.st_mode & 0o022 and os.access(folder, os.W_OK):
+                return folder
+    raise OSError(f"{usual} is not a folder that only this user can write (set XDG_CACHE_HOME)")

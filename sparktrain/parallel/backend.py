@@ -59,10 +59,10 @@ class ThreadBackend:
             yield
 
     def prepare_workers(
-        self, model: Model, users_objects: Mapping[str, object], *, compiles: bool
+        self, model: Model, users_objects: Mapping[str, object], kernels: str
     ) -> tuple[int, str | None]:
-        self._cleanup.enter_context(library.using(compiles))
-        return model.local_gpus or _cores(), library.obstacle() if compiles else None
+        self._cleanup.enter_context(library.using(kernels != "numpy"))
+        return model.local_gpus or _cores(), None if kernels == "numpy" else library.obstacle(waits=kernels == "numba")
 
     def ingest(self, chunker: Chunker) -> tuple[Summary, int]:
         encoder, shards = chunker.encoder, chunker.workers or len(self._tables)

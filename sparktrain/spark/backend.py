@@ -57,15 +57,15 @@ class SparkBackend:
             yield
 
     def prepare_workers(
-        self, model: Model, users_objects: Mapping[str, object], *, compiles: bool
+        self, model: Model, users_objects: Mapping[str, object], kernels: str
     ) -> tuple[int, str | None]:
         options = self._options
         least = options.num_workers if options.repartition and options.num_workers != "auto" else 1
         slots = self._barrier.require(self._cluster, least) if self._barrier else self._cluster.slots
         with self._stats.timed("check_executors"):
             self._shipment = Shipment(self._cluster)
-            obstacle = self._shipment.check(users_objects, compiles=compiles)
-        self._is_compiled = compiles and obstacle is None
+            obstacle = self._shipment.check(users_objects, kernels)
+        self._is_compiled = kernels != "numpy" and obstacle is None
         return slots, obstacle
 
     def ingest(self, chunker: Chunker) -> tuple[Summary, int]:

@@ -77,14 +77,14 @@ class Shipment:
         with _lock:
             cluster.add_package(*_package())
 
-    def check(self, objects: Mapping[str, object], *, compiles: bool = False) -> str | None:
+    def check(self, objects: Mapping[str, object], kernels: str = "numpy") -> str | None:
         """Prove in one job that the executors can load the objects, each under the words that name it in an error.
 
-        With ``compiles``, they also get their kernels ready, and it gives the reason if one of them cannot.
+        Unless ``kernels`` are NumPy's, they also get theirs ready, and it gives the reason if one of them cannot.
         """
         while True:
             pickles = {name: self._checked(name, value) for name, value in objects.items()}
-            answers = _probe(self._cluster, pickles, compiles)
+            answers = _probe(self._cluster, pickles, kernels)
             if not (problems := [each for each in answers if isinstance(each, tuple)]):
                 return next((each for each in answers if isinstance(each, str)), None)
             self._solve(*problems[0])
@@ -140,7 +140,7 @@ def _is_users_own(module: ModuleType) -> bool:
     return file.endswith(".py") and not is_installed
 
 
-def _probe(cluster: Cluster, pickles: Mapping[str, bytes], compiles: bool) -> list[_Problem | str | None]:
+def _probe(cluster: Cluster, pickles: Mapping[str, bytes], kernels: str) -> list[_Problem | str | None]:
     libraries, numpy_version, shared = LOWEST_VERSIONS, np.__version__, cluster.share(pickles)
 
     def load() -> _Problem | str | None:  # Nested, so that it travels by value and needs none of what it checks.
@@ -165,7 +165,8 @@ def _probe(cluster: Cluster, pickles: Mapping[str, bytes], compiles: bool) -> li
         except Exception as error:
             missing = error.name if isinstance(error, ModuleNotFoundError) else None
             return name, missing, f"{type(error).__name__}: {error}", sys.executable
-        obstacle = compiles and importlib.import_module("sparktrain.kernels.library").obstacle()
+        library = importlib.import_module("sparktrain.kernels.library")
+        obstacle = kernels != "numpy" and library.obstacle(waits=kernels == "numba")
         return f"on an executor, {obstacle}" if obstacle else None
 
     try:
