@@ -1,106 +1,127 @@
-"""The main job: an MLP on Fashion-MNIST, by sparktrain and by TorchDistributor with DDP."""
+"""The main job: the time that an MLP takes to reach 0.89 on Fashion-MNIST, warm, as a cold script, and ten times over.
+
+Each side imports only what it needs, as the cold scripts run this file. tuning.py finds the settings.
+"""
 
 from __future__ import annotations
 
 import argparse
+import subprocess
+import sys
 import tempfile
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import ddp
-import networks
 import numpy as np
-from common import fashion_mnist, race, report, start_spark, training_seconds, write_parquet
-from ddp import BATCH, WORKERS
-from threadpoolctl import threadpool_limits
+from common import fashion_mnist, race, report, start_spark, write_parquet
 
-import sparktrain as st
-from sparktrain.models.signature import Signature
-from sparktrain.optim.base import Updater
-from sparktrain.torch import TorchModel
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
 
-RATE, EPOCHS, HIDDEN = 1e-3, 10, [256, 128]
+GOAL, HIDDEN, WORKERS = 0.89, [256, 128], 2
+DEFAULTS, TUNED, DDP, PERIODIC, FLOOR = "sparktrain", "sparktrain, tuned", "DDP", "Periodic averaging", "One process"
+# The batch size, the epochs, the peak rate, and any steps between two averagings.
+SETTINGS: dict[str, tuple[Any, ...]] = {
+    DEFAULTS: (),
+    TUNED: (256, 5, 0.008),
+    DDP: (512, 5, 0.008),
+    PERIODIC: (256, 5, 0.008, 16),
+    FLOOR: (512, 5, 0.008),
+}
 
 
-def bare_compute(x: np.ndarray, y: np.ndarray) -> None:
-    """One epoch of sparktrain's own gradient and update on one core, with no Spark and no shuffling."""
+def ours(spark: SparkSession, folder: Path, *settings: Any, seed: int = 0) -> Any:
+    import sparktrain as st
+
+    options, epochs = {}, "auto"
+    if settings:
+        batch_size, epochs, rate = settings
+        options = {"batch_size": batch_size, "optimizer": st.Adam(learning_rate=st.WarmUp(st.LinearDecay(rate)))}
+    master = st.ParameterAveragingTrainingMaster(**options, seed=seed, progress=False)
+    return master.fit(st.MLPClassifier(hidden_layer_sizes=HIDDEN), spark.read.parquet(str(folder)), epochs=epochs)
+
+
+def fit(name: str, spark: SparkSession, folder: Path, epochs: int | None = None) -> Any:
+    settings = SETTINGS[name] if epochs is None else (SETTINGS[name][0], epochs, *SETTINGS[name][2:])
+    if name in (DEFAULTS, TUNED):
+        return ours(spark, folder, *settings)
+    import torch_peers
+
+    runs = [torch_peers.Settings(*settings)]
+    if name == FLOOR:
+        return torch_peers.collected(spark.read.parquet(str(folder)), runs)[0]
+    return torch_peers.distributed(folder, runs)[0]
+
+
+def bare_compute(x: np.ndarray, y: np.ndarray, config: dict[str, Any]) -> None:
+    """One worker's gradients and updates for a fit with that config, with no Spark and no gathering of rows."""
+    from threadpoolctl import threadpool_limits
+
+    import sparktrain as st
+    from sparktrain.kernels import library
+    from sparktrain.models.signature import Signature
+
     network = st.MLPClassifier(hidden_layer_sizes=HIDDEN).build(Signature.of_numbers(784, classes=10))
     network.initialize(np.random.default_rng(0))
-    updater = Updater(st.Adam(), network.flat_parameters, st.Adam().initial_state(network.flat_parameters))
-    with threadpool_limits(1):
-        for count, start in enumerate(range(0, len(x), BATCH), start=1):
-            _, gradient = network.loss_and_gradient(st.DataSet(x[start : start + BATCH], y[start : start + BATCH]))
-            updater.step(gradient, RATE, count)
+    updater, size = network.updater(st.Adam(), None), config["batch_size"]
+    starts = [*range(0, len(x) // WORKERS, size)] * config["epochs"]
+    with threadpool_limits(1), library.using():
+        for count, start in enumerate(starts, start=1):
+            _, gradient = network.loss_and_gradient(st.DataSet(x[start : start + size], y[start : start + size]))
+            updater.step(gradient, 1e-3, count)
 
 
-def main(folder: Path, repeats: int) -> None:
-    spark = start_spark()
-    (x, y), (test_x, test_y) = fashion_mnist("train"), fashion_mnist("t10k")
-    write_parquet(folder, x, y, WORKERS)
-    master = st.ParameterAveragingTrainingMaster(
-        num_workers=WORKERS, batch_size=BATCH, optimizer=st.Adam(learning_rate=RATE), progress=False
-    )
+def compared(title: str, seconds: dict[str, float], models: dict[str, Any], name: str = DEFAULTS) -> float:
+    """Prints the table, and gives the speed against the faster Spark peer."""
+    (x, y), peer = fashion_mnist("t10k"), min(seconds[DDP], seconds[PERIODIC])
+    print(f"\n{title}")
+    for each in filter(seconds.__contains__, SETTINGS):
+        accuracy = f", accuracy {np.mean(models[each].predict(x) == y):.4f}" if models[each] else ""
+        print(f"{each:20}{seconds[each]:6.1f} s, {peer / seconds[each]:.2f} times the faster Spark peer{accuracy}")
+    return peer / seconds[name]
 
-    def built_in(epochs: int = EPOCHS) -> st.FittedModel:
-        return master.fit(st.MLPClassifier(hidden_layer_sizes=HIDDEN), spark.read.parquet(str(folder)), epochs=epochs)
 
-    def same_module(epochs: int = EPOCHS) -> st.FittedModel:
-        frame = spark.read.parquet(str(folder))
-        return master.fit(
-            TorchModel(networks.mlp), frame, epochs=epochs, normalize="internal_mean"
-        )  # The peer's centring.
+def warm(folder: Path, repeats: int) -> dict[str, bool]:
+    spark, (x, y), (test_x, test_y) = start_spark(), fashion_mnist("train"), fashion_mnist("t10k")
+    runners = {name: partial(fit, name, spark, folder) for name in SETTINGS}
+    print("Warming the session")
+    config = race(runners, 1)[1][DEFAULTS].config
+    seconds, models = race({**runners, "Bare compute": partial(bare_compute, x, y, config)}, repeats)
+    speed, overhead = compared("Warm", seconds, models), seconds[DEFAULTS] / seconds["Bare compute"]
+    print(f"Bare compute: {seconds['Bare compute']:.1f} s, of {config['epochs']} epochs\n{models[DEFAULTS].stats}")
+    print(f"The steps alone: {', '.join(f'{each} {models[each].seconds:.1f} s' for each in (DDP, PERIODIC, FLOOR))}")
 
-    def allreduce(frequency: int, epochs: int = EPOCHS) -> st.FittedModel:
-        trainer = replace(master, exchange="allreduce", averaging_frequency=frequency)
-        return trainer.fit(st.MLPClassifier(hidden_layer_sizes=HIDDEN), spark.read.parquet(str(folder)), epochs=epochs)
-
-    def peer(epochs: int = EPOCHS) -> Any:
-        return ddp.fit(networks.mlp, folder, epochs, RATE)
-
-    print("Warming the session with one epoch of each")
-    built_in(1), same_module(1), allreduce(10, 1), peer(1)
-    runners = {
-        "MLPClassifier": built_in,
-        "TorchModel": same_module,
-        "Allreduce, 10 steps": lambda: allreduce(10),
-        "Allreduce, 50 steps": lambda: allreduce(50),
-        "DDP": peer,
-        "bare epoch": lambda: bare_compute(x, y),
+    epochs = 10 * SETTINGS[TUNED][1]
+    long = race({name: partial(fit, name, spark, folder, epochs) for name in (TUNED, DDP, PERIODIC)}, 1)
+    long_speed = compared(f"{epochs} epochs", *long, TUNED)
+    spark.stop()
+    return {
+        f"the defaults reach {GOAL}": np.mean(models[DEFAULTS].predict(test_x) == test_y) >= GOAL,
+        f"warm, they are 2.5 times as fast as the faster Spark peer ({speed:.2f})": speed >= 2.5,
+        f"they take at most 1.4 times their bare compute ({overhead:.2f})": overhead <= 1.4,
+        f"ten times the work is 1.3 times as fast ({long_speed:.2f})": long_speed >= 1.3,
     }
-    seconds, results = race(runners, repeats)
 
-    theirs, ideal = np.mean(results["DDP"](test_x) == test_y), seconds["bare epoch"] * EPOCHS / WORKERS
-    print(f"\nTorchDistributor with DDP: {seconds['DDP']:.1f} s, accuracy {theirs:.4f}")
-    print(f"Bare compute, which is one core's time divided by {WORKERS} workers: {ideal:.1f} s")
-    targets = {}
-    for name, wanted in (
-        ("MLPClassifier", 2),
-        ("TorchModel", 1.5),
-        ("Allreduce, 10 steps", 3),
-        ("Allreduce, 50 steps", 3),
-    ):
-        accuracy, speedup = np.mean(results[name].predict(test_x) == test_y), seconds["DDP"] / seconds[name]
-        print(
-            f"\n{name}: {seconds[name]:.1f} s, accuracy {accuracy:.4f}, {seconds[name] / ideal:.2f} times bare compute"
-        )
-        print(results[name].stats)
-        targets[f"{name} is at least {wanted} times as fast as DDP ({speedup:.2f})"] = speedup >= wanted
-        targets[f"{name}'s accuracy is at least 0.875, and within 0.01 of DDP's"] = accuracy >= max(
-            0.875, theirs - 0.01
-        )
-    stats = results["Allreduce, 50 steps"].stats
-    share = (stats.seconds("gradient") + stats.seconds("update")) / WORKERS / training_seconds(stats)
-    print(
-        f"\nWith 50-step rounds, one core alone would take {ideal / training_seconds(stats):.0%} of the training time"
-    )
-    report(
-        {**targets, f"with 50-step rounds, workers compute for 85% of the training time ({share:.0%})": share >= 0.85}
-    )
+
+def cold(folder: Path, repeats: int) -> dict[str, bool]:
+    def script(name: str) -> None:
+        subprocess.run([sys.executable, __file__, "--script", name, str(folder)], check=True, capture_output=True)
+
+    speed = compared("Cold", *race({name: partial(script, name) for name in SETTINGS}, repeats))
+    return {f"as a cold script, the defaults are 1.7 times as fast ({speed:.2f})": speed >= 1.7}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--only", choices=["warm", "cold"])
+    parser.add_argument("--script", nargs=2, help="fit once, as that contender and on that folder")
+    arguments = parser.parse_args()
+    if arguments.script:
+        fit(arguments.script[0], start_spark(), Path(arguments.script[1]))
+        sys.exit()
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch, "train"), parser.parse_args().repeats)
+        write_parquet(data := Path(scratch, "train"), *fashion_mnist("train"), WORKERS)
+        parts = [part for part in (warm, cold) if arguments.only in (None, part.__name__)]
+        report({target: is_met for part in parts for target, is_met in part(data, arguments.repeats).items()})

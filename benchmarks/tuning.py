@@ -1,4 +1,4 @@
-"""The small search behind main_job.py's settings: for each side, the quickest that reach the goal on the mean of 3 seeds."""
+"""The search behind main_job.py's settings: each side's quickest that reach the goal, on the mean of 2 seeds."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from main_job import GOAL, ours
 from torch_peers import WORKERS, Settings
 
 Run = Callable[[Sequence[Settings]], list[tuple[float, float]]]  # The accuracy and the seconds of each.
-BATCH_SIZES, RATES, SEEDS = (128, 256, 512), (0.004, 0.008, 0.016), 3
+BATCH_SIZES, RATES, SEEDS = (128, 256, 512), (0.004, 0.01), 2
 
 
 def search(name: str, run: Run, period: Callable[[int], int] = lambda batch_size: 0) -> None:
     """For each batch size, epochs are added until the best rate reaches the goal."""
     waiting, found = list(BATCH_SIZES), []
-    for epochs in range(4, 11):
+    for epochs in range(3, 11):
         tried = [Settings(size, epochs, rate, period(size)) for size, rate in product(waiting, RATES)]
         scores = dict(zip(tried, run(tried), strict=True))
         best = [max((each for each in tried if each.batch_size == size), key=scores.get) for size in waiting]

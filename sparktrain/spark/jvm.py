@@ -5,24 +5,28 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
+from py4j.java_gateway import JavaClass
 from pyspark import RDD, SparkContext
 from pyspark.serializers import NoOpSerializer
 from pyspark.sql import DataFrame
 
 T = TypeVar("T")
+_PYTHON, _STORAGE = "org.apache.spark.api.python.", "org.apache.spark.storage."
 _PORT = re.compile(r":\d+$")  # An executor that is still starting has none.
 
 
-def _jvm(context: SparkContext) -> Any:
-    return context._jvm
+def classes(context: SparkContext) -> Callable[[str], Any]:
+    """The JVM's classes by name. Py4J would search the class path for each part of a name, each time."""
+    return partial(JavaClass, gateway_client=context._gateway._gateway_client)  # type: ignore[union-attr]
 
 
 def binary_rdd(frame: DataFrame) -> RDD[bytes]:
     """The values of a frame's one binary column. ``frame.rdd`` would pickle each of them inside a row."""
     context = frame.sparkSession.sparkContext
-    values = getattr(frame._jdf, "as")(_jvm(context).org.apache.spark.sql.Encoders.BINARY())
+    values = getattr(frame._jdf, "as")(classes(context)("org.apache.spark.sql.Encoders").BINARY())
     return RDD(values.javaRDD(), context, NoOpSerializer())
 
 
@@ -35,25 +39,31 @@ def map_to_bytes(rdd: RDD[T], function: Callable[[int, Iterable[T]], Iterable[by
 
 def shuffle(records: RDD[bytes], partitions: int) -> RDD[bytes]:
     """Shuffle records that alternate between an ``address`` and a value, without a trip through Python."""
-    jvm = _jvm(records.context)
-    pairs = jvm.PairwiseRDD(records._jrdd.rdd()).asJavaPairRDD().partitionBy(jvm.PythonPartitioner(partitions, 0))
-    return RDD(jvm.PythonRDD.valueOfPair(pairs), records.context, NoOpSerializer())
+    java = classes(records.context)
+    pairs = (
+        java(_PYTHON + "PairwiseRDD")(records._jrdd.rdd())
+        .asJavaPairRDD()
+        .partitionBy(java(_PYTHON + "PythonPartitioner")(partitions, 0))
+    )
+    return RDD(java(_PYTHON + "PythonRDD").valueOfPair(pairs), records.context, NoOpSerializer())
 
 
 def side_by_side(one: RDD[bytes], other: RDD[bytes]) -> RDD[bytes]:
     """Two results of ``shuffle`` with equally many partitions, as one. Each partition has the records of both."""
-    jvm, tag = _jvm(one.context), one.context._jsc.emptyRDD().classTag()
+    java, tag = classes(one.context), one.context._jsc.emptyRDD().classTag()
     first, second = (each._jrdd.rdd().dependencies().head().rdd() for each in (one, other))
     both = first.union(second)  # They share a partitioner, so this joins their partitions.
-    pairs = jvm.org.apache.spark.api.java.JavaPairRDD.fromRDD(both, tag, tag)
-    return RDD(jvm.PythonRDD.valueOfPair(pairs), one.context, NoOpSerializer())
+    pairs = java("org.apache.spark.api.java.JavaPairRDD").fromRDD(both, tag, tag)
+    return RDD(java(_PYTHON + "PythonRDD").valueOfPair(pairs), one.context, NoOpSerializer())
 
 
 def only(rdd: RDD[T], partitions: Sequence[int]) -> RDD[T]:
     """Those partitions, in rising order and numbered from 0. No task runs for the others."""
-    jvm = _jvm(rdd.context)
-    wanted = jvm.PythonUtils.toSeq(list(partitions)).toSet()  # A Scala set is also the predicate of its members.
-    pruned = jvm.org.apache.spark.rdd.PartitionPruningRDD.create(rdd._jrdd.rdd(), wanted)
+    java = classes(rdd.context)
+    wanted = (
+        java(_PYTHON + "PythonUtils").toSeq(list(partitions)).toSet()
+    )  # A Scala set is also the predicate of its members.
+    pruned = java("org.apache.spark.rdd.PartitionPruningRDD").create(rdd._jrdd.rdd(), wanted)
     return RDD(pruned.toJavaRDD(), rdd.context, rdd._jrdd_deserializer)
 
 
@@ -68,10 +78,16 @@ def preferring(rdd: RDD[bytes], executors: Sequence[str | None]) -> RDD[bytes]:
 
 def located(context: SparkContext, executors: Sequence[str | None]) -> RDD[bytes]:
     """A partition for each location, with one record that means nothing."""
-    jvm = _jvm(context)
-    items = [jvm.scala.Tuple2(b"-", jvm.PythonUtils.toSeq([each] if each else [])) for each in executors]
+    java = classes(context)
+    items = [
+        java("scala.Tuple2")(b"-", java(_PYTHON + "PythonUtils").toSeq([each] if each else [])) for each in executors
+    ]
     tag = context._jsc.emptyRDD().classTag()
-    return RDD(context._jsc.sc().makeRDD(jvm.PythonUtils.toSeq(items), tag).toJavaRDD(), context, NoOpSerializer())
+    return RDD(
+        context._jsc.sc().makeRDD(java(_PYTHON + "PythonUtils").toSeq(items), tag).toJavaRDD(),
+        context,
+        NoOpSerializer(),
+    )
 
 
 def cached_on(rdd: RDD[T]) -> list[str | None]:
@@ -79,11 +95,11 @@ def cached_on(rdd: RDD[T]) -> list[str | None]:
 
     The scheduler's ``getCacheLocs`` would tell only where they were when the last job began.
     """
-    context, rdd_id, storage = rdd.context, rdd._jrdd.id(), _jvm(rdd.context).org.apache.spark.storage
-    blocks = [storage.RDDBlockId(rdd_id, partition) for partition in range(rdd.getNumPartitions())]
-    array = context._gateway.new_array(storage.BlockId, len(blocks))  # type: ignore[union-attr]
+    context, rdd_id, java = rdd.context, rdd._jrdd.id(), classes(rdd.context)
+    blocks = [java(_STORAGE + "RDDBlockId")(rdd_id, partition) for partition in range(rdd.getNumPartitions())]
+    array = context._gateway.new_array(java(_STORAGE + "BlockId"), len(blocks))  # type: ignore[union-attr]
     array[:] = blocks
-    locations = storage.BlockManager.blockIdsToLocations(array, context._jsc.sc().env(), None)
+    locations = java(_STORAGE + "BlockManager").blockIdsToLocations(array, context._jsc.sc().env(), None)
     return [None if each.isEmpty() else each.head() for each in map(locations.apply, blocks)]
 
 
@@ -110,7 +126,7 @@ def active_jobs(context: SparkContext) -> int:
     return len(context.statusTracker().getActiveJobsIds())
 
 
-def local_properties(context: SparkContext) -> object:
+def local_properties(context: SparkContext) -> Any:
     """This thread's job group, tags and scheduler pool, for ``adopt_properties`` in another."""
     return context._jsc.sc().getLocalProperties().clone()
 
@@ -142,7 +158,7 @@ def result_limit(context: SparkContext) -> float:
 
 
 def driver_heap(context: SparkContext) -> int:
-    return _jvm(context).java.lang.Runtime.getRuntime().maxMemory()
+    return classes(context)("java.lang.Runtime").getRuntime().maxMemory()
 
 
 def executor_heap(context: SparkContext) -> int:
@@ -151,11 +167,11 @@ def executor_heap(context: SparkContext) -> int:
 
 def threads(context: SparkContext) -> str:
     """A text that holds the name of each live thread of the driver."""
-    return _jvm(context).java.lang.Thread.getAllStackTraces().keySet().toString()
+    return classes(context)("java.lang.Thread").getAllStackTraces().keySet().toString()
 
 
 def is_ending(context: SparkContext) -> bool:
-    return _jvm(context).org.apache.spark.util.ShutdownHookManager.inShutdown()
+    return classes(context)("org.apache.spark.util.ShutdownHookManager").inShutdown()
 
 
 def delete_shuffle(shuffled: RDD[bytes], *, wait: bool = True) -> None:

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from sparktrain.data import arrow
 from sparktrain.data.dataset import DataSet, Matrix, MultiDataSet, Rows
-from sparktrain.data.encoding.features.base import Feature
+from sparktrain.data.encoding.features.base import FEW_ROWS, Feature
 from sparktrain.data.encoding.features.tensors import Padded
 from sparktrain.data.encoding.inputs import Input
 from sparktrain.data.encoding.labels import ClassLabels, Labels, Targets
@@ -93,6 +93,14 @@ class Encoder:
     def columns(self) -> list[str]:
         weight = [] if self.weight_column is None else [self.weight_column]
         return list(dict.fromkeys([*self.feature_columns, *self.label_columns, *weight]))
+
+    @property
+    def rows_in_a_batch(self) -> int:
+        """How many raw rows can be held at once, for all that their types tell."""
+        has_arrays = any(
+            pa.types.is_list(each.prediction_type) for each in self.labels if not isinstance(each, ClassLabels)
+        )
+        return FEW_ROWS if has_arrays else min(feature.rows_in_a_batch for feature in self.features)
 
     @property
     def is_multi(self) -> bool:

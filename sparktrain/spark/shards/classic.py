@@ -6,15 +6,15 @@ import logging
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from itertools import chain
 from typing import TypeVar
 
 from pyspark import RDD, SparkContext, StorageLevel
 from pyspark.sql import DataFrame
 
+from sparktrain.data.encoding.encoder import Encoder
 from sparktrain.data.shards.shard import Shard
 from sparktrain.kernels import library
-from sparktrain.spark import frames, jvm, tasks
+from sparktrain.spark import arrow_rdd, frames, jvm, tasks
 from sparktrain.spark.shards import placement, rdd_merges
 from sparktrain.spark.shards.base import UNKNOWN_EXECUTOR, Shards
 from sparktrain.spark.shards.executor_files import (
@@ -34,20 +34,20 @@ _TRIES = 3  # A task waits only so long for the executor that it prefers.
 _HEAP_FOR_RESULTS = 1 / 32  # Executor and driver each make three copies of a result, and Spark's cache takes half.
 
 
-class ShuffledRows(Ingested):
+class ShuffledRows(Ingested[RDD[bytes]]):
     """One shuffle carries the rows and the summaries. Shuffles' files are all that is kept."""
 
     _shuffles: tuple[RDD[bytes], ...] = ()
     _shuffled: RDD[bytes]
 
-    def _as_frame(self, frame: DataFrame, names: list[str], pack: Pack) -> DataFrame:
-        return frames.map_to_bytes(frame, names, pack)
+    def _packed(self, frame: DataFrame, encoder: Encoder, pack: Pack) -> RDD[bytes]:
+        return arrow_rdd.map_batches(frame, encoder.columns, encoder.rows_in_a_batch, pack)
 
     def _deal(self, merge: Callable[[Report, Report], Report]) -> Report:
-        records = jvm.binary_rdd(self._records(self._frame, self._chunker))
+        records = self._records(self._frame, self._chunker)
         self.shards = self._chunker.workers or max(records.getNumPartitions(), 1)
         if (validation := self._validation_records()) is not None:
-            records = records.union(jvm.binary_rdd(validation))
+            records = records.union(validation)
         self._shuffled = self._shuffle(records, self._first_shard + self.shards)
         return jvm.only(self._shuffled, range(self._first_shard)).map(pickle.loads).fold(Report(), merge)
 
@@ -79,7 +79,7 @@ class ShuffledRows(Ingested):
 
 
 def _stepped(step: Step, partition: int, records: Iterable[bytes]) -> Iterator[bytes]:
-    return chain.from_iterable(stepped(step, records))
+    return stepped(step, records)
 
 
 class RddShards(Shards):

@@ -12,6 +12,7 @@ import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
+from sparktrain.data.encoding.encoder import Encoder
 from sparktrain.spark import frames
 from sparktrain.spark.session import value_rows
 from sparktrain.spark.shards.base import Shards
@@ -24,13 +25,13 @@ Batches = Iterable[pa.RecordBatch]
 _ADDRESSED = "address int, record binary"
 
 
-class CachedRows(Ingested):
+class CachedRows(Ingested[DataFrame]):
     """A DataFrame's shuffle lasts for only one query, so the packed rows are kept in Spark's cache."""
 
     _kept: tuple[DataFrame, ...] = ()
 
-    def _as_frame(self, frame: DataFrame, names: list[str], pack: Pack) -> DataFrame:
-        packed = frames.map_batches(frame, names, partial(_addressed, pack), _ADDRESSED).persist()
+    def _packed(self, frame: DataFrame, encoder: Encoder, pack: Pack) -> DataFrame:
+        packed = frames.map_batches(frame, encoder.columns, partial(_addressed, pack), _ADDRESSED).persist()
         self._kept += (packed,)
         return packed
 
@@ -65,12 +66,13 @@ def _sent(records: DataFrame, step: Step) -> DataFrame:
     return frames.map_batches(records, ["record"], partial(_addressed, partial(_stepped, step)), _ADDRESSED)
 
 
-def _stepped(step: Step, batches: frames.Batches) -> Iterator[list[bytes]]:
+def _stepped(step: Step, batches: frames.Batches) -> Iterator[bytes]:
     return stepped(step, (record.as_buffer() for batch in batches for record in batch["record"]))
 
 
 def _addressed(pack: Pack, batches: frames.Batches) -> Iterator[pa.RecordBatch]:
-    for address, record in pack(batches):
+    records = pack(batches)
+    for address, record in zip(records, records, strict=True):
         columns = pa.array(struct.unpack("!q", address), pa.int32()), pa.array([record], pa.binary())
         yield pa.record_batch(list(columns), ["address", "record"])
 

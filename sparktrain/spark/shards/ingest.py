@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import pyarrow as pa
 from pyspark.sql import DataFrame
@@ -29,8 +29,9 @@ from sparktrain.spark import frames, tasks
 from sparktrain.spark.session.cluster import Cluster
 from sparktrain.spark.shards import ordering
 
-Pack = Callable[[Iterator[pa.RecordBatch]], Iterator[list[bytes]]]
+Pack = Callable[[Iterator[pa.RecordBatch]], Iterator[bytes]]
 Step = Callable[[Iterator[Any]], Iterable[tuple[int, object]]]  # From a partition's values to addressed ones.
+Records = TypeVar("Records")  # An RDD or a DataFrame.
 _SLOTS_FOR_EACH_SUMMARY_PARTITION = 16
 
 
@@ -43,10 +44,8 @@ class Report:
     error: DataError | None = None
 
 
-def _pack(
-    chunker: Chunker, first_shard: int, is_compiled: bool, batches: Iterator[pa.RecordBatch]
-) -> Iterator[list[bytes]]:
-    """Pairs of an address and a record. The addresses before ``first_shard`` take the reports."""
+def _pack(chunker: Chunker, first_shard: int, is_compiled: bool, batches: Iterator[pa.RecordBatch]) -> Iterator[bytes]:
+    """An address before each record. The addresses before ``first_shard`` take the reports."""
     partition = tasks.task_context().partitionId()
 
     def records() -> Iterator[bytes]:
@@ -64,17 +63,15 @@ def _pack(
         yield pickle.dumps(report)
 
     with tasks.task_threads(), library.using(is_compiled):
-        spool = tasks.spooled(records())
-        yield from map(list, zip(spool, spool, strict=True))
+        yield from tasks.spooled(records())
 
 
-def stepped(step: Step, records: Iterable[bytes]) -> Iterator[list[bytes]]:
-    """Pairs of an address and a record."""
+def stepped(step: Step, records: Iterable[bytes]) -> Iterator[bytes]:
+    """An address before each record."""
     sent = step(map(pickle.loads, records))
     pairs = ((frames.address(address), pickle.dumps(value, pickle.HIGHEST_PROTOCOL)) for address, value in sent)
     with tasks.task_threads():
-        spool = tasks.spooled(chain.from_iterable(pairs))
-        yield from map(list, zip(spool, spool, strict=True))
+        yield from tasks.spooled(chain.from_iterable(pairs))
 
 
 def _pick(hold_out: HoldOut, first_shard: int, tallies: Iterator[Tally]) -> Iterator[tuple[int, Picks]]:
@@ -93,7 +90,7 @@ def _summarize(
     yield partition % first_shard, report
 
 
-class Ingested(ABC):
+class Ingested(ABC, Generic[Records]):
     """The rows of a fit, dealt to ``shards`` shards. No job runs until ``summary`` is asked for."""
 
     shards: int
@@ -112,21 +109,20 @@ class Ingested(ABC):
         self._chunker, self.is_compiled = chunker, is_compiled
         self._first_shard = math.ceil(cluster.slots / _SLOTS_FOR_EACH_SUMMARY_PARTITION)
 
-    def _validation_records(self) -> DataFrame | None:
+    def _validation_records(self) -> Records | None:
         """It needs ``shards`` to be known."""
         if (frame := self._validation) is None:
             return None
         encoder = self._chunker.encoder.for_columns(frame.columns)
         return self._records(frame, replace(self._chunker, encoder=encoder, split="validation", workers=self.shards))
 
-    def _records(self, frame: DataFrame, chunker: Chunker) -> DataFrame:
+    def _records(self, frame: DataFrame, chunker: Chunker) -> Records:
         """They alternate between an address and what goes there."""
-        names = chunker.encoder.columns
-        ordered = ordering.in_repeatable_order(frame, names, keeps_order=self._keeps_order)
-        return self._as_frame(ordered, names, partial(_pack, chunker, self._first_shard, self.is_compiled))
+        ordered = ordering.in_repeatable_order(frame, chunker.encoder.columns, keeps_order=self._keeps_order)
+        return self._packed(ordered, chunker.encoder, partial(_pack, chunker, self._first_shard, self.is_compiled))
 
     @abstractmethod
-    def _as_frame(self, frame: DataFrame, names: list[str], pack: Pack) -> DataFrame: ...
+    def _packed(self, frame: DataFrame, encoder: Encoder, pack: Pack) -> Records: ...
 
     @abstractmethod
     def _deal(self, merge: Callable[[Report, Report], Report]) -> Report:
@@ -141,7 +137,7 @@ class Ingested(ABC):
         """Run ``step`` on each shard's chunks and picks."""
 
     @abstractmethod
-    def chunks(self, workers: int) -> Any:
+    def chunks(self, workers: int) -> Records:
         """A partition of pickled chunks and picks for each worker. With fewer workers, each takes several shards."""
 
     @abstractmethod

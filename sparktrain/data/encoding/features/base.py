@@ -18,6 +18,8 @@ from sparktrain.errors import Advice, DataError
 V = TypeVar("V")  # A column's values, as a feature has read them.
 S = TypeVar("S")  # Its summary of some training rows.
 FEWEST_ROWS_OF_AN_ID = 20
+# How many rows Spark may hold as one batch. Small batches cost time, but a vector or a text may take a megabyte.
+FEW_ROWS, MANY_ROWS = 128, 4096
 OUT_OF_FEATURES = Advice("out of features", "out with --drop")
 
 
@@ -40,6 +42,7 @@ class Feature(ABC, Generic[V, S]):
 
     kind: ClassVar[str]
     most_width: ClassVar[int] = MAX_WIDTH
+    rows_in_a_batch: ClassVar[int] = FEW_ROWS
 
     @abstractmethod
     def accepts(self, kind: pa.DataType) -> bool:

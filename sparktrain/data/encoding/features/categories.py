@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparktrain.data.arrow import is_binary, is_text
-from sparktrain.data.encoding.features.base import FEWEST_ROWS_OF_AN_ID, OUT_OF_FEATURES, Feature
+from sparktrain.data.encoding.features.base import FEWEST_ROWS_OF_AN_ID, MANY_ROWS, OUT_OF_FEATURES, Feature
 from sparktrain.data.encoding.features.clock import INSTANT, is_time, on_the_clock
 from sparktrain.data.limits import MAX_CATEGORIES, MAX_CATEGORY_BYTES
 from sparktrain.data.normalize import Normalizer
@@ -71,6 +71,7 @@ class CategoryFeature(Feature[pa.DictionaryArray, Counts]):
     time_zone: str | None = None  # For dates and timestamps, which are compared by that zone's clock.
 
     kind = "category"
+    rows_in_a_batch = MANY_ROWS
 
     def accepts(self, kind: pa.DataType) -> bool:
         if self.time_zone is not None:

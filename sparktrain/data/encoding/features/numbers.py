@@ -12,7 +12,7 @@ from scipy import sparse
 
 from sparktrain.data import arrow
 from sparktrain.data.dataset import Matrix
-from sparktrain.data.encoding.features.base import FEWEST_ROWS_OF_AN_ID, Feature, S, V, is_worth_sparse
+from sparktrain.data.encoding.features.base import FEWEST_ROWS_OF_AN_ID, MANY_ROWS, Feature, S, V, is_worth_sparse
 from sparktrain.data.encoding.features.outliers import Outliers, Placeholder
 from sparktrain.data.histograms import Histogram, merged, moments_of, summary_of
 from sparktrain.data.normalize import Normalizer
@@ -63,6 +63,7 @@ class NumberFeature(_Numeric[pa.Array, ScalarSummary]):
     fill: np.ndarray | None = None
 
     kind = "number"
+    rows_in_a_batch = MANY_ROWS
 
     def accepts(self, kind: pa.DataType) -> bool:
         return arrow.is_number(kind)

@@ -22,6 +22,7 @@ from sparktrain.serialization import storable
 
 WIDEST_WITH_STATISTICS = 2**16
 _LARGEST_VALUE = 16
+_SPARSE_ROWS = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +59,7 @@ class WideVectorFeature(VectorFeature):
     unit: float = 1.0
 
     most_width = MAX_KEYS
+    rows_in_a_batch = _SPARSE_ROWS
 
     def summarize(self, values: Matrix) -> Any:
         if values.shape[1] <= WIDEST_WITH_STATISTICS:
@@ -107,6 +109,7 @@ class WideHashedFeature(HashedFeature):
     """Every bucket is a feature, so a warm start learns tokens that the first fit never saw."""
 
     most_width = MAX_KEYS
+    rows_in_a_batch = _SPARSE_ROWS
 
     def _used(self, values: sparse.csr_array) -> np.ndarray:
         return np.zeros(0, np.int32)
