@@ -11,8 +11,11 @@ from typing import Any
 
 import numba
 from llvmlite import binding as llvm
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic, overload
 
-from sparktrain.kernels.kernel import Kernel
+from sparktrain.kernels.kernel import Kernel, prefetch
 from sparktrain.kernels.library import HAS_NUMBA, MODULES, target_machine
 
 _OPTIONS = {"error_model": "numpy"}  # A division by zero raises nothing, so the code needs no Python when it runs.
@@ -58,6 +61,22 @@ def _for_c(kernel: Kernel) -> Any:
     scope = {"carray": numba.carray, "loop": numba.njit(inline="always", **_OPTIONS)(kernel.loop)}
     function = eval(f"lambda {', '.join(names)}: loop({', '.join(arguments)})", scope)
     return numba.cfunc(numba.int64(*types), **_OPTIONS)(function)
+
+
+@intrinsic
+def _prefetch_at(typing: object, address: object) -> tuple[object, object]:
+    def generate(context: object, builder: Any, signature: object, arguments: list[object]) -> None:
+        pointer, whole = ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer, whole, whole, whole])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(arguments[0], pointer), whole(0), whole(3), whole(1)])  # Data to read.
+
+    return numba.void(numba.int64), generate
+
+
+@overload(prefetch, inline="always")
+def _prefetch(array, index):  # type: ignore[no-untyped-def]  # Numba wants the lambda's very signature.
+    return lambda array, index: _prefetch_at(numba.int64(array.ctypes.data) + index * array.strides[0])
 
 
 def main(path: Path) -> None:

@@ -32,9 +32,11 @@ LongRows: TypeAlias = Annotated[np.ndarray, np.int64, 2]
 Hashes: TypeAlias = Annotated[np.ndarray, np.uint64, 1]
 Words: TypeAlias = Annotated[np.ndarray, np.uint32, 1]
 WordRows: TypeAlias = Annotated[np.ndarray, np.uint32, 2]
+Codes: TypeAlias = Annotated[np.ndarray, np.uint16, 1]
 CodeRows: TypeAlias = Annotated[np.ndarray, np.uint16, 2]
 Out: TypeAlias = Annotated[T, "written"]
 
+AHEAD = 24  # How many turns of a tight loop a fetch from memory takes.
 _addresses: ContextVar[Addresses | None] = ContextVar("kernels", default=None)
 
 
@@ -82,6 +84,10 @@ class Kernel:
 
 def kernel(loop: Loop) -> Loop:
     return cast(Loop, Kernel(loop))
+
+
+def prefetch(array: np.ndarray, index: int) -> None:
+    """In a kernel, it has the CPU start to fetch that row from memory. Any index is safe."""
 
 
 def are_on() -> bool:

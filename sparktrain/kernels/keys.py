@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from sparktrain.kernels.kernel import DoubleCube, DoubleRows, Ints, LongRows, Longs, Out, kernel
+from sparktrain.kernels.kernel import AHEAD, Codes, DoubleCube, DoubleRows, Ints, LongRows, Longs, Out, kernel, prefetch
 
 DIGIT_BITS = 11
 HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
@@ -44,30 +44,57 @@ def rank(keys: Ints, work: Out[LongRows], counts: Out[Longs], distinct: Out[Ints
 
 
 @kernel
+def divide(owners: Codes, counts: Out[Longs], order: Out[Longs]) -> bool:
+    """A stable sort by counting. ``counts`` starts as zeros, and ends as where each owner's places end."""
+    for owner in owners:
+        counts[owner] += 1
+    before = 0
+    for owner in range(len(counts)):
+        counts[owner], before = before, before + counts[owner]
+    for i in range(len(owners)):
+        order[counts[owners[i]]] = i
+        counts[owners[i]] += 1
+    return True
+
+
+@kernel
 def find(cells: Ints, held: Longs, bits: int, keys: Longs, found: Out[Longs]) -> bool:
-    """The first loop has no branch, so the CPU fetches many cells from memory at once."""
-    shift = np.uint64(64 - bits)
     for i in range(len(keys)):
-        found[i] = cells[np.uint64(keys[i]) * HASH_MULTIPLIER >> shift]
+        found[i] = np.uint64(keys[i]) * HASH_MULTIPLIER >> np.uint64(64 - bits)
     for i in range(len(keys)):
-        found[i] = -2 if (held[max(found[i], 0)] != keys[i]) & (found[i] >= 0) else found[i]
-    for i in range(len(keys)):
-        if found[i] == -2:
-            place = np.int64(np.uint64(keys[i]) * HASH_MULTIPLIER >> shift)
-            while cells[place] >= 0 and held[cells[place]] != keys[i]:
-                place = (place + 1) & (len(cells) - 1)
-            found[i] = cells[place]
+        prefetch(cells, found[min(i + 2 * AHEAD, len(keys) - 1)])
+        prefetch(held, cells[found[min(i + AHEAD, len(keys) - 1)]])
+        place = found[i]
+        while cells[place] >= 0 and held[cells[place]] != keys[i]:
+            place = (place + 1) & (len(cells) - 1)
+        found[i] = cells[place]
     return True
 
 
 @kernel
 def enter(cells: Out[Ints], held: Longs, bits: int, first: int) -> bool:
     """Give a cell to each of the keys from ``first`` on."""
+    shift = np.uint64(64 - bits)
     for number in range(first, len(held)):
-        place = np.int64(np.uint64(held[number]) * HASH_MULTIPLIER >> np.uint64(64 - bits))
+        prefetch(cells, np.int64(np.uint64(held[min(number + AHEAD, len(held) - 1)]) * HASH_MULTIPLIER >> shift))
+        place = np.int64(np.uint64(held[number]) * HASH_MULTIPLIER >> shift)
         while cells[place] >= 0:
             place = (place + 1) & (len(cells) - 1)
         cells[place] = number
+    return True
+
+
+@kernel
+def copy_rows(table: Out[DoubleRows], numbers: Longs, rows: Out[DoubleRows], is_write: bool) -> bool:
+    if rows.shape != (len(numbers), table.shape[1]):
+        return False
+    for i in range(len(numbers)):
+        prefetch(table, numbers[min(i + AHEAD, len(numbers) - 1)])
+        for column in range(table.shape[1]):
+            if is_write:
+                table[numbers[i], column] = rows[i, column]
+            else:
+                rows[i, column] = table[numbers[i], column]
     return True
 
 

@@ -2,7 +2,21 @@
 
 from __future__ import annotations
 
-from sparktrain.kernels.kernel import CodeRows, FloatRows, Longs, Out, Words, kernel
+from sparktrain.kernels.kernel import CodeRows, FloatRows, Longs, Out, Words, kernel, prefetch
+
+
+@kernel
+def shift_by_block(rows: Longs, ends: Longs, shifts: Longs, shifted: Out[Longs]) -> bool:
+    """A binary search that has no branch to mispredict."""
+    for i in range(len(rows)):
+        if not (len(ends) and 0 <= rows[i] < ends[-1]):
+            return False
+        block, left = 0, len(ends)
+        while left > 1:
+            block += (left >> 1) * (ends[block + (left >> 1) - 1] <= rows[i])
+            left -= left >> 1
+        shifted[i] = rows[i] + shifts[block]
+    return True
 
 
 @kernel
@@ -11,6 +25,9 @@ def take_runs(source: Words, starts: Longs, lengths: Longs, taken: Out[Words]) -
     for run in range(len(starts)):
         if not 0 <= starts[run] <= starts[run] + lengths[run] <= len(source):
             return False
+        later = min(run + 8, len(starts) - 1)
+        for at in (0, lengths[later] // 2, lengths[later] - 1):
+            prefetch(source, starts[later] + at)
         given, own = source[starts[run] :], taken[done:]
         for i in range(lengths[run]):
             own[i] = given[i]

@@ -56,8 +56,6 @@ class Node:
     def __init__(self, rank: int, host: str, access: Access, options: MeshOptions, largest_message: int) -> None:
         self.rank, self.access, self.timeout, self.largest_message = rank, access, options.timeout, largest_message
         self.is_closed = False
-        # Once glibc has freed a block this large, it reuses smaller ones and does not fault in new pages for each.
-        np.empty(31 * 2**20, np.uint8)
         self._changed = threading.Condition()
         self._inbox: dict[int, deque[np.ndarray]] = defaultdict(deque)
         self._heard: dict[int, float] = {}
@@ -104,11 +102,15 @@ class Node:
             each_tick()
         return sender, wire.decode(data)
 
-    def swap(self, messages: list[M]) -> list[M]:
-        """Send each worker its own message, and give what each sent here. This worker's own does not travel."""
+    def swap(self, messages: list[M], meanwhile: Callable[[], None] = lambda: None) -> list[M]:
+        """Send each worker its own message, and give what each sent here. This worker's own does not travel.
+
+        ``meanwhile`` is work to do while they are on their way.
+        """
         for step in range(1, len(messages)):  # In an order that has each worker begin with another.
             rank = (self.rank + step) % len(messages)
             self.send([rank], messages[rank])
+        meanwhile()
         return self._gathered(messages[self.rank], len(messages))
 
     def share(self, message: M, workers: int) -> list[M]:

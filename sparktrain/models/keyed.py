@@ -23,6 +23,7 @@ class KeyedNetwork(NumPyNetwork):
         self._loss, self._width, self._read = loss, width, read
         self._intercept = np.full(int(has_intercept), width, np.int32)
         self._flat = np.zeros(0, np.float32)
+        self._expected: tuple[Matrix, tuple[np.ndarray, Matrix]] | None = None
 
     @property  # type: ignore[misc]
     def flat_parameters(self) -> np.ndarray:
@@ -44,8 +45,18 @@ class KeyedNetwork(NumPyNetwork):
         gradient = np.concatenate([x.T @ delta, delta.sum(axis=0, keepdims=True)[: len(self._intercept)]])
         return float(losses.sum()) / len(losses), (gradient.astype(np.float32, copy=False), weight)
 
+    def expect(self, features: Matrix) -> None:
+        """Find the keys of rows that come next, and that nothing will change until then."""
+        self._expected = features, self._compact(features)
+
     def _forward(self, features: Matrix) -> tuple[Matrix, np.ndarray]:
         """The rows with only the columns that they touch, and the outputs."""
+        expected, self._expected = self._expected, None
+        keys, x = expected[1] if expected and expected[0] is features else self._compact(features)
+        weights = self._read(np.concatenate([keys, self._intercept]))
+        return x, x @ weights[: len(keys)] + weights[len(keys) :].sum(axis=0)
+
+    def _compact(self, features: Matrix) -> tuple[np.ndarray, Matrix]:
         if isinstance(features, np.ndarray):
             keys, x = np.arange(features.shape[1], dtype=np.int32), features
         else:
@@ -54,5 +65,4 @@ class KeyedNetwork(NumPyNetwork):
             x = sparse.csr_array((rows.data, places, rows.indptr), shape=(rows.shape[0], len(keys)))
         if len(keys) and not 0 <= keys[0] <= keys[-1] < self._width:
             raise DataError(f"A minibatch has a key outside 0 to {self._width - 1:,}. Check what the hooks do to it.")
-        weights = self._read(np.concatenate([keys, self._intercept]))
-        return x, x @ weights[: len(keys)] + weights[len(keys) :].sum(axis=0)
+        return keys, x

@@ -12,6 +12,7 @@ from contextlib import contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 from pyspark import TaskContext
 from threadpoolctl import ThreadpoolController
 
@@ -69,6 +70,8 @@ def _prepare_process(has_torch: bool) -> ThreadpoolController:
     # PySpark collects garbage after every task. Walking all the imported modules again costs 30 ms or more a round.
     gc.collect()
     gc.freeze()
+    # Once glibc has freed a block this large, it reuses smaller ones and does not fault in new pages for each.
+    np.empty(31 * 2**20, np.uint8)
     return ThreadpoolController()
 
 

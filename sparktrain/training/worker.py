@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 
@@ -194,6 +196,26 @@ def train_round(
         replica.load(state, round)
         loader = replica.loader(shards)
     return replica.train(round, loader).merge(ParameterAveragingTrainingResult(training_stats=stats))
+
+
+class Lookahead:
+    """``timed`` minibatches, of which a worker that is waiting for others can fetch the next one early."""
+
+    def __init__(self, minibatches: Iterable[Rows]) -> None:
+        self._minibatches, self._fetched = timed(minibatches), deque[tuple[Rows, float]]()
+
+    @property
+    def is_ahead(self) -> bool:
+        return bool(self._fetched)
+
+    def peek(self) -> Rows | None:
+        if not self._fetched:
+            self._fetched.extend(islice(self._minibatches, 1))
+        return self._fetched[0][0] if self._fetched else None
+
+    def __iter__(self) -> Iterator[tuple[Rows, float]]:
+        while self.peek() is not None:
+            yield self._fetched.popleft()
 
 
 def timed(minibatches: Iterable[Rows]) -> Iterator[tuple[Rows, float]]:

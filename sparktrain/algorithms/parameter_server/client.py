@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,6 +33,7 @@ class Client:
         self._node, self._size, self._sharding, self._servers, self._outputs = node, size, sharding, servers, outputs
         self._pushed: tuple[list[np.ndarray], float] | None = None
         self.pulls, self.seconds = 0, 0.0
+        self.meanwhile: Callable[[], None] = lambda: None  # A piece of work for each time that messages travel.
 
     def pull(self, keys: np.ndarray = _NO_KEYS) -> np.ndarray:
         """A row of weights for each of the distinct keys, after all earlier pushes."""
@@ -40,7 +41,7 @@ class Client:
         self._places = self._sharding.divide(keys)
         requests = self._swap([keys.take(places) for places in self._places])
         answers = [server.pull([each[own] for each in requests]) for own, server in enumerate(self._servers)]
-        replies = self._node.swap([[each[rank] for each in answers] for rank in range(size)])
+        replies = self._node.swap([[each[rank] for each in answers] for rank in range(size)], self.meanwhile)
         weights = np.empty((len(keys), self._outputs), np.float32)
         for server, places in enumerate(self._places):
             for column, values in zip(weights.T, replies[server % size][server // size].T, strict=True):
@@ -61,7 +62,7 @@ class Client:
     def _swap(self, keys: list[np.ndarray]) -> list[list[np.ndarray]]:
         (gradients, weight), self._pushed, size = self._pushed or ([], 0.0), None, self._size
         sent = [PushAndPull(gradients[rank::size], weight, keys[rank::size]) for rank in range(size)]
-        received = self._node.swap(sent)
+        received = self._node.swap(sent, self.meanwhile)
         for own, server in enumerate(self._servers if gradients else ()):
             server.push([each.gradients[own] for each in received], sum(each.weight for each in received))
         return [each.keys for each in received]

@@ -40,7 +40,8 @@ class KeyTable:
 
     def read(self, numbers: np.ndarray) -> np.ndarray:
         """A copy of those rows. The last one is never given to a key, so -1 reads zeros."""
-        return self._rows.take(numbers, axis=0)
+        rows = np.empty((len(numbers), self._rows.shape[1]))
+        return rows if kernels.copy_rows(self._rows, numbers, rows, False) else self._rows.take(numbers, axis=0)
 
     def write(self, keys: np.ndarray, numbers: np.ndarray, rows: np.ndarray) -> None:
         """Set the rows of distinct keys, whose ``numbers`` from ``find`` are completed in place."""
@@ -51,6 +52,8 @@ class KeyTable:
             self._keys[self._size : self._size + len(new)] = keys.take(new)
             self._size += len(new)
             self._enter(self._size - len(new))
+        if kernels.copy_rows(self._rows, numbers, rows, True):
+            return
         whole = np.dtype((np.void, self._rows.strides[0]))  # Assigning by rows is several times slower.
         self._rows.view(whole)[:, 0][numbers] = np.ascontiguousarray(rows, np.float64).view(whole)[:, 0]
 

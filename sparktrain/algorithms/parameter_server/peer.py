@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import time
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -13,6 +14,7 @@ from sparktrain.algorithms.parameter_server.server import Server, ServerSnapshot
 from sparktrain.algorithms.parameter_server.sharding import Sharding
 from sparktrain.algorithms.parameter_server.updater import ModelUpdater
 from sparktrain.algorithms.peers import Means, Peer, PeerContext
+from sparktrain.data.dataset import DataSet
 from sparktrain.data.loader.base import ShardLoader
 from sparktrain.errors import DivergenceError
 from sparktrain.models.keyed import KeyedNetwork
@@ -22,7 +24,7 @@ from sparktrain.training.evaluation import Evaluation
 from sparktrain.training.observers.stats import SparkTrainingStats
 from sparktrain.training.result import ParameterAveragingTrainingResult as Result
 from sparktrain.training.schedule import Round
-from sparktrain.training.worker import Replica, timed
+from sparktrain.training.worker import Lookahead, Replica
 
 REMEDY = 'Lower the updater\'s rate, use normalize="auto", or check the updater and the hooks'
 
@@ -58,7 +60,9 @@ class ServerPeer(Peer[list[ServerSnapshot]]):
                 client.skip_step()
         else:
             self._replica.begin(round)
-            for minibatch, seconds in timed(self._loader.minibatches("train", round.epoch - 1, *round[2:], empty=True)):
+            minibatches = Lookahead(self._loader.minibatches("train", round.epoch - 1, *round[2:], empty=True))
+            client.meanwhile = partial(self._prepare, minibatches)
+            for minibatch, seconds in minibatches:
                 pulls = client.pulls
                 self._replica.step(minibatch, seconds)
                 if client.pulls == pulls:
@@ -70,6 +74,12 @@ class ServerPeer(Peer[list[ServerSnapshot]]):
         stats.add("push_pull", began, client.seconds, round.number, context.worker)
         stats.add("total", began, time.time() - began, round.number, context.worker)
         return result.merge(Result(training_stats=stats)), {}
+
+    def _prepare(self, minibatches: Lookahead) -> None:
+        """In a step's first trip, fetch the next minibatch. In its second, find that one's keys, unless hooks will."""
+        was_fetched = minibatches.is_ahead
+        if isinstance(coming := minibatches.peek(), DataSet) and was_fetched and not self._context.job.hooks:
+            self._network.expect(coming.features)
 
     def _require_finite(self, result: Result, round: Round) -> None:
         own = [f"worker {worker}'s {what} by step {step:,}" for step, worker, what in result.diverged]

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sparktrain.kernels import keys as kernels
+
 _MULTIPLIER = np.uint32(0x85EBCA6B)  # Saved models rely on it.
 
 
@@ -31,6 +33,7 @@ class Sharding:
 
     def divide(self, keys: np.ndarray) -> list[np.ndarray]:
         """For each server, the places of its keys, in the order in which they stand."""
-        owners = self.owners(keys)
-        order = np.argsort(owners, kind="stable")
-        return np.split(order, np.searchsorted(owners.take(order), np.arange(1, self.servers, dtype=np.uint16)))
+        owners, ends, order = self.owners(keys), np.zeros(self.servers, np.int64), np.empty(len(keys), np.int64)
+        if not kernels.divide(owners, ends, order):
+            order, ends = np.argsort(owners, kind="stable"), np.cumsum(np.bincount(owners, minlength=self.servers))
+        return np.split(order, ends[:-1])

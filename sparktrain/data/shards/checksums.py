@@ -42,6 +42,9 @@ def joined(blocks: Iterable[tuple[int, Mapping[str, int]]]) -> Checksums:
 def row_hashes(array: Matrix, first_place: int = 0) -> np.ndarray:
     """Each value's bits times a number for its place, added up. Zeros add nothing, so padding plays no part."""
     if sparse.issparse(array):
+        hashes = np.empty(array.shape[0], np.uint64)
+        if kernels.hash_sparse_rows(_bits(array.data), array.indices, array.indptr, first_place, hashes):
+            return hashes
         sums = np.zeros(len(array.data) + 1, np.uint64)
         np.cumsum(_bits(array.data) * _factors(array.indices.astype(np.int64) + first_place), out=sums[1:])
         return np.diff(sums[array.indptr])

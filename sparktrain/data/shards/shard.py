@@ -14,6 +14,7 @@ from sparktrain.data.dataset import Key, Matrix, Rows, from_arrays, to_arrays
 from sparktrain.data.encoding.features.tensors import Sequences
 from sparktrain.data.shards import checksums
 from sparktrain.data.shards.file_array import FileArray
+from sparktrain.kernels import rows as kernels
 
 
 class ShardWriter:
@@ -130,9 +131,14 @@ class Shard:
                 if file := self._files.get(f"{index}.{part}"):
                     file.prefetch(starts, lengths)
 
+    def _in_files(self, rows: np.ndarray) -> np.ndarray:
+        if kernels.shift_by_block(rows, self._ends, self._shifts, shifted := np.empty_like(rows)):
+            return shifted
+        return rows + self._shifts[np.searchsorted(self._ends, rows, side="right")]
+
     def _runs(self, rows: np.ndarray) -> Iterator[tuple[tuple[Key, int], np.ndarray, np.ndarray | None]]:
         """Each array, with where the rows start in its files and, if that varies, how long they are."""
-        rows = rows + self._shifts[np.searchsorted(self._ends, rows, side="right")]
+        rows = self._in_files(rows)
         for index, array in enumerate(self._arrays):
             if (offsets := self._files.get(f"{index}.offsets")) is None:
                 yield array, rows, None
