@@ -14,19 +14,27 @@ from sparktrain.training.schedule import Schedule
 
 
 def batch_size(problem: Problem) -> int:
-    """About 200 steps an epoch: small tables get enough steps, and large ones keep Python's cost per step small."""
-    return _clamp(
-        2 ** round(math.log2(problem.rows / problem.workers / 200)), 8, 1024 if problem.model.is_linear else 256
-    )
+    """About 200 steps an epoch: small tables get enough steps, and large ones keep Python's cost per step small.
+
+    Wide rows make a large model, whose updates cost much, and so get half as many.
+    """
+    steps = 100 if _dense_width(problem) >= 512 else 200
+    most = 1024 if problem.model.is_linear else 256
+    return _clamp(2 ** round(math.log2(problem.rows / problem.workers / steps)), 8, most)
 
 
-def epochs(problem: Problem, steps_per_epoch: int) -> int:
-    """A network memorizes an id or a word once its rows come again. So the fewer rows a flag has, the fewer passes."""
-    model, rows, flags = problem.model, problem.rows, problem.flags
-    usual = _clamp(math.ceil((1000 if model.is_linear else 3000) / steps_per_epoch), 2, 30)
-    if model.is_linear or flags < 256:
-        return usual
-    return _clamp(rows / flags / 10, 2 if rows < 50_000 else 1, usual)
+def epochs(problem: Problem, steps_per_epoch: int, batch_size: int) -> int:
+    """Enough for some thousand steps. Large minibatches of wide rows cost the most and teach the most, so fewer do.
+
+    A network memorizes an id or a word once its rows come again. So the fewer rows a flag has, the fewer passes.
+    """
+    rows, flags = problem.rows, problem.flags
+    if problem.model.is_linear:
+        is_one_enough = steps_per_epoch >= 400 and not problem.signature.is_sparse
+        return 1 if is_one_enough else _clamp(math.ceil(1000 / steps_per_epoch), 2, 30)
+    steps = _clamp(1.4e8 / max(_dense_width(problem) * batch_size, 1), 700, 3000)
+    usual = _clamp(math.ceil(steps / steps_per_epoch), 2, 30)
+    return usual if flags < 256 else _clamp(rows / flags / 10, 2 if rows < 50_000 else 1, usual)
 
 
 def averaging_frequency(workers: int, steps_per_epoch: int, epochs: int) -> int:
@@ -70,6 +78,13 @@ def optimizer(problem: Problem, schedule: Schedule, outer: Optimizer) -> Optimiz
     # A short fit has no time to memorize.
     decay = 0 if earlier_steps else min(schedule.epochs * 600 / schedule.rows, steps / 250, 4)
     return AdamW(**settings, weight_decay=_two_digits(decay / (peak * steps / 2)))
+
+
+def _dense_width(problem: Problem) -> int:
+    """How many numbers a row gives a built-in network, or 0 for another model. A flag tells little, and is left out."""
+    model, signature = problem.model, problem.signature
+    is_other = model.is_linear or model.is_users_code or signature.is_sparse
+    return 0 if is_other else max(signature.inputs - problem.flags, 0)
 
 
 def _two_digits(value: float) -> float:

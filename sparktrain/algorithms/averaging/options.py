@@ -47,7 +47,7 @@ class AveragingOptions(AlgorithmOptions[Averaging]):
     def plan(self, problem: Problem) -> Averaging:
         batch_size = auto.batch_size(problem) if self.batch_size == "auto" else self.batch_size
         steps = problem.steps_per_epoch(batch_size)
-        epochs = auto.epochs(problem, steps) if problem.epochs == "auto" else problem.epochs
+        epochs = auto.epochs(problem, steps, batch_size) if problem.epochs == "auto" else problem.epochs
         frequency, optimizer, outer = self.averaging_frequency, self.optimizer, self.outer_optimizer
         if frequency == "auto":
             frequency = self.auto_frequency(problem.workers, steps, epochs, batch_size, problem.signature.is_sparse)
