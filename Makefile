@@ -6,7 +6,7 @@ LOWEST = $(shell sed -n -e '/^dependencies = /,/^]/p' -e '/^spark = /p' pyprojec
 # The test files that use a marker. Collecting the others would import torch, MLflow and more for nothing.
 marked = $(sort $(shell grep -rl 'mark\.$(1)' tests --include='test_*.py'))
 
-.PHONY: demo test lint reference test-cluster test-ecosystem test-install test-realdata test-spark35 bench bench-scaling bench-tables bench-defaults bench-cnn bench-threads bench-gpu bench-search bench-workers bench-long bench-streaming bench-exchanges bench-clicks bench-connect java
+.PHONY: demo test lint reference test-cluster test-ecosystem test-install test-realdata test-spark35 bench bench-tuning bench-allreduce bench-scaling bench-tables bench-defaults bench-cnn bench-threads bench-gpu bench-search bench-workers bench-long bench-streaming bench-exchanges bench-clicks bench-connect java
 
 demo: java $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -35,12 +35,12 @@ $(VENV)/classes.jsa: $(VENV)/.dev | java
 
 # The lowest version of Spark and of each library that pyproject.toml allows. They need Python 3.10 or 3.11.
 test-spark35: java .venv-spark35/.ready
-	.venv-spark35/bin/pytest -q -m "not any_spark" tests/spark/test_allreduce.py tests/spark/test_parameter_server.py tests/ml/test_estimators.py tests/spark/test_fitted.py tests/spark/test_hooks.py tests/spark/test_master.py tests/spark/test_ordering.py tests/spark/test_scoring.py tests/spark/test_tables.py tests/cli/test_reading.py
+	.venv-spark35/bin/pytest -q -m "not any_spark and not cluster" tests/kernels tests/spark/test_arrow_rdd.py tests/spark/test_allreduce.py tests/spark/test_parameter_server.py tests/ml/test_estimators.py tests/spark/test_fitted.py tests/spark/test_hooks.py tests/spark/test_master.py tests/spark/test_ordering.py tests/spark/test_scoring.py tests/spark/test_tables.py tests/cli/test_reading.py
 
 bench: java $(VENV)/.dev
 	$(BIN)/python benchmarks/main_job.py
 
-bench-scaling bench-tables bench-defaults bench-cnn bench-threads bench-gpu bench-search bench-workers bench-long bench-streaming bench-exchanges bench-clicks bench-connect: bench-%: java $(VENV)/.dev
+bench-tuning bench-allreduce bench-scaling bench-tables bench-defaults bench-cnn bench-threads bench-gpu bench-search bench-workers bench-long bench-streaming bench-exchanges bench-clicks bench-connect: bench-%: java $(VENV)/.dev
 	$(BIN)/python benchmarks/$*.py
 
 java:

@@ -84,7 +84,7 @@ def main(data: Path, scratch: str, repeats: int) -> None:
     )
     speedup = seconds[best] / seconds["sparktrain"]
     print(f"fit is {speedup:.2f} times as fast, and transform {scored[best] / scored['sparktrain']:.2f} times")
-    report({"fit at least 2 times as fast": speedup >= 2, "the same AUC": auc >= theirs - SAME_AUC})
+    report({"fit at least 3.5 times as fast": speedup >= 3.5, "the same AUC": auc >= theirs - SAME_AUC})
 
 
 if __name__ == "__main__":
