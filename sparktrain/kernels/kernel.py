@@ -63,6 +63,7 @@ class Kernel:
             if not (address := addresses(self.name)):
                 return False
             self._function = ctypes.CFUNCTYPE(ctypes.c_int64, *self._c_types())(address)
+            self._owner = addresses  # The machine code is freed with it.
         flat: list[Any] = []
         for argument, (dtype, axes, is_written) in zip(arguments, self.parameters, strict=True):
             if not axes:
@@ -86,7 +87,7 @@ def kernel(loop: Loop) -> Loop:
     return cast(Loop, Kernel(loop))
 
 
-def prefetch(array: np.ndarray, index: int) -> None:
+def prefetch(array: np.ndarray, index: int | np.integer) -> None:
     """In a kernel, it has the CPU start to fetch that row from memory. Any index is safe."""
 
 

@@ -60,9 +60,7 @@ def side_by_side(one: RDD[bytes], other: RDD[bytes]) -> RDD[bytes]:
 def only(rdd: RDD[T], partitions: Sequence[int]) -> RDD[T]:
     """Those partitions, in rising order and numbered from 0. No task runs for the others."""
     java = classes(rdd.context)
-    wanted = (
-        java(_PYTHON + "PythonUtils").toSeq(list(partitions)).toSet()
-    )  # A Scala set is also the predicate of its members.
+    wanted = _sequence(java, partitions).toSet()  # A Scala set is also the predicate of its members.
     pruned = java("org.apache.spark.rdd.PartitionPruningRDD").create(rdd._jrdd.rdd(), wanted)
     return RDD(pruned.toJavaRDD(), rdd.context, rdd._jrdd_deserializer)
 
@@ -79,15 +77,13 @@ def preferring(rdd: RDD[bytes], executors: Sequence[str | None]) -> RDD[bytes]:
 def located(context: SparkContext, executors: Sequence[str | None]) -> RDD[bytes]:
     """A partition for each location, with one record that means nothing."""
     java = classes(context)
-    items = [
-        java("scala.Tuple2")(b"-", java(_PYTHON + "PythonUtils").toSeq([each] if each else [])) for each in executors
-    ]
-    tag = context._jsc.emptyRDD().classTag()
-    return RDD(
-        context._jsc.sc().makeRDD(java(_PYTHON + "PythonUtils").toSeq(items), tag).toJavaRDD(),
-        context,
-        NoOpSerializer(),
-    )
+    items = _sequence(java, [java("scala.Tuple2")(b"-", _sequence(java, [each] if each else [])) for each in executors])
+    made = context._jsc.sc().makeRDD(items, context._jsc.emptyRDD().classTag())
+    return RDD(made.toJavaRDD(), context, NoOpSerializer())
+
+
+def _sequence(java: Callable[[str], Any], items: Iterable[object]) -> Any:
+    return java(_PYTHON + "PythonUtils").toSeq(list(items))
 
 
 def cached_on(rdd: RDD[T]) -> list[str | None]:

@@ -84,8 +84,8 @@ class ParameterAveragingTrainingResult:
         """One worker's arrays as it gave them, by name."""
         return {name: array for name, array in self._totals.items() if name != "score"}
 
-    # A new float32 array of that mean, as a state holds it.
     def rounded(self, name: str) -> np.ndarray | None:
+        """A new float32 array of that mean, as a state holds it."""
         if (total := self._totals.get(name)) is None:
             return None
         if not self._is_summed:

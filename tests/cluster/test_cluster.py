@@ -70,6 +70,30 @@ def test_fit_and_scoring_work_on_executors_without_sparktrain(cluster, undisturb
 
 
 @pytest.mark.parametrize("exchange", ["tree", "allreduce"])
+def test_kernels_run_on_the_executors_and_change_no_number(cluster, undisturbed, exchange):
+    class Expect(st.TrainingHook):
+        def __init__(self, is_compiled):
+            self.is_compiled = is_compiled
+
+        def pre_update(self, minibatch, model):
+            from sparktrain.kernels import means
+
+            assert means.divide_and_round(np.ones(1), 1.0, np.ones(1, np.float32)) == self.is_compiled
+
+    for kernels in ("numba", "numpy"):
+        fitted = refit(cluster, undisturbed, exchange=exchange, kernels=kernels, hooks=[Expect(kernels == "numba")])
+        assert fitted.config["kernels"] == kernels
+
+
+def test_executors_without_numba_give_the_same_model_and_say_so(cluster, undisturbed, monkeypatch):
+    monkeypatch.setitem(cluster.sparkContext.environment, "NUMBA_DISABLE_JIT", "1")  # The driver keeps its own.
+    config = refit(cluster, undisturbed).config
+    assert (config["kernels"], config["kernels_obstacle"]) == ("numpy", "on an executor, NUMBA_DISABLE_JIT is set")
+    with pytest.raises(st.TrainingError, match="cannot be had, because on an executor"):
+        fit(cluster, kernels="numba")
+
+
+@pytest.mark.parametrize("exchange", ["tree", "allreduce"])
 def test_an_undisturbed_fit_fills_each_shard_once(cluster, undisturbed, exchange, caplog):
     with caplog.at_level(logging.INFO, "sparktrain"):
         fit(cluster, exchange=exchange)

@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from scipy import sparse
+from support import fit_encoder
 
 import sparktrain as st
 from sparktrain.data.loader.base import ShardLoader
@@ -129,3 +130,22 @@ def test_holding_out_takes_the_ratio_of_each_class_and_ignores_the_batching(rati
 
 def test_many_short_partitions_hold_out_the_ratio_between_them():
     assert 170 <= sum(HoldOutByPlace(0.1, seed=0, partition=index).pick(None, 7).sum() for index in range(300)) <= 230
+
+
+def test_categories_take_two_bytes_each_and_come_back_as_flags(tmp_path, reading):
+    random = np.random.default_rng(0)
+    shop, size = random.integers(60, size=500), random.normal(size=500)
+    encoder, batch = fit_encoder({"shop": [f"{each:02}" for each in shop], "size": size, "label": shop % 2})
+    batch = batch.set_column(0, "shop", pa.array(["unseen", *batch["shop"].to_pylist()[1:]]))
+    flags, codes = (encoder.encode(encoder.read(batch), for_training=True, keeps_codes=each) for each in (False, True))
+    writer = ShardWriter(tmp_path / "codes")
+    writer.add((0,), codes)
+    writer.close()
+    shard, rows = Shard(tmp_path / "codes"), np.r_[0, random.integers(500, size=50)]
+    places = [np.flatnonzero(row[:60]).tolist() for row in shard[np.arange(500)].features]
+    assert places[0] == [] and len({(*own, each) for own, each in zip(places[1:], shop[1:], strict=True)}) == 60
+    assert sorted(set(map(tuple, places[1:]))) == [(place,) for place in range(60)]
+    np.testing.assert_array_equal(shard[rows].features, flags.features[rows])
+    assert (tmp_path / "codes/0.codes").stat().st_size + (tmp_path / "codes/0.values").stat().st_size == 500 * (2 + 4)
+    as_flags = written(tmp_path / "flags", flags, [0, 200, 500])
+    assert (shard.checksums, shard.dense_bytes) == (as_flags.checksums, as_flags.dense_bytes)  # Checkpoints hold them.

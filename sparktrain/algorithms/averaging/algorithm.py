@@ -33,11 +33,11 @@ class Averaging(Algorithm):
         if parameters is None or buffers is None or result.counters is None:
             return replace(state, updater_steps=steps)  # No worker had a row in these steps.
         outer, outer_state = self.outer_optimizer, None
-        if outer != PLAIN_AVERAGING:
+        if outer != PLAIN_AVERAGING and (mean := result.parameters) is not None:
             moved = state.parameters.astype(np.float64)
             outer_state = outer.initial_state(moved) if state.outer_state is None else state.outer_state.copy()
             rate = rate_at(outer.learning_rate, round.number - 1, self.schedule.total_rounds)
-            Updater(outer, moved, outer_state).step(moved - result.parameters, rate, round.number)
+            Updater(outer, moved, outer_state).step(moved - mean, rate, round.number)
             parameters = moved.astype(np.float32)
         committed = State(
             parameters=parameters,

@@ -96,9 +96,8 @@ class Shard:
         if any(name.endswith(".offsets") for name in self._files):
             return None
         flags = sum(width - len(places) for places, width in self._coded.values())
-        return sum(array.nbytes for name, array in self._files.items() if name.endswith(".values")) + 4 * flags * len(
-            self
-        )
+        numbers = sum(array.nbytes for name, array in self._files.items() if name.endswith(".values"))
+        return numbers + 4 * flags * len(self)
 
     @property
     def streamed_bytes(self) -> int:
