@@ -18,7 +18,7 @@ from threadpoolctl import ThreadpoolController
 
 from sparktrain.errors import DataError, TrainingError
 from sparktrain.models.base import Model
-from sparktrain.spark import shortages
+from sparktrain.spark import latency, shortages
 
 
 def task_context() -> TaskContext:
@@ -58,6 +58,7 @@ def task_gpu() -> int | None:
 @contextmanager
 def task_threads(model: Model | None = None) -> Iterator[None]:
     """Give BLAS, and the model, as many threads as the task has CPUs."""
+    latency.shorten()
     threads = max(1, int(task_context().cpus()))
     blas = _prepare_process("torch" in sys.modules).limit(limits=threads, user_api="blas")
     with blas, nullcontext() if model is None else model.limit_threads(threads):

@@ -1,3 +1,6 @@
+import importlib
+import zipfile
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -105,3 +108,16 @@ def test_divergence_is_an_error_and_not_a_model(frame):
     trainer = master(optimizer=st.SGD(learning_rate=1e6), averaging_frequency=99, batch_size=2)
     with pytest.raises(st.TrainingError, match="diverged in round 1"):
         trainer.fit(st.LinearRegression(), frame, features="features")
+
+
+def test_a_worker_still_imports_from_a_zip_file_after_a_fit(spark, frame, tmp_path):
+    def value(name):
+        return spark.sparkContext.range(2, numSlices=2).map(lambda _: importlib.import_module(name).VALUE).collect()
+
+    with zipfile.ZipFile(tmp_path / "zipped.zip", "w") as archive:
+        for number, name in enumerate(["__init__", "early", "late"]):
+            archive.writestr(f"zipped/{name}.py", f"VALUE = {number}")
+    spark.sparkContext.addPyFile(str(tmp_path / "zipped.zip"))
+    assert value("zipped.early") == [1, 1]
+    master(averaging_frequency=10**6).fit(st.LogisticRegression(), frame, epochs=1)
+    assert value("zipped.late") == [2, 2]

@@ -46,7 +46,7 @@ class ClassicCluster(Cluster):
         return broadcasts.share(self._context, value)
 
     def run_tasks(self, function: Callable[[], R], tasks: int) -> list[R]:
-        return self._context.parallelize([], tasks).mapPartitions(lambda nothing: [*nothing, function()]).collect()
+        return self._context.parallelize([], tasks).mapPartitions(lambda nothing: [function(), *nothing]).collect()
 
     def fold(self, records: DataFrame, merge: Callable[[R, R], R], empty: R) -> R:
         return jvm.binary_rdd(records).map(pickle.loads).treeAggregate(empty, merge, merge)

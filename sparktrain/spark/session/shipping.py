@@ -165,6 +165,7 @@ def _probe(cluster: Cluster, pickles: Mapping[str, bytes], kernels: str) -> list
         except Exception as error:
             missing = error.name if isinstance(error, ModuleNotFoundError) else None
             return name, missing, f"{type(error).__name__}: {error}", sys.executable
+        importlib.import_module("sparktrain.spark.latency").shorten()
         compiled = importlib.import_module("sparktrain.kernels.library")
         obstacle = kernels != "numpy" and compiled.obstacle(waits=kernels == "numba")
         return f"on an executor, {obstacle}" if obstacle else None

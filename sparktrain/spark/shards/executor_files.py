@@ -18,7 +18,7 @@ from sparktrain.data.shards.chunks import SPLITS, Contents, open_shards, write_s
 from sparktrain.data.shards.shard import Shard
 from sparktrain.errors import DataError
 from sparktrain.kernels import library
-from sparktrain.spark import shortages, tasks
+from sparktrain.spark import latency, shortages, tasks
 from sparktrain.spark.session.cluster import Shared
 
 R = TypeVar("R")
@@ -112,8 +112,7 @@ class ShardTask(Generic[R]):
             checksums = {worker: checksum_of(shards)}
             with library.using(self.files.is_compiled):
                 outcome = Outcome(self.task(worker, shards), frozenset([_executor()]), checksums=checksums)
-        # Unread input would cost the Python worker. Read first, it would cost a wait for TCP's delayed ACK.
-        drain(records)
+        drain(records)  # Unread input would cost the Python worker.
         return outcome
 
 
@@ -147,6 +146,7 @@ def _executor() -> str:
 
 
 def delete_files(run_id: str, linger: float) -> str:
+    latency.shorten()
     for folder in tasks.local_folders():
         shutil.rmtree(folder / f"sparktrain-{run_id}", ignore_errors=True)
     time.sleep(linger)  # Holding the slot sends the job's other tasks to other executors.
