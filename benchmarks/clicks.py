@@ -125,10 +125,17 @@ def main(folder: Path, repeats: int, search: bool) -> None:
         print(f"{name}: {seconds[name]:.1f} s, AUC {auc[name]:.4f}")
     print("Largest process at the widest: " + ", ".join(f"{role} {each / MB:,.0f} MB" for role, each in peaks.items()))
     speedup, slowdown = seconds["MLlib"] / seconds["tuned"], seconds["widest"] / seconds["sparktrain"]
+    stats, goals = models["sparktrain"].stats, {}
+    one_pass = stats.seconds("fit") - stats.seconds("ingest") - stats.seconds("fill_shards")
+    print(f"sparktrain without reading the input and filling its shards: {one_pass:.1f} s")
+    if others:
+        ratio = seconds["Vowpal Wabbit"] / one_pass
+        goals[f"that pass is faster than Vowpal Wabbit's from its cache ({ratio:.2f})"] = ratio > 1
     report(
         {
+            **goals,
             "with MLlib's penalty, it reaches MLlib's AUC": auc["tuned"] >= auc["MLlib"] - SAME_AUC,
-            f"at least 3 times sooner ({speedup:.1f})": speedup >= 3,
+            f"at least 5 times sooner ({speedup:.1f})": speedup >= 5,
             f"the widest takes at most 1.5 times as long ({slowdown:.2f})": slowdown <= 1.5,
             "each process stays under 2 GB": max(peaks.values()) < 2048 * MB,
         }

@@ -24,10 +24,10 @@ DEFAULTS, TUNED, DDP, PERIODIC, FLOOR = "sparktrain", "sparktrain, tuned", "DDP"
 # The batch size, the epochs, the peak rate, and any steps between two averagings.
 SETTINGS: dict[str, tuple[Any, ...]] = {
     DEFAULTS: (),
-    TUNED: (256, 5, 0.008),
-    DDP: (512, 5, 0.008),
-    PERIODIC: (256, 5, 0.008, 16),
-    FLOOR: (512, 5, 0.008),
+    TUNED: (256, 6, 0.01),
+    DDP: (256, 5, 0.01),
+    PERIODIC: (512, 6, 0.02, 8),
+    FLOOR: (512, 5, 0.01),
 }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import tempfile
 from collections.abc import Callable, Sequence
 from itertools import product
@@ -10,18 +11,19 @@ from pathlib import Path
 import numpy as np
 import torch_peers
 from common import fashion_mnist, start_spark, write_parquet
-from main_job import GOAL, ours
+from main_job import DDP, FLOOR, GOAL, PERIODIC, TUNED, ours
 from torch_peers import WORKERS, Settings
 
 Run = Callable[[Sequence[Settings]], list[tuple[float, float]]]  # The accuracy and the seconds of each.
-BATCH_SIZES, RATES, SEEDS = (128, 256, 512), (0.004, 0.01), 2
+BATCH_SIZES, RATES, SEEDS = (128, 256, 512), (0.004, 0.01, 0.02), 2
+SIDES, ROWS_IN_A_PERIOD = (DDP, PERIODIC, FLOOR, TUNED), 4096
 
 
-def search(name: str, run: Run, period: Callable[[int], int] = lambda batch_size: 0) -> None:
+def search(name: str, run: Run) -> None:
     """For each batch size, epochs are added until the best rate reaches the goal."""
-    waiting, found = list(BATCH_SIZES), []
+    waiting, found, rows = list(BATCH_SIZES), [], ROWS_IN_A_PERIOD if name == PERIODIC else 0
     for epochs in range(3, 11):
-        tried = [Settings(size, epochs, rate, period(size)) for size, rate in product(waiting, RATES)]
+        tried = [Settings(size, epochs, rate, rows // size) for size, rate in product(waiting, RATES)]
         scores = dict(zip(tried, run(tried), strict=True))
         best = [max((each for each in tried if each.batch_size == size), key=scores.get) for size in waiting]
         repeated = run([each._replace(seed=seed) for each in best for seed in range(1, SEEDS)])
@@ -38,7 +40,7 @@ def search(name: str, run: Run, period: Callable[[int], int] = lambda batch_size
     print(f"{name}: {min(found)[1]}")
 
 
-def main(folder: Path) -> None:
+def main(folder: Path, sides: Sequence[str]) -> None:
     spark, (test_x, test_y) = start_spark(), fashion_mnist("t10k")
     write_parquet(folder, *fashion_mnist("train"), WORKERS)
 
@@ -52,12 +54,15 @@ def main(folder: Path) -> None:
         fits = (ours(spark, folder, each.batch_size, each.epochs, each.rate, seed=each.seed) for each in runs)
         return [(np.mean(each.predict(test_x) == test_y), each.stats.seconds("fit")) for each in fits]
 
-    search("DDP", distributed)
-    search("Periodic averaging", distributed, lambda batch_size: 4096 // batch_size)
-    search("One process", lambda runs: scored(torch_peers.collected(spark.read.parquet(str(folder)), runs)))
-    search("sparktrain", own)
+    def collected(runs: Sequence[Settings]) -> list[tuple[float, float]]:
+        return scored(torch_peers.collected(spark.read.parquet(str(folder)), runs))
+
+    for side in sides:
+        search(side, {DDP: distributed, PERIODIC: distributed, FLOOR: collected, TUNED: own}[side])
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch, "train"))
+        main(Path(scratch, "train"), parser.parse_args().sides)
