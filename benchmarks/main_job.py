@@ -29,6 +29,8 @@ SETTINGS: dict[str, tuple[Any, ...]] = {
     PERIODIC: (512, 6, 0.02, 8),
     FLOOR: (512, 5, 0.01),
 }
+# With this many epochs, every side is past the goal at the larger batch size, which is the faster one.
+LONG: dict[str, tuple[Any, ...]] = {TUNED: (512, 60, 0.01), DDP: (512, 60, 0.01), PERIODIC: (512, 60, 0.02, 8)}
 
 
 def ours(spark: SparkSession, folder: Path, *settings: Any, seed: int = 0) -> Any:
@@ -42,8 +44,8 @@ def ours(spark: SparkSession, folder: Path, *settings: Any, seed: int = 0) -> An
     return master.fit(st.MLPClassifier(hidden_layer_sizes=HIDDEN), spark.read.parquet(str(folder)), epochs=epochs)
 
 
-def fit(name: str, spark: SparkSession, folder: Path, epochs: int | None = None) -> Any:
-    settings = SETTINGS[name] if epochs is None else (SETTINGS[name][0], epochs, *SETTINGS[name][2:])
+def fit(name: str, spark: SparkSession, folder: Path, chosen: dict[str, tuple[Any, ...]] = SETTINGS) -> Any:
+    settings = chosen[name]
     if name in (DEFAULTS, TUNED):
         return ours(spark, folder, *settings)
     import torch_peers
@@ -92,9 +94,8 @@ def warm(folder: Path, repeats: int) -> dict[str, bool]:
     print(f"Bare compute: {seconds['Bare compute']:.1f} s, of {config['epochs']} epochs\n{models[DEFAULTS].stats}")
     print(f"The steps alone: {', '.join(f'{each} {models[each].seconds:.1f} s' for each in (DDP, PERIODIC, FLOOR))}")
 
-    epochs = 10 * SETTINGS[TUNED][1]
-    long = race({name: partial(fit, name, spark, folder, epochs) for name in (TUNED, DDP, PERIODIC)}, 1)
-    long_speed = compared(f"{epochs} epochs", *long, TUNED)
+    long = race({name: partial(fit, name, spark, folder, LONG) for name in LONG}, 1)
+    long_speed = compared("Ten times the work", *long, TUNED)
     spark.stop()
     return {
         f"the defaults reach {GOAL}": np.mean(models[DEFAULTS].predict(test_x) == test_y) >= GOAL,

@@ -10,6 +10,8 @@ from sparktrain.kernels import layers as kernels
 
 # Takes outputs and labels. Returns each row's loss, and that loss's derivatives by the row's outputs.
 Loss = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
+# A lower log-probability gives derivatives whose products are denormal floats, which many CPUs handle very slowly.
+_LEAST_EXPONENT = -30
 
 
 def sigmoid(x: np.ndarray) -> np.ndarray:
@@ -46,7 +48,8 @@ def cross_entropy(outputs: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, 
     if outputs.shape[1] == 1:
         signs = _signs(outputs, labels)
         margin = signs * outputs
-        small = np.exp(-np.abs(margin))  # np.logaddexp is not vectorized, and takes ten times as long.
+        # np.logaddexp is not vectorized, and takes ten times as long.
+        small = np.exp(np.maximum(-np.abs(margin), _LEAST_EXPONENT))
         losses = np.log1p(small) - np.minimum(margin, 0)
         return losses[:, 0], signs * np.expm1(-losses)
     shifted, own, chosen = (
@@ -56,7 +59,7 @@ def cross_entropy(outputs: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, 
     )
     if not (labels.dtype.kind == "i" and kernels.subtract_largest(outputs, labels.astype(np.int64), shifted, own)):
         own = np.subtract(outputs, outputs.max(axis=1, keepdims=True), out=shifted)[chosen]
-    derivatives = np.exp(shifted, out=shifted)
+    derivatives = np.exp(np.maximum(shifted, _LEAST_EXPONENT, out=shifted), out=shifted)
     totals = derivatives @ np.ones(outputs.shape[1], outputs.dtype)  # sum is slow along short rows.
     derivatives /= totals[:, None]
     derivatives[chosen] -= 1

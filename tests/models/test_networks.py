@@ -67,6 +67,13 @@ def test_losses_match_scikit_learn():
     assert losses.hinge(one, binary)[0].mean() == pytest.approx(metrics.hinge_loss(binary, one[:, 0]))
 
 
+@pytest.mark.parametrize("outputs", [[[95.0]], [[0.0, 95.0, 3.0]]])
+def test_a_row_that_is_learned_by_heart_gives_no_denormal_derivatives(outputs):
+    derivatives = losses.cross_entropy(np.float32(outputs), np.array([1]))[1]
+    assert np.abs(derivatives).max() < 1e-12
+    assert np.all(np.square(derivatives[derivatives != 0]) >= np.finfo(np.float32).tiny)
+
+
 def test_huge_outputs_give_finite_losses_and_probabilities():
     for outputs in (np.float32([[1e4], [-1e4]]), np.float32([[1e4, 0, -1e4]] * 2)):
         assert all(np.isfinite(part).all() for part in losses.cross_entropy(outputs, np.array([0, 1])))
