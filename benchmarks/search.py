@@ -6,14 +6,11 @@ import argparse
 import math
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
-from itertools import pairwise, product
+from itertools import product
 from typing import Any
-from unittest.mock import patch
 
-import numpy as np
 import pandas as pd
 from common import DATA, fashion_mnist, on_each_core
 from sklearn import datasets
@@ -22,8 +19,6 @@ import sparktrain as st
 from sparktrain.algorithms.averaging.algorithm import Averaging
 from sparktrain.algorithms.base import Problem
 from sparktrain.models.signature import Signature
-from sparktrain.training.schedule import Round, Schedule
-from sparktrain.training.worker import Replica
 
 # Each job's table, model, batch size and epochs.
 JOBS = {
@@ -54,75 +49,37 @@ def table(name: str) -> tuple[Any, Any]:
     return (x[:cut], y[:cut]), (x[cut:], y[cut:])
 
 
-def inner(plan: Averaging, factor: float = 1, warm_up: float = 0.1, **changes: Any) -> Any:
-    """The rule's optimizer at another rate, with the same weight decay over the fit."""
-    peak = plan.optimizer.learning_rate.learning_rate.learning_rate * factor
-    rate = st.WarmUp(st.LinearDecay(peak), fraction=warm_up)
-    return replace(plan.optimizer, learning_rate=rate, weight_decay=plan.optimizer.weight_decay / factor, **changes)
+def inner(plan: Averaging, factor: float = 1, **changes: Any) -> dict[str, Any]:
+    """The rule with its inner optimizer changed. Another rate keeps the same weight decay over the fit."""
+    warm_up, decay = plan.optimizer.learning_rate, plan.optimizer.weight_decay / factor
+    peak, fraction = warm_up.learning_rate.learning_rate * factor, changes.pop("fraction", warm_up.fraction)
+    rate = st.WarmUp(st.LinearDecay(peak), fraction=fraction)
+    optimizer = replace(plan.optimizer, learning_rate=rate, weight_decay=decay, **changes)
+    return {"optimizer": optimizer, "outer_optimizer": plan.outer_optimizer}
 
 
-def short_rounds_early(plan: Schedule, epoch: int) -> list[Round]:
-    """As many rounds in all, of which the first epoch has four times as many as the last."""
-    counts = np.maximum(np.rint(np.linspace(1.6, 0.4, plan.epochs) * plan.rounds_per_epoch), 1).astype(int)
-    counts = np.minimum(counts, plan.steps_per_epoch)
-    edges = np.linspace(0, plan.steps_per_epoch, counts[epoch - 1] + 1).astype(int).tolist()
-    return [
-        Round(number, epoch, *ends) for number, ends in enumerate(pairwise(edges), int(counts[: epoch - 1].sum()) + 1)
-    ]
+def outer(plan: Averaging, **changes: Any) -> dict[str, Any]:
+    return {"outer_optimizer": replace(plan.outer_optimizer, **changes)}
 
 
-def keep_own_state(replica: Replica, state: Any) -> None:
-    if not hasattr(replica, "updater"):
-        replica.updater = replica.network.updater(replica.job.optimizer, state)
+def nesterov(rate: float, momentum: float) -> dict[str, Any]:
+    return {"outer_optimizer": st.SGD(learning_rate=rate, momentum=momentum, nesterov=True)}
 
 
-PLAIN, USUAL = st.SGD(learning_rate=1.0), {"beta1": 0.9, "beta2": 0.999}
-# Each way's options, given the rule's plan and the workers. "patch" stands in for what is not an option.
-WAYS: dict[str, Callable[[Averaging, int], dict[str, Any]]] = {
-    "One worker": lambda plan, workers: {"num_workers": 1},
-    "The rule": lambda plan, workers: {},
-    "Plain averaging": lambda plan, workers: {"outer_optimizer": PLAIN},
-    "Plain, at one worker's rate": lambda plan, workers: {"optimizer": inner(plan, workers**-0.5, **USUAL)},
-    "Plain, at one worker's rate times workers^0.8": lambda plan, workers: {
-        "optimizer": inner(plan, workers**0.3, **USUAL)
-    },
-    "Block momentum, not Nesterov": lambda plan, workers: {
-        "outer_optimizer": replace(plan.outer_optimizer, nesterov=False)
-    },
-    "BMUF's momentum, 1 - 1/workers": lambda plan, workers: {
-        "outer_optimizer": replace(plan.outer_optimizer, momentum=1 - 1 / workers)
-    },
-    "DiLoCo's rate 0.7 and momentum 0.9": lambda plan, workers: {
-        "optimizer": inner(plan, **USUAL),
-        "outer_optimizer": st.SGD(learning_rate=0.7, momentum=0.9, nesterov=True),
-    },
-    "Outer Adam": lambda plan, workers: {
-        "outer_optimizer": st.Adam(learning_rate=st.WarmUp(st.LinearDecay(0.02)), beta1=0.7, beta2=0.99)
-    },
-    "The rule with Adam's usual betas": lambda plan, workers: {
-        "optimizer": inner(plan, **USUAL),
-        "outer_optimizer": plan.outer_optimizer,
-    },
-    "The rule at half the rate": lambda plan, workers: {
-        "optimizer": inner(plan, 0.5),
-        "outer_optimizer": plan.outer_optimizer,
-    },
-    "The rule at twice the rate": lambda plan, workers: {
-        "optimizer": inner(plan, 2),
-        "outer_optimizer": plan.outer_optimizer,
-    },
-    "The rule without warm-up": lambda plan, workers: {
-        "optimizer": inner(plan, warm_up=0),
-        "outer_optimizer": plan.outer_optimizer,
-    },
-    "Adam's state restarted each round": lambda plan, workers: {"average_optimizer_state": False},
-    "Adam's state kept by each worker": lambda plan, workers: {
-        "patch": patch.object(Replica, "set_updater_state", keep_own_state)
-    },
-    "Short rounds early, long ones late": lambda plan, workers: {
-        "patch": patch.object(Schedule, "rounds", short_rounds_early)
-    },
-    "The rule in 30 rounds": lambda plan, workers: {"averaging_frequency": math.ceil(plan.schedule.total_steps / 30)},
+# Each way's options, given the rule's plan.
+WAYS: dict[str, Callable[[Averaging], dict[str, Any]]] = {
+    "One worker": lambda plan: {"num_workers": 1},
+    "The rule": lambda plan: {},
+    "Momentum alone": lambda plan: nesterov(1.0, 0.69),
+    "The rule in 30 rounds": lambda plan: {"averaging_frequency": math.ceil(plan.schedule.total_steps / 30)},
+    "The rule at half the rate": lambda plan: inner(plan, 0.5),
+    "The rule at twice the rate": lambda plan: inner(plan, 2),
+    "The rule with a short warm-up": lambda plan: inner(plan, fraction=0.1),
+    "The rule with Adam's usual betas": lambda plan: inner(plan, beta1=0.9, beta2=0.999),
+    "The rule with a momentum of 0.9": lambda plan: outer(plan, momentum=0.9),
+    "Adam's state restarted each round": lambda plan: {"average_optimizer_state": False},
+    "Plain averaging": lambda plan: {"outer_optimizer": st.SGD(learning_rate=1.0)},
+    "DiLoCo's rate 0.7 and momentum 0.9": lambda plan: nesterov(0.7, 0.9),
 }
 
 
@@ -134,15 +91,13 @@ def score(case: tuple[str, str, int]) -> float:
     train, held_out = table(name)
     wrapper = st.ParallelWrapper(num_workers=workers, batch_size=batch_size, threads_per_worker=1, progress=False)
     rows = len(train[1] if isinstance(train, tuple) else train)
-    problem = Problem(
-        model=model, signature=Signature([]), rows=rows // workers * workers, workers=workers, epochs=epochs
-    )
-    options = WAYS[way](wrapper.plan(problem), workers)
-    with options.pop("patch", nullcontext()):
-        try:
-            metrics = replace(wrapper, **options).fit(model, train, epochs=epochs).evaluate(held_out)
-        except st.DivergenceError:
-            return math.nan
+    signature = Signature.of_numbers(2, classes=2)  # With the batch size and epochs given, no rule reads its sizes.
+    problem = Problem(model=model, signature=signature, rows=rows // workers * workers, workers=workers, epochs=epochs)
+    options = WAYS[way](wrapper.plan(problem))
+    try:
+        metrics = replace(wrapper, **options).fit(model, train, epochs=epochs).evaluate(held_out)
+    except st.DivergenceError:
+        return math.nan
     return metrics.get("accuracy", metrics.get("r2"))
 
 

@@ -1,4 +1,4 @@
-"""Test accuracy with default options as workers are added, beside plain averaging and synchronous training.
+"""Test scores with default options as workers are added, at 64 rows a worker.
 
 It runs ParallelWrapper, which gives Spark's model for the same shards and seed.
 """
@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import argparse
 import warnings
-from functools import cache
-from itertools import product
-from typing import Any
+from functools import lru_cache
+from itertools import islice, product
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,20 +17,61 @@ from common import DATA, fashion_mnist, on_each_core, report
 
 import sparktrain as st
 
-ADULT = "age work weight school years married job role race sex gain loss hours country label"
-WAYS = {
-    "defaults": {},
-    "defaults, 3 rounds an epoch": {"averaging_frequency": 10},
+REGRESSIONS = {
+    "protein": "RMSD",
+    "diamonds": "price",
+    "bike_sharing": "cnt",
+    "king_county": "price",
+    "claims": "nclaims",
+}
+LABELS = {
+    **REGRESSIONS,
+    "letter": "lettr",
+    "bank_marketing": "y",
+    "shuttle": "Class",
+    "hotel_bookings": "is_canceled",
+    "give_me_some_credit": "SeriousDlqin2yrs",
+}
+DEFAULTS, FEW_ROUNDS, NO_MUON, TWO_CLASSES = "defaults", "30 rounds", "momentum alone", "two classes each"
+WAYS: dict[str, dict[str, Any]] = {
+    DEFAULTS: {},
+    FEW_ROUNDS: {"averaging_frequency": 10},
+    NO_MUON: {"outer_optimizer": st.SGD(learning_rate=1.0, momentum=0.69, nesterov=True)},
     "plain averaging": {"optimizer": st.Adam(learning_rate=st.CosineDecay(0.001))},
-    "synchronous": {"averaging_frequency": 1, "outer_optimizer": st.SGD(learning_rate=1.0)},
+    TWO_CLASSES: {"repartition": False},
 }
 
 
-@cache
+class Case(NamedTuple):
+    job: str
+    workers: int
+    way: str = DEFAULTS
+
+
+LEAST_ACCURACY = {
+    Case("MLP", 1): 0.897,
+    Case("MLP", 2): 0.896,
+    Case("MLP", 32): 0.898,
+    Case("MLP", 32, FEW_ROUNDS): 0.895,
+    Case("MLP", 128): 0.895,
+    Case("CNN", 32): 0.906,
+}
+PARTS = {
+    "tables": [Case(name, *rest) for name in LABELS for rest in ((1,), (32,), (32, NO_MUON))],
+    "MLP": [
+        *(Case("MLP", workers) for workers in (1, 2, 8, 32, 128)),
+        *(Case("MLP", 32, way) for way in list(WAYS)[1:]),
+        Case("MLP", 5, TWO_CLASSES),
+    ],
+    "CNN": [Case("CNN", 32), Case("CNN", 1)],
+}
+
+
+@lru_cache(1)
 def job(name: str) -> tuple[Any, Any, Any, int, str]:
     """The model, the training and test rows, the epochs and the metric."""
     mlp = st.MLPClassifier(hidden_layer_sizes=[256, 128])
-    if name == "Fashion-MNIST":
+    if name == "MLP":
         return mlp, fashion_mnist("train"), fashion_mnist("t10k"), 10, "accuracy"
     if name == "CNN":
         from networks import cnn
@@ -38,52 +79,48 @@ def job(name: str) -> tuple[Any, Any, Any, int, str]:
         from sparktrain.torch import TorchModel
 
         return TorchModel(cnn), fashion_mnist("train"), fashion_mnist("t10k"), 3, "accuracy"
-    train, test = (
-        pd.read_csv(DATA / "adult" / file, names=ADULT.split(), comment="|", skipinitialspace=True)
-        for file in ("adult.data", "adult.test")
-    )
-    test["label"] = test.label.str.rstrip(".")
-    if name == "Adult":
-        return mlp, train, test, 10, "auc"
-    ages = (each.rename(columns={"label": "income", "age": "label"}) for each in (train, test))
-    return st.MLPRegressor(), *ages, 10, "r2"
+    rows = pd.read_parquet(DATA / f"tables/{name}.parquet").rename(columns={LABELS[name]: "label"})
+    is_test, rows = rows["test"], rows.drop(columns=["test", "id"], errors="ignore")
+    model, metric = (st.MLPRegressor(hidden_layer_sizes=[256, 128]), "rmse") if name in REGRESSIONS else (mlp, "loss")
+    return model, rows[~is_test], rows[is_test], 10, metric
 
 
-def score(case: tuple[tuple[str, str, int], int]) -> tuple[float, int]:
+def two_classes_each(x: np.ndarray, y: np.ndarray, workers: int, seed: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    """FedAvg's split: the rows are sorted by label and cut into pieces, and each worker draws two."""
+    pieces = np.array_split(np.argsort(y, kind="stable"), 2 * workers)
+    pairs = np.random.default_rng(seed).permutation(len(pieces)).reshape(-1, 2)
+    return [(x[rows], y[rows]) for rows in (np.r_[pieces[one], pieces[other]] for one, other in pairs)]
+
+
+def score(run: tuple[Case, int]) -> tuple[float, int, int]:
+    """The metric, the rounds and the rollbacks."""
     warnings.simplefilter("ignore")
-    (name, way, workers), seed = case
+    (name, workers, way), seed = run
     model, train, test, epochs, metric = job(name)
+    train = two_classes_each(*train, workers, seed) if way == TWO_CLASSES else train
     options = {"batch_size": 64, "threads_per_worker": 1, "progress": False, **WAYS[way]}
     fitted = st.ParallelWrapper(num_workers=workers, seed=seed, **options).fit(model, train, epochs=epochs)
-    return fitted.evaluate(test)[metric], len(fitted.rounds)
+    return fitted.evaluate(test)[metric], len(fitted.rounds), sum(each.get("rollbacks", 0) for each in fitted.rounds)
 
 
-def main(seeds: int) -> None:
-    cases = []
-    for name in ("Fashion-MNIST", "Adult", "Adult's ages"):
-        cases += [(name, "defaults", workers) for workers in (1, 2, 8, 32)] + [
-            (name, way, 32) for way in list(WAYS)[1:]
-        ]
-    runs = [*product(cases, range(seeds)), *((("CNN", "defaults", workers), 0) for workers in (1, 8, 32))]
-    found: dict[tuple[str, str, int], list[float]] = {}
-    rounds = {}
-    for (case, seed), (value, rounds[case]) in zip(runs, on_each_core(score, runs), strict=True):
-        found.setdefault(case, []).append(value)
-        if seed == seeds - 1 or case[0] == "CNN":
-            print(
-                f"{case[0]:15}{case[1]:29}{case[2]:3} workers {rounds[case]:4} rounds  {np.mean(found[case]):.4f}",
-                flush=True,
-            )
-    targets = {}
-    for workers, least in ((1, 0.892), (2, 0.892), (8, 0.892), (32, 0.888)):
-        case = "Fashion-MNIST", "defaults", workers
-        targets[f"{workers} workers reach {least} in at most 100 rounds"] = (
-            np.mean(found[case]) >= least and rounds[case] <= 100
-        )
+def main(seeds: int, parts: list[str]) -> None:
+    cases, found = [case for part in parts for case in PARTS[part]], {}
+    scores = on_each_core(score, product(cases, range(seeds)))
+    for case in cases:
+        found[case], rounds, rollbacks = np.mean(list(islice(scores, seeds)), axis=0)
+        said = f"{case.workers:3} workers {rounds:4.0f} rounds {rollbacks:4.1f} rollbacks  {found[case]:.4f}"
+        print(f"{case.job:22}{case.way:18}{said}", flush=True)
+    targets = {
+        f"{case} reaches {least}": found[case] >= least for case, least in LEAST_ACCURACY.items() if case in found
+    }
+    for name in ("protein", "diamonds", "letter") if "tables" in parts else ():
+        ratio = found[Case(name, 32)] / found[Case(name, 1)]
+        targets[f"on {name}, the error of 32 workers is at most 1.04 times one worker's ({ratio:.3f})"] = ratio <= 1.04
     report(targets)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
-    main(parser.parse_args().seeds)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    main(**vars(parser.parse_args()))

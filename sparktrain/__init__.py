@@ -15,6 +15,7 @@ from sparktrain.errors import DataError, DivergenceError, TrainingError, needing
 from sparktrain.models.linear import LinearRegression, LinearSVC, LogisticRegression
 from sparktrain.models.mlp import MLPClassifier, MLPRegressor
 from sparktrain.optim.adaptive import AdaGrad, Adam, AdamW, RMSProp
+from sparktrain.optim.muon import Muon
 from sparktrain.optim.rprop import Rprop
 from sparktrain.optim.schedules import CosineDecay, ExponentialDecay, LinearDecay, StepDecay, WarmUp
 from sparktrain.optim.sgd import SGD
@@ -59,6 +60,7 @@ __all__ = [
     "MLPRegressor",
     "MLflowCallback",
     "MultiDataSet",
+    "Muon",
     "Normalizer",
     "ParallelWrapper",
     "ParameterAveragingTrainingMaster",

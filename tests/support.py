@@ -85,6 +85,20 @@ class Crash(st.Callback):
             raise SystemError("injected crash")
 
 
+class Ruin(st.TrainingListener):
+    """Multiplies the parameters once in that round, if a step moves one by more than ``above``, as a high rate does."""
+
+    def __init__(self, round, factor=300, above=0.004):
+        self.round, self.factor, self.above, self.before = round, factor, above, None
+
+    def on_step(self, worker):
+        now = worker.model.flat_parameters
+        if worker.round == self.round and self.before is not None and np.abs(now - self.before).max() > self.above:
+            now *= self.factor
+            self.round = None
+        self.before = now.copy()
+
+
 def blobs(rows, width=4, classes=2, seed=0):
     """Overlapping clusters, away from the origin."""
     random = np.random.default_rng(seed)

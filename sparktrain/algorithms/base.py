@@ -6,6 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -18,6 +19,7 @@ from sparktrain.models.base import Model
 from sparktrain.models.losses import logits_of
 from sparktrain.models.signature import Signature
 from sparktrain.optim.base import Optimizer
+from sparktrain.optim.matrices import Matrices
 from sparktrain.training.observers.hooks import TrainingHook
 from sparktrain.training.observers.listeners import TrainingListener
 from sparktrain.training.options import FitOptions
@@ -53,6 +55,10 @@ class Problem:
             train_ratio=options.train_ratio,
             seed=options.seed,
         )
+
+    @cached_property
+    def hidden_matrices(self) -> Matrices:
+        return self.model.on_cpu().build(self.signature).hidden_matrices
 
     @property
     def prior_bias(self) -> np.ndarray | None:
@@ -97,6 +103,10 @@ class Algorithm(ABC):
     def round_settings(self, round: Round) -> Mapping[str, float]:
         """What ``fitted.rounds`` shows."""
         return {}
+
+    def doubt_of_shards(self, counts: np.ndarray, rounds: Sequence[Mapping[str, float]]) -> str | None:
+        """A warning, if the shards' rows by class or the rounds so far show differences that cost accuracy."""
+        return None
 
 
 A = TypeVar("A", bound=Algorithm)

@@ -136,7 +136,10 @@ def fit(request: Request[A], backend: Backend, make_exchange: Callable[[Job, A],
         with stats.timed("fill_shards"):
             contents = backend.fill(ingested.encoder, ingested.workers)
         planned = _plan(checked, prepared, ingested, contents)
+        has_warned = _warn_of_shards(checked, planned, contents)
         state = _run_rounds(checked, planned, make_exchange(planned.job, planned.algorithm))
+    if not has_warned:
+        _warn_of_shards(checked, planned, contents)
     return _finish(checked, planned, state)
 
 
@@ -273,9 +276,18 @@ def _plan(checked: _Checked[A], prepared: _Prepared, ingested: _Ingested, conten
     )
 
 
+def _warn_of_shards(checked: _Checked[A], planned: _Planned[A], contents: Sequence[Contents]) -> bool:
+    counts = np.stack([each.rows["train"] for each in contents])
+    doubt = None if checked.options.repartition else planned.algorithm.doubt_of_shards(counts, checked.journal.rounds)
+    if doubt:
+        warnings.warn(doubt, stacklevel=_USERS_LINE)
+    return bool(doubt)
+
+
 def _run_rounds(checked: _Checked[A], planned: _Planned[A], exchange: Exchange) -> State:
     def checkpoint() -> tuple[dict[str, object], dict[str, object]]:
-        parts, notes = _finish(checked, planned, exchange.state).stored_contents(planned.stored_model)
+        so_far = replace(_finish(checked, planned, exchange.state), state=exchange.state)
+        parts, notes = so_far.stored_contents(planned.stored_model)
         return checked.resumption.with_own(parts, notes, checked.journal)
 
     exchange.start(checked.resumption.restore(checked.journal) or planned.algorithm.first_state(planned.problem))
@@ -305,7 +317,7 @@ def _finish(checked: _Checked[A], planned: _Planned[A], state: State) -> FittedM
     epoch = journal.best_epoch if state is journal.best_state else len(journal.history)
     return replace(
         planned.untrained,
-        state=state,
+        state=replace(state, guard=None, fallback=None),  # Only a checkpoint needs those.
         history=journal.history,
         rounds=journal.rounds,
         stats=SparkTrainingStats(journal.stats.events if checked.options.collect_training_stats else ()),

@@ -26,7 +26,8 @@ class FittedModel(TrainedModel):
     Attributes:
         model: The model that was asked for.
         history: A dict for each epoch: ``epoch``, ``examples``, ``loss``, and any ``val_`` metrics.
-        rounds: A dict for each round: ``round``, ``epoch``, ``steps``, ``examples``, ``loss``, ``learning_rate``.
+        rounds: A dict for each round: ``round``, ``epoch``, ``steps``, ``examples``, ``loss``, ``learning_rate``. With
+            the automatic optimizer, also ``opening_loss``, ``rollbacks`` and ``rate_scale``.
             Both lists have ``to_pandas()``.
         stats: Where the time went.
         config: The options, with what each ``"auto"`` chose.

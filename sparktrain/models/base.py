@@ -17,6 +17,7 @@ from sparktrain.data.shards.shard import Shard
 from sparktrain.models.row_table import RowTable
 from sparktrain.models.signature import Signature
 from sparktrain.optim.base import Optimizer, Updater
+from sparktrain.optim.matrices import Matrices
 
 Shapes = Mapping[str, tuple[int, ...]]
 Outputs = Any  # An array with a row for each example or, for named labels, a dict of them.
@@ -41,6 +42,7 @@ class Network(ABC):
     named_parameters: Mapping[str, Any]
     random: np.random.Generator
     _flat: np.ndarray
+    hidden_matrices = Matrices()  # All but embeddings and the output layer.
 
     @property
     def flat_parameters(self) -> np.ndarray:
@@ -70,7 +72,8 @@ class Network(ABC):
 
     def updater(self, optimizer: Optimizer, state: np.ndarray | None) -> Updater:
         """One that trains this network, from a copy of ``state`` or else from the initial one."""
-        return Updater(optimizer, self._flat, optimizer.initial_state(self._flat) if state is None else state.copy())
+        own = optimizer.initial_state(self._flat) if state is None else state.copy()
+        return Updater(optimizer, self._flat, own, self.hidden_matrices)
 
     def penalty(self) -> float:
         """What the gradient covers besides the loss."""

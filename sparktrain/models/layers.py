@@ -17,6 +17,7 @@ from sparktrain.kernels import layers as kernels
 from sparktrain.models.base import Network, named_views
 from sparktrain.models.losses import Loss
 from sparktrain.optim.base import SparseGradient
+from sparktrain.optim.matrices import Matrices
 
 ACTIVATIONS = ("relu", "tanh")
 # Sparse rows have few values, however wide they are. Their weights start as if the layer had this many inputs.
@@ -46,6 +47,7 @@ class LayeredNetwork(NumPyNetwork):
         *,
         activation: str = "relu",
         bias: bool = True,
+        is_sparse: bool = False,
         l1: float = 0.0,
         l2: float = 0.0,
         dtype: type = np.float32,
@@ -57,6 +59,8 @@ class LayeredNetwork(NumPyNetwork):
                 shapes[f"bias_{index}"] = (outputs,)
         self._flat = np.zeros(sum(map(math.prod, shapes.values())), dtype)
         self.named_parameters = MappingProxyType(named_views(self._flat, shapes))
+        hidden = range(is_sparse, len(widths) - 2)  # On sparse rows, the first layer is an embedding.
+        self.hidden_matrices = Matrices.named([f"weights_{index}" for index in hidden], shapes)
         self._loss = loss
         self._relu, self._l1, self._l2 = activation == "relu", l1, l2
         self._gradient = np.empty_like(self._flat)

@@ -33,7 +33,14 @@ class _MLP(Model):
 
     def build(self, signature: Signature, *, gpu: int | None = None, dtype: type = np.float32) -> Network:
         widths = [signature.inputs, *self.hidden_layer_sizes, signature.outputs]
-        return LayeredNetwork(widths, signature.usual_loss, activation=self.activation, l2=self.l2, dtype=dtype)
+        return LayeredNetwork(
+            widths,
+            signature.usual_loss,
+            activation=self.activation,
+            is_sparse=signature.is_sparse,
+            l2=self.l2,
+            dtype=dtype,
+        )
 
 
 @storable

@@ -13,6 +13,7 @@ import numpy as np
 
 from sparktrain import checks
 from sparktrain.data.indexing import ranges
+from sparktrain.optim.matrices import Matrices
 from sparktrain.optim.schedules import Schedule, check_rate
 
 # A moving average of zeros decays into denormal floats, which many CPUs handle a hundred times slower.
@@ -68,6 +69,10 @@ class Optimizer(ABC):
     def slots(self) -> int:
         """How many values the rule keeps for each parameter."""
 
+    # With each "auto" chosen, for its place as the workers' optimizer or as the outer one.
+    def settled(self, *, is_outer: bool) -> Optimizer:
+        return self
+
     def initial_state(self, parameters: np.ndarray) -> np.ndarray:
         return np.zeros((self.slots, len(parameters)), parameters.dtype)
 
@@ -92,6 +97,12 @@ class Optimizer(ABC):
         ``count`` is 1 at the state's first step. ``scratch`` has two rows, so that no rule needs to allocate.
         """
 
+    # ``direction``, for a rule that needs to know where the hidden matrices lie.
+    def direction_with(
+        self, matrices: Matrices, gradient: np.ndarray, state: np.ndarray, scratch: np.ndarray, rate: float, count: int
+    ) -> None:
+        self.direction(gradient, state, scratch, rate, count)
+
     # ``decay``, ``direction`` and the subtraction in one compiled pass. It says whether a kernel took the step.
     def fused_step(
         self, parameters: np.ndarray, gradient: SparseGradient, state: np.ndarray, rate: float, count: int
@@ -102,8 +113,11 @@ class Optimizer(ABC):
 class Updater:
     """Applies an optimizer to ``parameters`` and ``state`` in place."""
 
-    def __init__(self, optimizer: Optimizer, parameters: np.ndarray, state: np.ndarray) -> None:
+    def __init__(
+        self, optimizer: Optimizer, parameters: np.ndarray, state: np.ndarray, matrices: Matrices | None = None
+    ) -> None:
         self.optimizer = optimizer
+        self._matrices = Matrices() if matrices is None else matrices
         self.parameters = parameters
         self.state = state
         self._scratch = self._empty_rows(3)  # Rows that are never used take no memory.
@@ -130,7 +144,7 @@ class Updater:
         self._clip(gradient)
         fits = gradient.shape == self.parameters.shape
         if not (fits and self._fused(SparseGradient(gradient, *self._whole), rate, count)):
-            self._move(self.parameters, gradient, self.state, rate, count)
+            self._move(self._matrices, self.parameters, gradient, self.state, rate, count)
         self._flush(self.state, count)
 
     def _step_in_runs(self, gradient: SparseGradient, rate: float, count: int) -> None:
@@ -138,7 +152,8 @@ class Updater:
         if count % _STEPS_BETWEEN_FLUSHES == 0 or not self._fused(gradient, rate, count):
             indices = gradient.indices
             parameters, state = self.parameters.take(indices), self.state.take(indices, axis=1)
-            self._move(parameters, gradient.values, state, rate, count)
+            matrices = self._matrices.within(gradient.starts, gradient.lengths)
+            self._move(matrices, parameters, gradient.values, state, rate, count)
             self._flush(state, count)
             for whole, part in zip((self.parameters, *self.state), (parameters, *state), strict=True):
                 whole[indices] = part
@@ -154,11 +169,19 @@ class Updater:
             if norm > most:
                 gradient *= most / norm
 
-    def _move(self, parameters: np.ndarray, gradient: np.ndarray, state: np.ndarray, rate: float, count: int) -> None:
+    def _move(
+        self,
+        matrices: Matrices,
+        parameters: np.ndarray,
+        gradient: np.ndarray,
+        state: np.ndarray,
+        rate: float,
+        count: int,
+    ) -> None:
         optimizer, scratch = self.optimizer, self._scratch[:2, : len(gradient)]
         if optimizer.weight_decay:
             optimizer.decay(parameters, gradient, scratch[0], rate)
-        optimizer.direction(gradient, state, scratch, rate, count)
+        optimizer.direction_with(matrices, gradient, state, scratch, rate, count)
         parameters -= gradient
 
     def _flush(self, state: np.ndarray, count: int) -> None:

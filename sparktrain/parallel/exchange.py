@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import reduce
+from functools import partial, reduce
 from itertools import chain, cycle
 
 from sparktrain.algorithms.averaging.algorithm import Averaging
@@ -75,22 +75,31 @@ class ThreadExchange:
 
     def advance(self, rounds: Sequence[Round]) -> list[Commit]:
         round, stats = rounds[0], SparkTrainingStats()
+        self._result: Result | None = None
+        start, result = self._algorithm.attempt(self.state, round, partial(self._run, round, stats))
+        round = round._replace(stop=self._furthest + 1)
+        with stats.timed("process_params", round.number):
+            self.state = self._algorithm.commit(start, result, round)
+        return [Commit(round, result.merge(Result(training_stats=stats)))]
+
+    def _run(self, round: Round, stats: SparkTrainingStats, state: State) -> Result:
+        """A fit that was told to stop does not run its round again."""
+        if self._result is not None and self.is_stopped:
+            return self._result
         with stats.timed("broadcast", round.number):
             for trainer in self.trainers:
-                if trainer.averaging_required() or not self._is_loaded:
-                    trainer.replica.load(self.state, round)
+                if trainer.averaging_required() or not self._is_loaded or self._result is not None:
+                    trainer.replica.load(state, round)
                 trainer.replica.begin(round)
             self._is_loaded = True
         with stats.timed("map_partitions", round.number):
-            round = self._deal(round)
+            self._deal(round)
         with stats.timed("aggregate", round.number):
-            result = Result.merge(*(trainer.replica.finish() for trainer in self.trainers))
-        with stats.timed("process_params", round.number):
-            self.state = self._algorithm.commit(self.state, result, round)
-        return [Commit(round, result.merge(Result(training_stats=stats)))]
+            self._result = Result.merge(*(trainer.replica.finish() for trainer in self.trainers))
+        return self._result
 
-    def _deal(self, round: Round) -> Round:
-        """Feed the round's minibatches and wait for them. Gives the round as far as it got before any stop."""
+    def _deal(self, round: Round) -> None:
+        """Feed the round's minibatches and wait for them. ``_furthest`` is then the last step before any stop."""
         self._furthest = round.start
         streams = [self._stream(loader, round) for loader in self._loaders]
         try:
@@ -111,7 +120,6 @@ class ThreadExchange:
             self._errors.append(error)
         if self._errors:
             raise self._errors[0]  # The cause, and not what the others met when they were stopped.
-        return round._replace(stop=self._furthest + 1)
 
     def _stream(self, loader: Loader, round: Round) -> Iterator[tuple[Rows, float]]:
         """One trainer's minibatches. After a stop, all go as far as the furthest has, so none waits for another."""

@@ -86,6 +86,7 @@ class TorchModel(Model):
         dtype = str(autocast).removeprefix("torch.")
         self.autocast = None if autocast is None else checks.one_of("autocast", dtype, ["bfloat16"])
         self.readings: dict[str | None, list[str]] = {}  # How each output is read, once the module has been tried.
+        self.hidden_matrices: list[str] = []  # Their names, once it has been tried.
         self.has_lost_its_loss = False  # It was loaded without the loss that it was trained with.
         self.ignores_masks = False  # It was trained without them.
         self.attachments: list[wrappers.Attachment] = []
@@ -155,7 +156,9 @@ class TorchModel(Model):
 
     def __setstate__(self, state: dict[str, object]) -> None:
         copies = state.pop("_twins", None)  # Its name in the pickles of some saved pipelines.
-        vars(self).update({"ignores_masks": False, "attachments": [], "_copies": copies, **state})
+        vars(self).update(
+            {"ignores_masks": False, "attachments": [], "hidden_matrices": [], "_copies": copies, **state}
+        )
 
     def on_cpu(self) -> TorchModel:
         model = copy.copy(self)
@@ -190,7 +193,7 @@ class TorchModel(Model):
         features = inputs_of(sample)
         with RandomStream(_CPU, int(generator(seed, "initialize").integers(2**63))).as_default():
             bound = self.with_own_module(signature)
-            bound.ignores_masks = False
+            bound.ignores_masks, bound.hidden_matrices = False, []
             with _explained(features):
                 if any(map(nn.parameter.is_lazy, [*bound.module.parameters(), *bound.module.buffers()])):
                     with torch.no_grad():
@@ -201,6 +204,7 @@ class TorchModel(Model):
                 network = TorchNetwork(bound, signature, _CPU)
                 network.initialize(generator(seed, "initialize"))
                 bound.readings = network.readings(sample)
+                bound.hidden_matrices = network.find_hidden_matrices(sample)
                 outputs = network.forward(features)
                 for name, head in (signature.heads or {"": signature}).items():
                     _require_width(name, head, outputs[name] if name else outputs)

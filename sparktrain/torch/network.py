@@ -19,7 +19,8 @@ from sparktrain.data.shards.shard import Shard
 from sparktrain.models.base import Network, Outputs, Values, named_views
 from sparktrain.models.signature import Signature
 from sparktrain.optim.base import Optimizer, Updater
-from sparktrain.torch import calling, copying, losses, modules
+from sparktrain.optim.matrices import Matrices
+from sparktrain.torch import calling, copying, losses, matrices, modules
 from sparktrain.torch.calling import ByHead
 from sparktrain.torch.devices import RandomStream, StagedRows, to_tensor, to_tensors
 from sparktrain.torch.updater import TorchGradient, TorchUpdater
@@ -35,6 +36,7 @@ class BoundModel(Protocol):
     autocast: str | None
     readings: dict[str | None, list[str]]
     ignores_masks: bool
+    hidden_matrices: list[str]
 
     @property
     def buffer_names(self) -> list[str]: ...
@@ -68,6 +70,7 @@ class TorchNetwork(Network):
         self._spans = list(zip(self._parameters, edges, edges[1:], strict=False))
         self._flat = self._tensor.numpy() if device.type == "cpu" else self._tensor  # type: ignore[assignment]
         self.named_parameters = MappingProxyType(named_views(self._flat, shapes))
+        self.hidden_matrices = Matrices.named(model.hidden_matrices, shapes)
         self._loss = _moved(code["loss"], device)
         self._output, self._unattached = code["output"], list(code["attachments"])
         self._call = calling.caller(self.module, device, ignores_masks=model.ignores_masks)
@@ -123,7 +126,7 @@ class TorchNetwork(Network):
     def updater(self, optimizer: Optimizer, state: np.ndarray | None) -> Updater:
         if state is None:
             state = optimizer.initial_state(np.empty(len(self._tensor), np.float32))
-        return TorchUpdater(optimizer, self._tensor, torch.tensor(state, device=self.device))
+        return TorchUpdater(optimizer, self._tensor, torch.tensor(state, device=self.device), self.hidden_matrices)
 
     def stage(self, shard: Shard) -> Shard | StagedRows:
         size = shard.dense_bytes
@@ -153,6 +156,10 @@ class TorchNetwork(Network):
             head: losses.reading_of(_for_head(self._loss, head), _for_head(self._model.task, head), each, own.shape)
             for (head, each), own in zip(outputs.items(), _labels_of(rows).values(), strict=True)
         }
+
+    def find_hidden_matrices(self, rows: Rows) -> list[str]:
+        with torch.enable_grad():
+            return matrices.hidden(self.module, self._outputs(inputs_of(rows), is_training=False).values())
 
     def stray_parameters(self, rows: Rows) -> list[torch.Tensor]:
         with torch.enable_grad():

@@ -10,6 +10,7 @@ import torch
 
 from sparktrain.optim.adaptive import Adam, AdamW
 from sparktrain.optim.base import Optimizer, Updater
+from sparktrain.optim.matrices import Matrices
 
 
 class TorchGradient(NamedTuple):
@@ -25,10 +26,10 @@ class TorchUpdater(Updater):
     parameters: Any  # Tensors, where the rules that they are passed to are written for NumPy's arrays.
     state: Any
 
-    def __init__(self, optimizer: Optimizer, parameters: Any, state: Any) -> None:
+    def __init__(self, optimizer: Optimizer, parameters: Any, state: Any, matrices: Matrices | None = None) -> None:
         # A subclass may have another rule.
         self._adam = optimizer if isinstance(optimizer, Adam) and type(optimizer) in (Adam, AdamW) else None
-        super().__init__(optimizer, parameters, state)
+        super().__init__(optimizer, parameters, state, matrices)
         if self._adam:
             # The kernel keeps moving averages, where sparktrain's Adam keeps decayed sums.
             self._units = parameters.new_tensor([[1 - self._adam.beta1], [1 - self._adam.beta2]])
@@ -56,5 +57,6 @@ class TorchUpdater(Updater):
                 settings = {"beta1": adam.beta1, "beta2": adam.beta2, "weight_decay": adam.weight_decay}
                 kernel(*tensors, lr=rate, eps=adam.epsilon, amsgrad=False, maximize=False, **settings)
             else:
-                self._move(parameters, part, state, rate, count)
+                matrices = self._matrices.within([where.start], [len(part)])
+                self._move(matrices, parameters, part, state, rate, count)
         self._flush(self.state, count)

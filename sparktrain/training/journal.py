@@ -33,7 +33,7 @@ class Journal:
 
     def add_round(self, round: Round, result: ParameterAveragingTrainingResult, settings: Mapping[str, float]) -> None:
         place = {"round": round.number, "epoch": round.epoch, "steps": round.stop - round.start}
-        self.rounds.append({**place, "examples": result.rows, "loss": result.score, **settings})
+        self.rounds.append({**place, "examples": result.rows, "loss": result.score, **settings, **result.notes})
         if result.training_stats is not None:
             self.stats.extend(result.training_stats.events)
         self.routing.add(round.number, result)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from sparktrain.training.result import ParameterAveragingTrainingResult
 from sparktrain.training.schedule import Round, Schedule
 from sparktrain.training.state import State
 
+logger = logging.getLogger("sparktrain")
 _MOST_ROUNDS_AT_ONCE = 256
 _MOST_CLASSES_KEPT = 200  # In a confusion matrix that is saved with the model.
 
@@ -129,6 +131,13 @@ class Loop:
         if not self.options.collect_training_stats:
             result.set_stats(None)
         self.journal.add_round(round, result, self.round_settings(round))
+        if result.notes.get("rollbacks"):
+            logger.warning(
+                "Round %d made the loss much worse, so it was taken back and run again. From there on, the learning "
+                "rate is %.2g of its schedule.",
+                round.number,
+                result.notes["rate_scale"],
+            )
         for listener in self.options.listeners:
             listener.on_result(result)
         self.callbacks.call("on_round_end", self.journal.rounds[-1])

@@ -12,6 +12,7 @@ from sparktrain.training.observers.records import Persistable
 from sparktrain.training.observers.stats import SparkTrainingStats
 
 _BLOCK = 2**15
+_SCORES = ("score", "opening_score")
 
 
 class ParameterAveragingTrainingResult:
@@ -25,6 +26,7 @@ class ParameterAveragingTrainingResult:
         rows: The rows trained on.
         counters: The model's int64 counters, at their largest over the workers.
         diverged: For each worker that met NaN or infinity: the step, the worker, and what held it.
+        notes: What the round's entry in ``fitted.rounds`` says besides its place and its loss.
         training_stats: The workers' timings, or ``None``.
         listener_meta_data, listener_static_info, listener_updates: The listeners' records.
     """
@@ -36,6 +38,7 @@ class ParameterAveragingTrainingResult:
         parameters: np.ndarray | None = None,
         updater_state: np.ndarray | None = None,
         score: float = 0.0,
+        opening_score: float = 0.0,
         buffers: np.ndarray | None = None,
         counters: np.ndarray | None = None,
         diverged: Iterable[tuple[int, int, str]] = (),
@@ -47,11 +50,18 @@ class ParameterAveragingTrainingResult:
         if parameters is not None and rows < 1:
             raise ValueError("A result weighs as much as its rows. Pass rows=, the number that gave these parameters.")
         self.rows = rows
-        arrays = {"parameters": parameters, "updater_state": updater_state, "buffers": buffers, "score": score}
+        arrays = {
+            "parameters": parameters,
+            "updater_state": updater_state,
+            "buffers": buffers,
+            "score": score,
+            "opening_score": opening_score,
+        }
         # One worker's arrays stay float32 until they are merged, which halves what it sends.
         self._totals = {name: np.asarray(array) for name, array in arrays.items() if rows and array is not None}
         self._is_summed = False
         self.counters = counters
+        self.notes: dict[str, float] = {}
         self.diverged = list(diverged)
         self.training_stats = training_stats
         self.listener_meta_data = list(listener_meta_data)
@@ -77,12 +87,18 @@ class ParameterAveragingTrainingResult:
         mean = self._mean("score")
         return 0.0 if mean is None else float(mean)
 
+    @property
+    def opening_score(self) -> float:
+        """The mean loss over each worker's first minibatch, which is that of the model before the round."""
+        mean = self._mean("opening_score")
+        return 0.0 if mean is None else float(mean)
+
     def set_stats(self, stats: SparkTrainingStats | None) -> None:
         self.training_stats = stats
 
     def own_arrays(self) -> dict[str, np.ndarray]:
         """One worker's arrays as it gave them, by name."""
-        return {name: array for name, array in self._totals.items() if name != "score"}
+        return {name: array for name, array in self._totals.items() if name not in _SCORES}
 
     def rounded(self, name: str) -> np.ndarray | None:
         """A new float32 array of that mean, as a state holds it."""
@@ -99,7 +115,7 @@ class ParameterAveragingTrainingResult:
         self, *, counters: np.ndarray | None, **means: np.ndarray | None
     ) -> ParameterAveragingTrainingResult:
         """A copy with those means, for workers whose arrays were merged elsewhere."""
-        whole, means = copy.copy(self), {**means, "score": np.asarray(self.score)}
+        whole, means = copy.copy(self), {**means, **{name: np.asarray(getattr(self, name)) for name in _SCORES}}
         whole._totals = {name: mean for name, mean in means.items() if mean is not None}
         whole._is_summed, whole.counters = False, counters
         return whole

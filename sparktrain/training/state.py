@@ -16,6 +16,16 @@ from sparktrain.serialization import storable
 
 
 @storable
+@dataclass(frozen=True, kw_only=True)
+class Guard:
+    """What a fit remembers in order to notice a ruinous round, and what it did about earlier ones."""
+
+    first_loss: float | None = None
+    usual_loss: float = 0.0
+    rate_scale: float = 1.0  # Of the workers' learning rate.
+
+
+@storable
 @dataclass(frozen=True, kw_only=True, eq=False)
 class State:
     """Never changed in place. An optimizer state of ``None`` is the initial one."""
@@ -27,6 +37,8 @@ class State:
     outer_state: np.ndarray | None = None
     updater_steps: int = 0  # How many steps have gone into ``updater_state``.
     tables: Sequence[RowTable] = ()
+    guard: Guard | None = None  # Without one, no round is taken back.
+    fallback: np.ndarray | None = None  # With one, the parameters that the round before started from.
 
     @classmethod
     def initial(cls, network: Network, seed: int) -> State:
@@ -39,11 +51,11 @@ class State:
         return State(parameters=nothing, buffers=nothing, counters=np.zeros(0, np.int64), tables=tables)
 
     def for_workers(self) -> State:
-        return replace(self, outer_state=None)
+        return replace(self, outer_state=None, fallback=None)
 
     def for_scoring(self) -> State:
         tables = [replace(table, optimizer_states=()) for table in self.tables]
-        return replace(self, outer_state=None, updater_state=None, updater_steps=0, tables=tables)
+        return replace(self.for_workers(), updater_state=None, updater_steps=0, tables=tables, guard=None)
 
     def network(self, model: Model, signature: Signature, gpu: int | None = None) -> Network:
         if self.tables:
@@ -51,6 +63,10 @@ class State:
         network = model.build(signature, gpu=gpu)
         network.load(self.values)
         return network
+
+    @property
+    def rate_scale(self) -> float:
+        return self.guard.rate_scale if self.guard else 1.0
 
     @property
     def values(self) -> Values:

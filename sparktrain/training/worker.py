@@ -62,6 +62,7 @@ class Replica:
         self.job, self.worker = job, worker
         self.network = network or job.model.build(job.signature, gpu=gpu)
         self._steps_before_state = 0  # Those taken before the optimizer's state began.
+        self._rate_scale = 1.0
         self._thread: int | None = None  # The one that trains, which need not be the one that ends the round.
 
     def loader(self, shards: Mapping[str, Shard]) -> Loader:
@@ -85,6 +86,7 @@ class Replica:
         self.network.load(state.values)
         self.set_updater_state(state.updater_state)
         self._steps_before_state = self.job.schedule.steps_before(round) - state.updater_steps
+        self._rate_scale = state.rate_scale
 
     def set_updater_state(self, state: np.ndarray | None) -> None:
         assert self.job.optimizer
@@ -105,7 +107,7 @@ class Replica:
             model=self.network,
             router=self._records,
         )
-        self._rows, self._loss_sum, self._began = 0, 0.0, time.time()
+        self._rows, self._loss_sum, self._opening_loss, self._began = 0, 0.0, 0.0, time.time()
         self._diverged: list[tuple[int, int, str]] = []
         self._seconds = dict.fromkeys(("get_data", "gradient", "update", "hooks"), 0.0)
         if round.number == 1:
@@ -129,8 +131,9 @@ class Replica:
                 rate = rate_at(
                     job.optimizer.learning_rate if job.optimizer else 0, context.step, job.schedule.total_steps
                 )
-                self.updater.step(gradient, rate, context.step + 1 - self._steps_before_state)
+                self.updater.step(gradient, rate * self._rate_scale, context.step + 1 - self._steps_before_state)
         updated = time.perf_counter()
+        self._opening_loss = self._opening_loss if self._rows else loss
         self._rows, self._loss_sum = self._rows + size, self._loss_sum + loss * size
         context.step, context.loss, context.rows = context.step + 1, loss, size
         if not (self._diverged or math.isfinite(loss)):
@@ -161,6 +164,7 @@ class Replica:
             parameters=values.parameters if self._rows else None,
             updater_state=state,
             score=self._loss_sum / max(self._rows, 1),
+            opening_score=self._opening_loss,
             buffers=values.buffers,
             counters=values.counters,
             diverged=self._diverged,

@@ -42,7 +42,8 @@ class Where(st.TrainingListener):
 
 
 def fit(frame, listeners=(), **options):
-    trainer = master(num_workers=4, batch_size=10, averaging_frequency=3, listeners=[Where(), *listeners], **options)
+    options = {"outer_optimizer": st.Muon(), "listeners": [Where(), *listeners], **options}
+    trainer = master(num_workers=4, batch_size=10, averaging_frequency=3, **options)
     return trainer.fit(st.MLPClassifier(hidden_layer_sizes=[8]), frame, validation=0.1, epochs=2)
 
 

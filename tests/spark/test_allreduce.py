@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from pyarrow import flight
 from pyspark import TaskContext
-from support import Crash, blobs, frame_of, listening, master, press_ctrl_c
+from support import Crash, Ruin, blobs, frame_of, listening, master, press_ctrl_c
 
 import sparktrain as st
 
@@ -78,6 +78,15 @@ def test_unequal_and_empty_shards_are_weighted_by_rows(spark):
         rows, parameters = zip(*(each.data for each in result.listener_updates), strict=True)
         np.testing.assert_allclose(result.parameters, np.average(parameters, axis=0, weights=rows), atol=1e-9)
     np.testing.assert_allclose(fitted.flat_parameters, own.results[-1].parameters, atol=1e-6)
+
+
+@pytest.mark.any_spark
+def test_muon_and_a_rollback_give_the_trees_model(frame):
+    """The hidden matrix lies across both workers' slices."""
+    options = {"outer_optimizer": st.Muon(), "averaging_frequency": 5, "listeners": [Ruin(round=3)]}
+    fitted = fit(frame, **options)
+    assert_same(fitted, fit(frame, "tree", **options))
+    assert [each["round"] for each in fitted.rounds if each["rollbacks"]] == [3]
 
 
 @pytest.mark.any_spark

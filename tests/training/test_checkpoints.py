@@ -6,7 +6,7 @@ from datetime import timedelta
 import numpy as np
 import pandas as pd
 import pytest
-from support import ROOT, Crash, blobs, wrapper
+from support import ROOT, Crash, Ruin, blobs, wrapper
 
 import sparktrain as st
 from sparktrain.api.folders import open_folder
@@ -396,6 +396,19 @@ def test_each_version_resumes_with_a_fraction_and_so_do_its_later_checkpoints(tm
     np.testing.assert_allclose(fitted.flat_parameters, expected["parameters"], atol=1e-3)
     if fixture == "checkpoint-2":
         assert [each.data["step"] for each in fitted.records.updates] == expected["steps"]
+
+
+WITH_MUON = {"options": {"optimizer": "auto", "outer_optimizer": st.Muon(), "listeners": [Ruin(round=2)]}, "epochs": 3}
+
+
+def test_format_4_resumes_with_muon_and_a_lowered_rate(tmp_path):
+    """The fixture is never written again. It is ``crash(folder, 5, **WITH_MUON)``, and the undisturbed fit."""
+    folder = shutil.copytree(ROOT / "tests/fixtures/format-4", tmp_path / "checkpoints")
+    expected = json.loads((folder / "expected.json").read_text())
+    assert st.load(folder / "round-00000004").config["outer_optimizer"]["type"] == "Muon"
+    fitted = fit(folder, started := Started(), resume=True, **WITH_MUON)
+    assert started.round == 4 and fitted.rounds[-1]["rate_scale"] == expected["rate_scale"] < 1
+    np.testing.assert_allclose(fitted.flat_parameters, expected["parameters"], atol=1e-3)
 
 
 def test_version_1_with_a_fraction_says_that_it_needs_its_partitions(tmp_path):

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from sparktrain.algorithms.averaging import warm_start
+from sparktrain.algorithms.averaging import rollback, unlike_shards, warm_start
 from sparktrain.algorithms.base import Algorithm, Problem
 from sparktrain.errors import DivergenceError
 from sparktrain.optim.base import Optimizer, Updater
+from sparktrain.optim.matrices import Matrices
 from sparktrain.optim.schedules import rate_at
 from sparktrain.optim.sgd import SGD
 from sparktrain.training.result import ParameterAveragingTrainingResult as Result
@@ -24,6 +26,20 @@ class Averaging(Algorithm):
     optimizer: Optimizer
     outer_optimizer: Optimizer
     starts_at_prior: bool = False
+    is_guarded: bool = False
+    matrices: Matrices = field(default_factory=Matrices)  # For the outer optimizer.
+
+    def attempt(self, state: State, round: Round, train: rollback.Train) -> tuple[State, Result]:
+        """Run the round, and again if it must be taken back. Gives what to commit."""
+        start, result, rollbacks = rollback.attempt(state, train)
+        if start.guard:
+            result.notes = {
+                "learning_rate": self.round_settings(round)["learning_rate"] * start.rate_scale,
+                "opening_loss": result.opening_score,
+                "rollbacks": rollbacks,
+                "rate_scale": start.rate_scale,
+            }
+        return start, result
 
     @np.errstate(all="ignore")
     def commit(self, state: State, result: Result, round: Round) -> State:
@@ -37,7 +53,7 @@ class Averaging(Algorithm):
             moved = state.parameters.astype(np.float64)
             outer_state = outer.initial_state(moved) if state.outer_state is None else state.outer_state.copy()
             rate = rate_at(outer.learning_rate, round.number - 1, self.schedule.total_rounds)
-            Updater(outer, moved, outer_state).step(moved - mean, rate, round.number)
+            Updater(outer, moved, outer_state, self.matrices).step(moved - mean, rate, round.number)
             parameters = moved.astype(np.float32)
         committed = State(
             parameters=parameters,
@@ -48,6 +64,8 @@ class Averaging(Algorithm):
             else self.optimizer.from_mergeable(merged).astype(np.float32, copy=False),
             outer_state=outer_state if outer.slots else None,
             updater_steps=steps,
+            guard=state.guard,
+            fallback=state.parameters if state.guard else None,
         )
         changed = committed.buffers[committed.buffers != state.buffers]  # A constant mask may well hold infinities.
         arrays = (result.score, committed.parameters, changed, committed.updater_state)
@@ -57,11 +75,12 @@ class Averaging(Algorithm):
 
     def first_state(self, problem: Problem) -> State:
         if problem.earlier:
-            return warm_start.state(problem.earlier, self.optimizer if self.average_optimizer_state else None)
+            state = warm_start.state(problem.earlier, self.optimizer if self.average_optimizer_state else None)
+            return rollback.guarded(state, self.is_guarded)
         state = State.initial(problem.model.on_cpu().build(problem.signature), self.schedule.seed)
         if self.starts_at_prior and (bias := problem.prior_bias) is not None:
             state.parameters[-len(bias) :] = bias
-        return state
+        return rollback.guarded(state, self.is_guarded)
 
     def settings(self) -> dict[str, object]:
         settings = {**vars(self.schedule), "optimizer": self.optimizer, "outer_optimizer": self.outer_optimizer}
@@ -71,6 +90,9 @@ class Averaging(Algorithm):
     def round_settings(self, round: Round) -> dict[str, float]:
         step, steps = self.schedule.steps_before(round), self.schedule.total_steps
         return {"learning_rate": rate_at(self.optimizer.learning_rate, step, steps)}
+
+    def doubt_of_shards(self, counts: np.ndarray, rounds: Sequence[Mapping[str, float]]) -> str | None:
+        return unlike_shards.by_classes(counts) or (unlike_shards.by_losses(rounds) if len(counts) > 1 else None)
 
 
 def _divergence(result: Result, round: Round) -> DivergenceError:

@@ -6,13 +6,14 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from functools import partial
 from typing import Any, TypeGuard
 
 import numpy as np
 
 from sparktrain.algorithms.averaging.algorithm import Averaging
 from sparktrain.algorithms.averaging.bfloat16 import from_bfloat16, to_bfloat16
+from sparktrain.algorithms.averaging.slices import SlicedMatrices, joined, sliced
 from sparktrain.algorithms.peers import Means, Peer, PeerAlgorithm, PeerContext
 from sparktrain.errors import DivergenceError
 from sparktrain.mesh.wire import message
@@ -24,6 +25,7 @@ from sparktrain.training.state import State
 from sparktrain.training.worker import Replica
 
 _SLICED = ("parameters", "updater_state", "buffers")
+_OWNED = (*_SLICED, "outer_state", "fallback")
 _NARROWED = ("parameters", "updater_state")  # Buffers are few, and may be infinite.
 _ROUNDS_BETWEEN_EXACT_ONES = 32
 
@@ -35,6 +37,7 @@ class ResultSlice:
 
     rows: int
     score: float
+    opening_score: float
     counters: np.ndarray | None
     diverged: Sequence[tuple[int, int, str]]
     arrays: dict[str, np.ndarray]
@@ -54,12 +57,11 @@ class Allreduce(PeerAlgorithm[State]):
         return _Reducer(self, context, part)
 
     def split(self, state: State, size: int) -> list[State]:
-        arrays = {name: _slices(getattr(state, name), size) for name in (*_SLICED, "outer_state")}
+        arrays = {name: sliced(getattr(state, name), size) for name in _OWNED}
         return [replace(state, **{name: each[rank] for name, each in arrays.items()}) for rank in range(size)]
 
     def join(self, parts: Sequence[State]) -> State:
-        names = (*_SLICED, "outer_state")
-        return replace(parts[0], **{name: _joined([getattr(part, name) for part in parts]) for name in names})
+        return replace(parts[0], **{name: joined([getattr(part, name) for part in parts]) for name in _OWNED})
 
     def largest_message(self, state: State) -> int:
         return 64 * state.parameters.size + 8 * (state.buffers.size + state.counters.size)
@@ -67,7 +69,7 @@ class Allreduce(PeerAlgorithm[State]):
     def complete(self, result: Result, means: Sequence[Means]) -> Result:
         if not (self.reports_means and result.rows):
             return result
-        whole = {name: _joined([each[name] for each in means]) for name in _SLICED}
+        whole = {name: joined([each[name] for each in means]) for name in _SLICED}
         return result.with_arrays(**whole, counters=means[0]["counters"])
 
     def can_restart_after(self, round: Round) -> bool:
@@ -87,32 +89,47 @@ class _Reducer(Peer[State]):
         self._replica = Replica(context.job, context.worker, context.gpu)
         self._loader = self._replica.loader(context.shards) if len(context.shards["train"]) else None
         self._shared = allreduce.join(context.node.share(own.for_workers(), context.size))
+        matrices = SlicedMatrices(allreduce.averaging.matrices, context, len(self._shared.parameters))
+        self._averaging = replace(allreduce.averaging, matrices=matrices)
         self._unsent: np.ndarray | None = None  # What rounding has so far cut from this worker's changes.
 
     def train(self, round: Round) -> tuple[Result, Means]:
-        stats, context, is_exact = SparkTrainingStats(), self._context, self._allreduce.can_restart_after(round)
-        is_exact = is_exact or (self._shared.updater_state is None and context.job.averaged_slots > 0)
-        began, result = time.time(), Result()
-        if self._loader is not None:
-            with stats.timed("model_init", round.number, context.worker):
-                self._replica.load(self._shared, round)
-            result = self._replica.train(round, self._loader)
-        with stats.timed("reduce_scatter", round.number, context.worker), np.errstate(all="ignore"):
-            slices = context.node.swap(self._sliced(result, is_exact))
+        stats, context, began = SparkTrainingStats(), self._context, time.time()
+        start, merged = self._averaging.attempt(self._own, round, partial(self._run, round, stats))
         with stats.timed("process_params", round.number, context.worker), np.errstate(all="ignore"):
-            merged = Result.merge(*map(self._to_result, slices))
             own: State | str
             try:
-                own = self._for_slice(merged).commit(self._own, merged, round)
+                own = self._for_slice(merged).commit(start, merged, round)
             except DivergenceError as error:
                 own = str(error)
         with stats.timed("all_gather", round.number, context.worker):
-            self._gather(own, is_exact)
+            self._gather(own, self._is_exact(round))
         stats.add("total", began, time.time() - began, round.number, context.worker)
         means = (
             {name: getattr(merged, name) for name in (*_SLICED, "counters")} if self._allreduce.reports_means else {}
         )
-        return result.merge(Result(training_stats=stats)), means
+        result = self._result.merge(Result(training_stats=stats))
+        result.notes = merged.notes
+        return result, means
+
+    def _run(self, round: Round, stats: SparkTrainingStats, start: State) -> Result:
+        """Train from the state of which ``start`` is a slice, and give that slice of all the workers' result."""
+        worker, self._result = self._context.worker, Result()
+        if start is not self._own:  # The round is run again.
+            self._gather(start, is_exact=True)
+            self._unsent = None
+        if self._loader is not None:
+            with stats.timed("model_init", round.number, worker):
+                self._replica.load(self._shared, round)
+            self._result = self._replica.train(round, self._loader)
+        with stats.timed("reduce_scatter", round.number, worker), np.errstate(all="ignore"):
+            slices = self._context.node.swap(self._sliced(self._result, self._is_exact(round)))
+        with stats.timed("process_params", round.number, worker), np.errstate(all="ignore"):
+            return Result.merge(*map(self._to_result, slices))
+
+    def _is_exact(self, round: Round) -> bool:
+        lacks_state = self._shared.updater_state is None and self._context.job.averaged_slots > 0
+        return lacks_state or self._allreduce.can_restart_after(round)
 
     def _sliced(self, result: Result, is_exact: bool) -> list[ResultSlice]:
         """For each worker, its slice of this worker's result."""
@@ -121,9 +138,10 @@ class _Reducer(Peer[State]):
             arrays |= self._as_changes(arrays, is_exact)
         if is_exact:
             self._unsent = None
-        slices = {name: _slices(array, self._context.size) for name, array in arrays.items()}
+        slices = {name: sliced(array, self._context.size) for name, array in arrays.items()}
         owned = ({name: each[rank] for name, each in slices.items()} for rank in range(self._context.size))
-        return [ResultSlice(result.rows, result.score, result.counters, result.diverged, each) for each in owned]
+        scores = result.score, result.opening_score
+        return [ResultSlice(result.rows, *scores, result.counters, result.diverged, each) for each in owned]
 
     def _as_changes(self, arrays: dict[str, np.ndarray], is_exact: bool) -> dict[str, np.ndarray]:
         change = arrays["parameters"] - self._shared.parameters
@@ -146,6 +164,7 @@ class _Reducer(Peer[State]):
         return Result(
             rows=sent.rows,
             score=sent.score,
+            opening_score=sent.opening_score,
             parameters=parameters,
             updater_state=state,
             buffers=buffers,
@@ -155,7 +174,7 @@ class _Reducer(Peer[State]):
 
     def _for_slice(self, merged: Result) -> Averaging:
         """The outer optimizer's ``clip_norm`` is for the whole change, so each slice gets its share of it."""
-        averaging = self._allreduce.averaging
+        averaging = self._averaging
         outer = averaging.outer_optimizer
         if outer.clip_norm is None or not merged.rows:
             return averaging
@@ -182,7 +201,7 @@ class _Reducer(Peer[State]):
         self._own, self._shared = own, replace(whole, **moved)
 
     def _own_slice(self, array: np.ndarray | None) -> Any:
-        return _slices(array, self._context.size)[self._context.node.rank]
+        return sliced(array, self._context.size)[self._context.node.rank]
 
     def _mergeable(self, state: Any) -> np.ndarray:
         return self._allreduce.averaging.optimizer.to_mergeable(state)
@@ -196,16 +215,3 @@ class _Reducer(Peer[State]):
 
 def _is_narrow(array: np.ndarray | None) -> TypeGuard[np.ndarray]:
     return array is not None and array.dtype == np.uint16
-
-
-def _slices(array: np.ndarray | None, size: int) -> list[Any]:
-    """Views along the last axis."""
-    if array is None:
-        return [None] * size
-    return [
-        array[..., start:stop] for start, stop in pairwise(array.shape[-1] * rank // size for rank in range(size + 1))
-    ]
-
-
-def _joined(slices: list[Any]) -> Any:
-    return None if slices[0] is None else np.concatenate(slices, axis=-1)

@@ -8,9 +8,12 @@ from typing import Any
 from sparktrain.algorithms.base import Problem
 from sparktrain.optim.adaptive import Adam, AdamW
 from sparktrain.optim.base import Optimizer
+from sparktrain.optim.muon import Muon
 from sparktrain.optim.schedules import LinearDecay, WarmUp
 from sparktrain.optim.sgd import SGD
 from sparktrain.training.schedule import Schedule
+
+_FEWEST_WORKERS_FOR_MUON, _FEWEST_ROUNDS_FOR_MUON = 3, 16
 
 
 def batch_size(problem: Problem) -> int:
@@ -44,21 +47,34 @@ def averaging_frequency(workers: int, steps_per_epoch: int, epochs: int) -> int:
 
 
 def cheap_averaging_frequency(workers: int, steps_per_epoch: int, epochs: int, batch_size: int) -> int:
-    """Among the workers, a round costs about as much as training on 300 dense rows, whatever the model's size."""
-    cheap = math.ceil(steps_per_epoch / math.ceil(steps_per_epoch * batch_size / 3200))
+    """Among the workers, a round costs about as much as training on 300 dense rows, whatever the model's size.
+
+    Muon's step adds up to 900.
+    """
+    rows = 12_800 if workers >= _FEWEST_WORKERS_FOR_MUON else 3200
+    cheap = math.ceil(steps_per_epoch / math.ceil(steps_per_epoch * batch_size / rows))
     return min(averaging_frequency(workers, steps_per_epoch, epochs), cheap if workers > 1 else steps_per_epoch)
 
 
-def outer_optimizer(workers: int, schedule: Schedule) -> Optimizer:
-    """Averaging shortens the step, the more so with more workers. Momentum makes that up, given rounds to build on."""
-    momentum = round(max(min(1 - workers ** (-1 / 3), 1 - 8 / schedule.total_rounds, 0.8), 0), 2)
+def outer_optimizer(problem: Problem, schedule: Schedule) -> Optimizer:
+    """Averaging shortens the step, the more so with more workers. Momentum makes that up, given rounds to build on.
+
+    It shortens the directions that the workers disagree on the most, and Muon restores those. A round that is much of
+    the whole fit has gone as far as it should in each direction, and is left as it is.
+    """
+    momentum = round(max(min(1 - problem.workers ** (-1 / 3), 1 - 8 / schedule.total_rounds, 0.8), 0), 2)
+    is_dense_network = not (problem.model.is_linear or problem.signature.is_sparse)
+    are_many = problem.workers >= _FEWEST_WORKERS_FOR_MUON and schedule.total_rounds >= _FEWEST_ROUNDS_FOR_MUON
+    if are_many and is_dense_network and problem.hidden_matrices:
+        return Muon(momentum=min(momentum, 0.65))
     return SGD(learning_rate=1.0, momentum=momentum, nesterov=momentum > 0)
 
 
 def optimizer(problem: Problem, schedule: Schedule, outer: Optimizer) -> Optimizer:
     """Adam, warmed up and then decayed to zero. A shorter fit has as far to go, and so takes larger steps.
 
-    Momentum on top of momentum overshoots, so under an outer one, Adam's own must fade within a round.
+    Momentum on top of momentum overshoots, so under an outer one, Adam's own must fade within a round. Muon damps the
+    directions that overshoot, which leaves room for a higher rate, after a longer warm-up.
 
     A network that sees few rows many times would memorize them, so its weights decay, by at most ``exp(-4)`` over the
     whole fit. Sparse rows go without, because decay would make each step visit every weight. So does the
@@ -66,17 +82,23 @@ def optimizer(problem: Problem, schedule: Schedule, outer: Optimizer) -> Optimiz
     decay either, and its rate shrinks to its share of all the steps.
     """
     model, earlier, steps = problem.model, problem.earlier, schedule.total_steps
+    muon = outer if isinstance(outer, Muon) and problem.hidden_matrices else None
     earlier_steps = max(earlier.state.updater_steps, sum(each["steps"] for each in earlier.rounds)) if earlier else 0
-    peak = _two_digits((1.0 if model.is_linear else 0.2) / math.sqrt(steps) * steps / (steps + earlier_steps))
-    settings: dict[str, Any] = {"learning_rate": WarmUp(LinearDecay(min(peak, 0.003) if model.is_users_code else peak))}
-    if outer.slots:
+    fresh = min(0.3 / math.sqrt(steps), 0.025) if muon else (1.0 if model.is_linear else 0.2) / math.sqrt(steps)
+    peak = _two_digits(fresh * steps / (steps + earlier_steps))
+    if model.is_users_code:
+        peak = min(peak, _two_digits(0.003 * math.sqrt(max(problem.workers / 8, 1) if muon else 1)))
+    settings: dict[str, Any] = {"learning_rate": WarmUp(LinearDecay(peak), fraction=0.3 if muon else 0.1)}
+    if outer.slots or muon:
         round_steps = min(schedule.steps_per_round, schedule.steps_per_epoch)
-        settings["beta1"] = min(_two_digits(round_steps / (round_steps + 3)), 0.9)
+        settings["beta1"] = min(max(_two_digits(round_steps / (round_steps + 3)), 0.6 if muon else 0), 0.9)
         settings["beta2"] = 1 - _two_digits(min(max(10 / steps, 0.001), 0.1))
     if model.is_linear or problem.signature.is_sparse or model.is_users_code:
         return Adam(**settings)
     # A short fit has no time to memorize.
     decay = 0 if earlier_steps else min(schedule.epochs * 600 / schedule.rows, steps / 250, 4)
+    if muon:  # It lengthens the workers' decay with the rest of their change.
+        decay *= (1 - muon.momentum) / muon.gain
     return AdamW(**settings, weight_decay=_two_digits(decay / (peak * steps / 2)))
 
 

@@ -15,6 +15,8 @@ from sparktrain.errors import DataError
 from sparktrain.inference.trained_model import TrainedModel
 from sparktrain.models.base import Model
 from sparktrain.optim.base import Optimizer
+from sparktrain.optim.matrices import Matrices
+from sparktrain.optim.muon import Muon
 from sparktrain.training.options import FitOptions
 
 
@@ -53,13 +55,18 @@ class AveragingOptions(AlgorithmOptions[Averaging]):
             frequency = self.auto_frequency(problem.workers, steps, epochs, batch_size, problem.signature.is_sparse)
         schedule = problem.schedule(self, batch_size, epochs, frequency)
         if outer == "auto":  # The user's own rate and momentum may leave no room for more.
-            outer = auto.outer_optimizer(problem.workers, schedule) if optimizer == "auto" else PLAIN_AVERAGING
+            outer = auto.outer_optimizer(problem, schedule) if optimizer == "auto" else PLAIN_AVERAGING
+        outer = outer.settled(is_outer=True)
         return Averaging(
             schedule=schedule,
-            optimizer=auto.optimizer(problem, schedule, outer) if optimizer == "auto" else optimizer,
+            optimizer=auto.optimizer(problem, schedule, outer)
+            if optimizer == "auto"
+            else optimizer.settled(is_outer=False),
             outer_optimizer=outer,
             average_optimizer_state=self.average_optimizer_state,
             starts_at_prior=optimizer == "auto",
+            is_guarded=optimizer == "auto" and self.outer_optimizer != PLAIN_AVERAGING,
+            matrices=problem.hidden_matrices if isinstance(outer, Muon) else Matrices(),
         )
 
     def auto_frequency(self, workers: int, steps: int, epochs: int, batch_size: int, is_sparse: bool) -> int:

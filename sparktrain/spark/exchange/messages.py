@@ -44,19 +44,20 @@ class RoundReport:
 
     rows: int
     score: float
-    observed: str  # The timings and the listeners' records, in JSON.
+    observed: str  # The timings, the listeners' records and the like, in JSON.
     means: Means
 
     @classmethod
     def of(cls, result: Result, means: Means) -> RoundReport:
         records = {name: list(map(packed, getattr(result, name))) for name in _RECORDS}
         events = result.training_stats.events if result.training_stats else []
-        return cls(result.rows, result.score, json.dumps([events, records]), means)
+        return cls(result.rows, result.score, json.dumps([events, records, result.opening_score, result.notes]), means)
 
     def result(self) -> Result:
-        events, records = json.loads(self.observed)
-        result = Result(rows=self.rows, score=self.score, training_stats=SparkTrainingStats(map(Event._make, events)))
-        vars(result).update({name: unpacked(each) for name, each in records.items()})
+        events, records, opening, notes = json.loads(self.observed)
+        stats = SparkTrainingStats(map(Event._make, events))
+        result = Result(rows=self.rows, score=self.score, opening_score=opening, training_stats=stats)
+        vars(result).update({name: unpacked(each) for name, each in records.items()}, notes=notes)
         return result
 
 

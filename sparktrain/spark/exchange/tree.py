@@ -46,9 +46,16 @@ class TreeExchange:
 
     def advance(self, rounds: Sequence[Round]) -> list[Commit]:
         round, stats = rounds[0], SparkTrainingStats()
+        start, result = self._algorithm.attempt(self.state, round, partial(self._run, round, stats))
+        with stats.timed("process_params", round.number):
+            self.state = self._algorithm.commit(start, result, round)
+        result.set_stats(stats.merge(result.training_stats or SparkTrainingStats()))
+        return [Commit(round, result)]
+
+    def _run(self, round: Round, stats: SparkTrainingStats, state: State) -> Result:
         self._shards.spread(stats, round.number)
         began = time.time()
-        with self._broadcast(self.state.for_workers()) as shared:
+        with self._broadcast(state.for_workers()) as shared:
             sent = time.time()
             result = self._shards.aggregate(
                 partial(_train, self._job, shared, round), Result(), Result.merge, self._tree
@@ -59,10 +66,7 @@ class TreeExchange:
         stats.add("broadcast", began, sent - began, round.number)
         stats.add("map_partitions", sent, busy, round.number, rows=result.rows)
         stats.add("aggregate", sent + busy, job_seconds - busy, round.number)
-        with stats.timed("process_params", round.number):
-            self.state = self._algorithm.commit(self.state, result, round)
-        result.set_stats(stats.merge(workers))
-        return [Commit(round, result)]
+        return result
 
     def validate(self) -> Evaluation:
         with self._broadcast(self.state.for_scoring()) as shared:

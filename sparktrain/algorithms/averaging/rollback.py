@@ -1,0 +1,64 @@
+"""Taking back a round that made the loss much worse. Only losses decide, so every exchange and every retry agrees."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from sparktrain.training.result import ParameterAveragingTrainingResult as Result
+from sparktrain.training.state import Guard, State
+
+Train = Callable[[State], Result]  # Runs the round from a state, and commits nothing.
+_LOWER_RATES = (1 / 2, 1 / 8, 1 / 64, 1 / 1024)
+
+
+class Attempt(NamedTuple):
+    start: State
+    result: Result
+    rollbacks: int = 0
+
+
+def attempt(state: State, train: Train) -> Attempt:
+    """The round as it is to be committed. Its result is always that of the last call of ``train``.
+
+    Hard rows raise the loss too. So a suspect round is compared with the same rows at a rate of zero.
+    """
+    result, guard = train(state), state.guard
+    if guard is None or not result.rows:
+        return Attempt(state, result)
+    if guard.first_loss is None:
+        guard = replace(guard, first_loss=result.opening_score, usual_loss=result.opening_score)
+    loss, rows, floor = _loss(result), result.rows, abs(guard.first_loss or 0) / 10
+
+    def is_far_above(value: float, usual: float) -> bool:
+        noise = 0.5 + 32 / math.sqrt(rows)
+        return not value <= usual + max(noise * abs(usual), floor) or value == math.inf
+
+    if not is_far_above(loss, guard.usual_loss):
+        usual = min(guard.usual_loss, (guard.usual_loss + loss) / 2) if state.fallback is not None else loss
+        return Attempt(replace(state, guard=replace(guard, usual_loss=usual)), result)
+
+    start = replace(state, outer_state=None)
+    if state.fallback is not None and is_far_above(result.opening_score, guard.usual_loss):  # The last commit did it.
+        start = replace(start, parameters=state.fallback)
+    at_rest = _loss(train(replace(start, guard=replace(guard, rate_scale=0.0))))
+    if at_rest == math.inf or not is_far_above(loss, at_rest):
+        state = replace(state, guard=replace(guard, usual_loss=loss))
+        return Attempt(state, train(state))
+
+    for rollbacks, scale in enumerate(_LOWER_RATES, start=1):
+        start = replace(start, guard=replace(guard, rate_scale=guard.rate_scale * scale, usual_loss=at_rest))
+        lowered = Attempt(start, train(start), rollbacks)
+        if not is_far_above(_loss(lowered.result), at_rest):
+            break
+    return lowered
+
+
+def _loss(result: Result) -> float:
+    return result.score if math.isfinite(result.score) and not result.diverged else math.inf
+
+
+def guarded(state: State, is_on: bool) -> State:
+    return replace(state, guard=Guard() if is_on else None, fallback=None)

@@ -1,0 +1,48 @@
+"""How allreduce divides the state among the workers, also where a matrix lies across several of them."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from sparktrain.algorithms.peers import PeerContext
+from sparktrain.optim.matrices import Matrices
+
+
+def sliced(array: np.ndarray | None, size: int) -> list[Any]:
+    """Views along the last axis."""
+    if array is None:
+        return [None] * size
+    return [array[..., start:stop] for start, stop in _bounds(array.shape[-1], size)]
+
+
+def joined(slices: list[Any]) -> Any:
+    return None if slices[0] is None else np.concatenate(slices, axis=-1)
+
+
+class SlicedMatrices(Matrices):
+    """One worker's view. It fetches the rest of each matrix that reaches into its slice, and works on only those."""
+
+    def __init__(self, whole: Matrices, context: PeerContext, length: int) -> None:
+        super().__init__()
+        self._whole, self._node, bounds = whole, context.node, _bounds(length, context.size)
+        self._start, self._stop = bounds[context.node.rank]
+        self._needs = [self._widened(*each) for each in bounds]
+
+    def _widened(self, start: int, stop: int) -> tuple[int, int]:
+        touched = [each for each in self._whole.each if each.start < stop and start < each.stop]
+        return min([start, *(each.start for each in touched)]), max([stop, *(each.stop for each in touched)])
+
+    def equalize(self, step: np.ndarray, gain: float = 1.0) -> None:
+        if not self._whole:
+            return
+        wanted = [step[max(start - self._start, 0) : max(stop - self._start, 0)] for start, stop in self._needs]
+        around, (start, stop) = np.concatenate(self._node.swap(wanted)), self._needs[self._node.rank]
+        self._whole.within([start], [stop - start]).equalize(around, gain)
+        step[:] = around[self._start - start : self._stop - start]
+
+
+def _bounds(length: int, size: int) -> list[tuple[int, int]]:
+    return list(pairwise(length * rank // size for rank in range(size + 1)))

@@ -1,0 +1,89 @@
+"""The weight matrices inside a flat vector, and how a step on one is orthogonalized."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+# The work for each weight grows with a matrix's shorter side. So a larger matrix is cut into strips of this many lines.
+STRIP = 256
+# Each pass applies a * s + b * s**3 + c * s**5 to the singular values. These are Jordan's, as in torch.optim.Muon.
+_COEFFICIENTS, _PASSES = (3.4445, -4.775, 2.0315), 5
+
+
+class Matrix(NamedTuple):
+    start: int
+    rows: int
+    columns: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.rows * self.columns
+
+
+class Matrices:
+    """Those that Muon orthogonalizes. The arrays that it is given may be NumPy's or torch's."""
+
+    def __init__(self, each: Iterable[Matrix] = ()) -> None:
+        self.each = tuple(each)
+
+    @classmethod
+    def named(cls, names: Sequence[str], shapes: Mapping[str, tuple[int, ...]]) -> Matrices:
+        """``shapes`` lays out the vector. A convolution's kernel is a matrix with a row for each filter."""
+        starts = dict(zip(shapes, np.cumsum([0, *map(math.prod, shapes.values())]).tolist(), strict=False))
+        found = (Matrix(starts[name], shapes[name][0], math.prod(shapes[name][1:])) for name in names)
+        return cls(each for each in found if min(each.rows, each.columns) > 1)
+
+    def __bool__(self) -> bool:
+        return bool(self.each)
+
+    def within(self, starts: Any, lengths: Any) -> Matrices:
+        """Those that lie whole in one of these runs, at their places once the runs are put end to end."""
+        if not self.each:
+            return self
+        starts, stops, ends = np.asarray(starts), np.add(starts, lengths), np.cumsum(lengths)
+        return Matrices(
+            each._replace(start=int(each.start + ends[run] - stops[run]))
+            for each in self.each
+            for run in np.flatnonzero((starts <= each.start) & (each.stop <= stops))
+        )
+
+    def views(self, flat: np.ndarray) -> Iterator[np.ndarray]:
+        return (flat[each.start : each.stop].reshape(each.rows, each.columns) for each in self.each)
+
+    def equalize(self, step: np.ndarray, gain: float = 1.0) -> None:
+        """Bring each matrix's singular values together, in place, and multiply its Frobenius norm by ``gain``."""
+        for view in self.views(step):
+            for strip in _strips(view):
+                if norm := _norm(strip):
+                    even = _orthogonal(np.asarray(strip / norm, np.float32))
+                    strip[...] = even * (gain * norm / _norm(even))
+
+
+def orthogonalize(matrix: np.ndarray) -> None:
+    """Bring its singular values near 1, in place. Those below about a thousandth of its norm stay small."""
+    for strip in _strips(matrix):
+        strip[...] = _orthogonal(strip / max(_norm(strip), 1e-7))
+
+
+def _strips(matrix: np.ndarray) -> list[np.ndarray]:
+    wide = matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
+    count = math.ceil(len(wide) / STRIP)
+    return [wide[start:stop] for start, stop in pairwise(len(wide) * each // count for each in range(count + 1))]
+
+
+def _orthogonal(x: np.ndarray) -> np.ndarray:
+    """The Newton-Schulz iteration, on a wide matrix whose norm is 1."""
+    a, b, c = _COEFFICIENTS
+    for _ in range(_PASSES):
+        gram = x @ x.T
+        x = a * x + (b * gram + c * (gram @ gram.T)) @ x
+    return x
+
+
+def _norm(x: np.ndarray) -> float:
+    return math.sqrt(float((x * x).sum()))
