@@ -20,7 +20,7 @@ from sparktrain.models.signature import Signature
 from sparktrain.paramserver import FTRL
 
 X, Y = blobs(300, width=37, classes=3)
-SPARSE = sparse.random_array((300, 5000), density=0.002, dtype=np.float32, random_state=0).tocsr()
+SPARSE = sparse.csr_array(sparse.random(300, 5000, density=0.002, dtype=np.float32, random_state=0))
 RANDOM = np.random.default_rng(0)
 TABLE = pd.DataFrame(
     {
