@@ -263,7 +263,7 @@ def _plan(checked: _Checked[A], prepared: _Prepared, ingested: _Ingested, conten
     job = algorithm.job(problem, run_id=checked.run_id, labels=encoder.heads, hooks=hooks, listeners=listeners)
     untrained = FittedModel(
         model=model,
-        encoder=encoder,
+        encoder=encoder.centred(sum(each.sums for each in contents), sum(shard_rows)),
         state=State.of_tables(),
         config=_config(checked, encoder, algorithm, len(contents)) | prepared.kernels,
         class_balance=balance,

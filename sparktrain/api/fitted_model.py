@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import pyarrow as pa
+
+from sparktrain import checks
 from sparktrain.api.folders import open_folder
 from sparktrain.data.encoding.local_tables import is_spark_frame, local_batches
+from sparktrain.inference import decisions, importance
+from sparktrain.inference.decisions import MERITS
+from sparktrain.inference.predictor import Predictor, Task, Totalling
 from sparktrain.inference.trained_model import TrainedModel
 from sparktrain.storage import model_format
 from sparktrain.storage.folders import is_uri
-from sparktrain.training.evaluation import Evaluation
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -34,7 +43,8 @@ class FittedModel(TrainedModel):
         class_balance: For a classifier, each split's rows by class.
         best_epoch: The epoch that ``EarlyStopping`` or another callback marked as the best, or ``None``.
         evaluation: The validation of this model's epoch in full, with its confusion matrix or residuals; or ``None``.
-        thresholds: Those of a pipeline stage, or ``None``. The class with the largest probability over its own wins.
+        thresholds: One for each class, or ``None``. The class with the largest probability over its own wins.
+        calibration: The ``scale`` and ``shifts`` that ``calibrate`` found, or ``None``.
         records: The router that got the listeners' records. It is not saved or pickled.
     """
 
@@ -52,15 +62,76 @@ class FittedModel(TrainedModel):
 
     def evaluate(self, data: object, *, sample_weight: str | None = None) -> dict[str, Any]:
         """The loss and metrics on a Spark DataFrame or a local table that has the label column."""
-        return self._evaluation(data, sample_weight).metrics()
+        return self._total(Predictor.evaluate, data, sample_weight).metrics()
 
-    def _evaluation(self, data: Any, sample_weight: str | None) -> Evaluation:
+    def feature_importance(self, data: object, *, sample_weight: str | None = None) -> dict[str, float]:
+        """For each feature column, how far the loss on labelled ``data`` rises when it is shuffled. Largest first."""
+        donors = self._total(importance.sample_rows, data, sample_weight).rows
+        return self._total(partial(importance.rises, donors), data, sample_weight).by_column(
+            self.encoder.feature_columns
+        )
+
+    def explain(self, data: Any, *, explanation_column: str = "explanation") -> Any:
+        """Each row's ``base_value`` and each feature column's contribution, which add up to the row's output.
+
+        The output is a regression's prediction, the second class's log-odds, or a list of the logits of more classes.
+        Local rows give a pandas frame. A Spark DataFrame gets one more column, which is a struct.
+        """
+        if is_spark_frame(data):
+            from sparktrain.spark import scoring
+
+            return scoring.transform(self.predictor, data, {"explanation": explanation_column})
+        scores = self.predictor.scores(local_batches(data, self.encoder, self.encoder.feature_columns), ["explanation"])
+        table = pa.table({name: each for (_, name), each in scores.items()}).to_pandas()
+        return table.set_axis(data.index) if isinstance(data, type(table)) else table
+
+    def calibrate(self, data: object, *, sample_weight: str | None = None) -> FittedModel:
+        """A new classifier whose probabilities match the classes' rates in ``data``, which it was not trained on."""
+        self._require_classes("calibrate")
+        plain = replace(self, calibration=None, evaluation=None)
+        found = decisions.calibration_of(plain._total(decisions.sample_outputs, data, sample_weight))
+        if self.thresholds is not None:
+            warnings.warn("The threshold was set before calibrate, and now cuts elsewhere. Set it again.", stacklevel=2)
+        return replace(plain, calibration=found)
+
+    def with_threshold(
+        self,
+        threshold: float | Sequence[float] | str | decisions.Merit,
+        data: object = None,
+        *,
+        sample_weight: str | None = None,
+    ) -> FittedModel:
+        """A new classifier that predicts the second class where its probability is above the threshold.
+
+        Args:
+            threshold: That probability, or a list with one for each class. With ``data``, what it is to maximize:
+                ``"f1"``, ``"accuracy"``, ``"balanced_accuracy"``, or a function of arrays of ``tp, fp, fn, tn``.
+        """
+        self._require_classes("with_threshold")
+        if len(self.classes) > 2 or not (isinstance(threshold, str) or callable(threshold)):
+            thresholds = decisions.given_thresholds(threshold, self.classes)
+            if data is not None:
+                raise ValueError("data is for finding a threshold, but one was given. Pass a metric's name instead.")
+        else:
+            merit = threshold if callable(threshold) else MERITS[checks.one_of("threshold", threshold, MERITS)]
+            if data is None:
+                raise ValueError('The best threshold is found on labelled rows. Pass them: with_threshold("f1", df).')
+            evaluation = self._total(Predictor.evaluate, data, sample_weight)
+            evaluation.require_rows()
+            thresholds = decisions.best_thresholds(evaluation.totals[""].histograms[0], merit)
+        return replace(self, thresholds=thresholds, evaluation=None)
+
+    def _require_classes(self, method: str) -> None:
+        if self.encoder.class_labels is None or self.encoder.label_names is not None:
+            raise TypeError(f"{method} is for a classifier with one label column, which {self.model!r} is not.")
+
+    def _total(self, function: Totalling, data: Any, sample_weight: str | None) -> Any:
         predictor = self.predictor.weighted_by(sample_weight)
         if not is_spark_frame(data):
-            return predictor.evaluate(local_batches(data, self.encoder, predictor.encoder.columns))
+            return function(predictor, local_batches(data, self.encoder, predictor.encoder.columns), Task())
         from sparktrain.spark import scoring
 
-        return scoring.evaluate(predictor, data)
+        return scoring.total(predictor, data, function)
 
     def plot(self) -> Figure:
         """The learning curves, as a matplotlib figure."""
@@ -70,13 +141,21 @@ class FittedModel(TrainedModel):
 
     def report(self, path: str | os.PathLike[str], data: object = None, *, sample_weight: str | None = None) -> Path:
         """Write one self-contained HTML page, with the evaluation on ``data`` or else the validation."""
+        from sparktrain.report import columns
         from sparktrain.report.page import write_page
 
         if is_uri(os.fspath(path)):
             raise ValueError(
                 f"A report is written to a local file, but the path is the URI {path}. Copy it there after."
             )
-        return write_page(path, self, None if data is None else self._evaluation(data, sample_weight))
+        if data is None:
+            return write_page(path, self, None)
+        evaluation, predictor = self._total(Predictor.evaluate, data, sample_weight), self.predictor
+        if not columns.can_show(predictor):
+            return write_page(path, self, evaluation)
+        rows = self._total(importance.sample_rows, data, sample_weight).rows
+        on_driver = Predictor(self.model.on_cpu(), self.encoder, predictor.state, calibration=self.calibration)
+        return write_page(path, self, evaluation, columns.section(on_driver.weighted_by(sample_weight), rows))
 
     def _repr_html_(self) -> str:
         from sparktrain.report.summary import notebook_summary
@@ -90,7 +169,5 @@ class FittedModel(TrainedModel):
     def stored_contents(self, stored_model: object) -> tuple[dict[str, object], dict[str, object]]:
         """The saved format's parts, which may hold arrays, and its notes, which are JSON."""
         notes = {name: getattr(self, name) for name in NOTES}
-        return {"model": stored_model, "encoder": self.encoder, "state": self.state}, {
-            **notes,
-            "stats": self.stats.events,
-        }
+        parts = {"model": stored_model, "encoder": self.encoder, "state": self.state, "calibration": self.calibration}
+        return parts, {**notes, "stats": self.stats.events}

@@ -14,6 +14,7 @@ from sparktrain.cli.output import Output
 from sparktrain.cli.readers.tables import Table
 from sparktrain.cli.session import spark_session
 from sparktrain.errors import DataError
+from sparktrain.inference.predictor import Predictor
 from sparktrain.spark import scoring
 from sparktrain.spark.frames import column
 from sparktrain.storage.folders import is_uri
@@ -30,7 +31,7 @@ def evaluate(args: Namespace) -> None:
     with spark_session(args) as spark:
         fitted = fitted or load(args.saved, trust=args.trust)
         frame = Table(spark, args.data, fitted.encoder.columns, args).for_model(fitted.encoder, labelled=True)
-        evaluation = scoring.evaluate(fitted.predictor.weighted_by(None), frame)
+        evaluation = scoring.total(fitted.predictor.weighted_by(None), frame, Predictor.evaluate)
     if args.report:
         from sparktrain.report.page import write_page  # It needs matplotlib.
 

@@ -24,6 +24,11 @@ class CodedRows:
     def shape(self) -> tuple[int, int]:
         return len(self.codes), self.width
 
+    def sums(self) -> np.ndarray:
+        sums = np.bincount(self.codes.ravel(), minlength=self.width)[: self.width].astype(np.float64)
+        sums[self.places] = self.numbers.sum(axis=0, dtype=np.float64)
+        return sums
+
     def dense(self) -> np.ndarray:
         dense = np.zeros(self.shape, np.float32)
         if not kernels.expand_codes(self.numbers, self.places, self.codes, dense):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,15 +12,34 @@ import pyarrow as pa
 from sparktrain.data import arrow
 from sparktrain.data.encoding.encoder import Encoder
 from sparktrain.data.encoding.features.tensors import Sequences
-from sparktrain.data.encoding.labels import ClassLabels, Labels, TensorLabels
+from sparktrain.data.encoding.labels import ClassLabels, Labels, Targets, TensorLabels
+from sparktrain.errors import DataError
+from sparktrain.inference import shapley
+from sparktrain.inference.calibration import CalibratedNetwork, Calibration
 from sparktrain.models.base import Model, Network
 from sparktrain.models.losses import margins, over_thresholds, probabilities
 from sparktrain.models.signature import Signature
+from sparktrain.randomness import generator
 from sparktrain.training.evaluation import Evaluation
 from sparktrain.training.state import State
 
-Score = tuple[str, str]  # "prediction", "probability" or "raw", and the output's name.
+Score = tuple[
+    str, str
+]  # "prediction", "probability" or "raw", and the output's name; or "explanation", and a column's.
+BASE_VALUE = "base_value"
+# Reads a partition's labelled rows, and gives something that has a ``merge``.
+Totalling = Callable[["Predictor", Iterable[pa.RecordBatch], "Task"], Any]
 _BY_CLASS = {"probability": probabilities, "raw": margins}
+
+
+class Task(NamedTuple):
+    """Where some rows are being scored."""
+
+    partition: int = 0
+    gpu: int | None = None
+
+    def random(self, purpose: str) -> np.random.Generator:
+        return generator(0, purpose, worker=self.partition)
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,22 +48,26 @@ class Predictor:
     encoder: Encoder
     state: State
     thresholds: Sequence[float] | None = None
+    calibration: Calibration | None = None
     _networks: dict[int | None, Network] = field(default_factory=dict)
 
     def network(self, gpu: int | None = None) -> Network:
         if gpu not in self._networks:
-            self._networks[gpu] = self.state.network(self.model, Signature.of(self.encoder), gpu)
+            network = self.state.network(self.model, Signature.of(self.encoder), gpu)
+            self._networks[gpu] = CalibratedNetwork(network, self.calibration) if self.calibration else network
         return self._networks[gpu]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Without the networks, whose views pickle as copies."""
-        return Predictor, (self.model, self.encoder, self.state, self.thresholds)
+        return Predictor, (self.model, self.encoder, self.state, self.thresholds, self.calibration)
 
     def weighted_by(self, column: str | None) -> Predictor:
         return replace(self, encoder=replace(self.encoder, weight_column=column))
 
     def types(self, kinds: Iterable[str]) -> dict[Score, pa.DataType]:
         """The scores of those kinds that the model has. Only a class for each row has probabilities."""
+        if (kinds := list(kinds)) == ["explanation"]:
+            return self._explanation_types()
         return {
             (kind, name): labels.prediction_type if kind == "prediction" else pa.list_(pa.float64())
             for kind in kinds
@@ -55,27 +78,53 @@ class Predictor:
     def scores(
         self, batches: Iterable[pa.RecordBatch], kinds: Iterable[str], gpu: int | None = None
     ) -> dict[Score, pa.Array]:
-        types, heads = self.types(kinds), self.encoder.heads
+        types = self.types(kinds)
         parts: dict[Score, list[pa.Array]] = {score: [] for score in types}
-        for batch in self._cut(batches):
-            inputs = self.encoder.encode_inputs(batch)
-            outputs = self.network(gpu).forward(inputs)
-            for (kind, name), found in parts.items():
-                own = outputs[name] if isinstance(outputs, dict) else outputs
-                if kind != "prediction":
-                    column = arrow.to_lists(_BY_CLASS[kind](own))
-                else:
-                    column = heads[name].decode(
-                        own if self.thresholds is None else over_thresholds(own, self.thresholds)
-                    )
-                found.append(_unpadded(column, heads[name], own, inputs))
+        for batch in self.cut(batches):
+            inputs, is_explained = self.encoder.encode_inputs(batch), ("explanation", BASE_VALUE) in types
+            columns = self._explained(inputs, gpu) if is_explained else self._scored(inputs, types, gpu)
+            for found, column in zip(parts.values(), columns, strict=True):
+                found.append(column)
         return {score: pa.chunked_array(parts[score], kind).combine_chunks() for score, kind in types.items()}
 
-    def evaluate(self, batches: Iterable[pa.RecordBatch], gpu: int | None = None) -> Evaluation:
-        encoded = (self.encoder.encode(self.encoder.read(batch), for_training=False) for batch in self._cut(batches))
-        return Evaluation.of(self.network(gpu), self.encoder.heads, encoded, self.thresholds)
+    def _scored(self, inputs: Any, scores: Iterable[Score], gpu: int | None) -> Iterator[pa.Array]:
+        outputs, heads = self.network(gpu).forward(inputs), self.encoder.heads
+        for kind, name in scores:
+            own = outputs[name] if isinstance(outputs, dict) else outputs
+            if kind != "prediction":
+                column = arrow.to_lists(_BY_CLASS[kind](own))
+            else:
+                column = heads[name].decode(own if self.thresholds is None else over_thresholds(own, self.thresholds))
+            yield _unpadded(column, heads[name], own, inputs)
 
-    def _cut(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    def _explanation_types(self) -> dict[Score, pa.DataType]:
+        if not shapley.is_possible(self.encoder):
+            raise TypeError(
+                "explain is for a model with one label and one matrix of features, and this one has named inputs or "
+                "outputs, or tensors. Call feature_importance."
+            )
+        if BASE_VALUE in (columns := self.encoder.feature_columns):
+            raise DataError(
+                f"explain adds a column {BASE_VALUE!r}, which is a feature's name. Rename it, and fit again."
+            )
+        kind = pa.float64() if Signature.of(self.encoder).outputs == 1 else pa.list_(pa.float64())
+        return {("explanation", name): kind for name in (BASE_VALUE, *columns)}
+
+    def _explained(self, inputs: Any, gpu: int | None) -> Iterator[pa.Array]:
+        network, labels = self.network(gpu), self.encoder.labels[0]
+
+        def output(rows: Any) -> np.ndarray:
+            raw = network.forward(rows).astype(np.float64)
+            return labels.normalizer.denormalize(raw) if isinstance(labels, Targets) else raw
+
+        for shares in shapley.contributions(output, self.encoder, inputs, is_additive=self.model.is_linear):
+            yield arrow.to_lists(shares[:, 0] if shares.shape[1] == 1 else shares)
+
+    def evaluate(self, batches: Iterable[pa.RecordBatch], task: Task) -> Evaluation:
+        encoded = (self.encoder.encode(self.encoder.read(batch), for_training=False) for batch in self.cut(batches))
+        return Evaluation.of(self.network(task.gpu), self.encoder.heads, encoded, self.thresholds)
+
+    def cut(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         size = self.model.scoring_rows
         return (batch.slice(start, size) for batch in batches for start in range(0, len(batch), size))
 

@@ -15,6 +15,7 @@ from sparktrain.data.encoding.labels import ClassLabels
 from sparktrain.data.encoding.local_tables import local_batches
 from sparktrain.data.limits import MAX_WIDTH
 from sparktrain.errors import DataError
+from sparktrain.inference.calibration import Calibration
 from sparktrain.inference.predictor import Predictor
 from sparktrain.models.base import Model
 from sparktrain.models.row_table import RowTable
@@ -50,13 +51,14 @@ class TrainedModel:
     evaluation: dict[str, Any] | None = None
     records: StatsStorageRouter | None = field(default=None)
     thresholds: list[float] | None = None
+    calibration: Calibration | None = None
 
     def __post_init__(self) -> None:
         self.history, self.rounds = _Rows(self.history), _Rows(self.rounds)
 
     @cached_property
     def predictor(self) -> Predictor:
-        return Predictor(self.model, self.encoder, self.state.for_scoring(), self.thresholds)
+        return Predictor(self.model, self.encoder, self.state.for_scoring(), self.thresholds, self.calibration)
 
     @property
     def signature(self) -> Signature:

@@ -60,6 +60,15 @@ class ScoreHistogram:
     def has_both_classes(self) -> bool:
         return bool(self.negative.any() and self.positive.any())
 
+    def calibration_curve(self, points: int = 10) -> dict[str, list[float]]:
+        """For scores that are log-odds: the mean probability and the positives' share, in groups of equal weight."""
+        weights = self.negative + self.positive
+        groups = ((np.cumsum(weights) - weights / 2) / weights.sum() * points).astype(int)
+        expected = weights * (1 + np.tanh(np.nan_to_num(self.scores) / 2)) / 2
+        total, *sums = (np.bincount(groups, each) for each in (weights, expected, self.positive))
+        means = ((each[total > 0] / total[total > 0]).tolist() for each in sums)
+        return dict(zip(("predicted", "observed"), means, strict=True))
+
     def roc_auc(self) -> float:
         beaten = np.cumsum(self.negative) - self.negative / 2
         return float(self.positive @ beaten / (self.positive.sum() * self.negative.sum()))

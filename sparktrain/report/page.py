@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,16 +32,18 @@ td, th { padding: 3px 10px } details, .wide { overflow-x: auto; margin: 8px 0 } 
 </style>"""
 
 
-def write_page(path: str | os.PathLike[str], fitted: TrainedModel, given: Evaluation | None) -> Path:
+def write_page(
+    path: str | os.PathLike[str], fitted: TrainedModel, given: Evaluation | None, columns: Iterable[Markup] = ()
+) -> Path:
     """Without a ``given`` evaluation, the page shows the fit's validation."""
     shown = (fitted.evaluation, "the validation rows") if given is None else (given.details(), "the given rows")
-    text, file = _page(fitted, *shown), Path(path).expanduser()
+    text, file = _page(fitted, *shown, columns), Path(path).expanduser()
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text(text, "utf-8")
     return file
 
 
-def _page(fitted: TrainedModel, evaluation: Mapping[str, Any] | None, source: str) -> str:
+def _page(fitted: TrainedModel, evaluation: Mapping[str, Any] | None, source: str, columns: Iterable[Markup]) -> str:
     timing = Timing.of(fitted.stats)
     tips = advice(fitted, timing)
     body = [
@@ -53,6 +55,7 @@ def _page(fitted: TrainedModel, evaluation: Mapping[str, Any] | None, source: st
         Markup(plots.svg(plots.learning_curves(fitted))),
         tag("h2", f"Evaluation on {source}" if evaluation else "Evaluation"),
         *(_evaluation(fitted, evaluation) if evaluation else [_note("Fit with validation=, or pass data= to report.")]),
+        *columns,
         tag("h2", "Time"),
         *(_time(timing) if timing else [_note("This fit kept no timings. Set collect_training_stats=True.")]),
         tag("h2", "Details"),
@@ -67,6 +70,9 @@ def _evaluation(fitted: TrainedModel, evaluation: Mapping[str, Any]) -> Iterator
         prefix = "" if fitted.encoder.label_names is None else f"{head}_"
         if (matrix := evaluation.get(f"{prefix}confusion_matrix")) is not None:
             yield from _confusion(head, np.array(matrix), list(getattr(labels, "values", range(len(matrix)))))
+        if (curve := evaluation.get(f"{prefix}calibration")) is not None:
+            yield _note(f"Calibration of {head}, in tenths of the rows. True probabilities lie on the diagonal.")
+            yield Markup(plots.svg(plots.calibration(curve)))
         if (histogram := evaluation.get(f"{prefix}residuals")) is not None:
             yield _note(f"Residuals of {head}. The outermost bars hold all that lies beyond them.")
             yield Markup(plots.svg(plots.residuals(histogram)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from collections import Counter
 
 import numpy as np
 
@@ -67,6 +68,44 @@ def residuals(histogram: dict[str, list[float]]) -> Figure:
     panel.axvline(0, color="black", linewidth=0.8)
     panel.set(xlabel="Prediction minus target", ylabel="Rows")
     return figure
+
+
+def calibration(curve: dict[str, list[float]]) -> Figure:
+    figure, (panel,) = _figure(1, 2.6)
+    panel.axline((0, 0), slope=1, color="black", linewidth=0.8)
+    panel.plot(curve["predicted"], curve["observed"], marker="o", ms=4, color=COLOURS["Compute"])
+    panel.set(xlabel="Mean probability", ylabel="Observed rate")
+    return figure
+
+
+def importance(rises: dict[str, float]) -> Figure:
+    figure, (panel,) = _figure(1, 0.8 + 0.2 * len(rises))
+    _bars(panel, rises)
+    panel.set(xlabel="Rise in the loss")
+    return figure
+
+
+def effects(columns: dict[str, tuple[np.ndarray, np.ndarray]]) -> Figure:
+    """Each column's values and contributions: a point for each number, or the means of the commonest other values."""
+    figure, panels = _figure(len(columns), 2.8)
+    for panel, (name, (values, shares)) in zip(panels, columns.items(), strict=True):
+        panel.set_title(_short(name), parse_math=False)
+        if values.dtype.kind == "f":
+            panel.plot(values, shares, ".", ms=4, alpha=0.5, color=COLOURS["Compute"])
+        else:
+            means = {each: shares[values == each].mean() for each, _ in Counter(values).most_common(10)}
+            _bars(panel, dict(sorted(means.items(), key=lambda pair: -pair[1])))
+    return figure
+
+
+def _bars(panel: Axes, lengths: dict[str, float]) -> None:
+    places = -np.arange(len(lengths))
+    panel.barh(places, list(lengths.values()), color=COLOURS["Compute"])
+    panel.set_yticks(places, list(map(_short, lengths)), fontsize=8, parse_math=False)
+
+
+def _short(text: str) -> str:
+    return text if len(text) <= 24 else f"{text[:23]}…"
 
 
 def timeline(timing: Timing) -> Figure:

@@ -1,11 +1,13 @@
-"""``transform`` and ``evaluate`` on a DataFrame."""
+"""Scoring a DataFrame: new columns beside its rows, or totals over them."""
 
 from __future__ import annotations
 
 import pickle
 import uuid
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame
@@ -16,14 +18,11 @@ from pyspark.sql.types import StructField, StructType
 from sparktrain.data.encoding.local_tables import local_batches
 from sparktrain.data.encoding.schema import require_like_training
 from sparktrain.errors import DataError
-from sparktrain.inference.predictor import Predictor, Score
+from sparktrain.inference.predictor import Predictor, Score, Task, Totalling
 from sparktrain.spark import frames, tasks, through_pandas
 from sparktrain.spark.session.cluster import Shared
 from sparktrain.spark.session.detect import cluster_of
 from sparktrain.spark.session.shipping import Shipment
-from sparktrain.training.evaluation import Evaluation
-
-_Outcome = Evaluation | DataError
 
 
 def transform(predictor: Predictor, frame: DataFrame, names: Mapping[str, str | None]) -> DataFrame:
@@ -38,16 +37,19 @@ def transform(predictor: Predictor, frame: DataFrame, names: Mapping[str, str | 
     added = {kind: str(names[kind]) for kind, _ in types}
     taken = [name.lower() for name in [*frame.columns, *added.values()]]
     if clashes := [name for name in added.values() if taken.count(name.lower()) > 1]:
+        method, options = "transform", "prediction_column= or probability_column="
+        method, options = ("explain", "explanation_column=") if "explanation" in added else (method, options)
         raise DataError(
-            f"The frame already has a column {clashes[0]!r}, which transform would add. "
-            "Drop or rename it, or pass another prediction_column= or probability_column=."
+            f"The frame already has a column {clashes[0]!r}, which {method} would add. "
+            f"Drop or rename it, or pass another {options}."
         )
     scores = f"scores_{uuid.uuid4().hex}"
     function = _scoring_udf(_shipped(predictor, frame), frame, predictor.encoder.feature_columns, types)
     columns = []
     for kind, name in added.items():
         fields = [F.col(scores)[f"c{index}"].alias(head) for index, (each, head) in enumerate(types) if each == kind]
-        columns.append((fields[0] if predictor.encoder.label_names is None else F.struct(*fields)).alias(name))
+        is_one = predictor.encoder.label_names is None and kind != "explanation"
+        columns.append((fields[0] if is_one else F.struct(*fields)).alias(name))
     frame = _row_by_row(frame, predictor.encoder.feature_columns[0])
     return frame.select("*", F.explode_outer(F.array(function)).alias(scores)).select("*", *columns).drop(scores)
 
@@ -89,31 +91,35 @@ def _scoring_udf(
     return F.pandas_udf(on_pandas, schema)(*map(through_pandas.packed, map(frames.column, names), arrow_types))  # type: ignore[call-overload]
 
 
-def evaluate(predictor: Predictor, frame: DataFrame) -> Evaluation:
+def total(predictor: Predictor, frame: DataFrame, function: Totalling) -> Any:
+    """What the function gives for each partition, merged."""
     frames.require_batch_frame("The data to evaluate", frame)
     require_like_training(predictor.encoder, frames.arrow_schema(frame), "the frame", labelled=True)
     cluster = cluster_of(frame)
-    empty: _Outcome = Evaluation()
     shared = cluster.share(_shipped(predictor, frame))
     try:
         with tasks.readable_errors():
-            parts = frames.map_to_bytes(frame, predictor.encoder.columns, partial(_evaluate_partition, shared))
-            whole = cluster.fold(parts, _merged, empty)
+            parts = frames.map_to_bytes(frame, predictor.encoder.columns, partial(_of_partition, shared, function))
+            whole = cluster.fold(parts, _merged, None)
     finally:
         shared.destroy()
     if isinstance(whole, DataError):
         raise whole
-    return whole
+    return function(replace(predictor, model=predictor.model.on_cpu()), [], Task()) if whole is None else whole
 
 
-def _evaluate_partition(shared: Shared[Predictor], batches: Iterator[pa.RecordBatch]) -> Iterator[list[bytes]]:
+def _of_partition(
+    shared: Shared[Predictor], function: Totalling, batches: Iterator[pa.RecordBatch]
+) -> Iterator[list[bytes]]:
     try:
         with tasks.task_threads(shared.value.model):
-            outcome: _Outcome = shared.value.evaluate(batches, tasks.task_gpu())
+            outcome = function(shared.value, batches, Task(tasks.task_context().partitionId(), tasks.task_gpu()))
     except DataError as error:
         outcome = error
     yield [pickle.dumps(outcome)]
 
 
-def _merged(one: _Outcome, other: _Outcome) -> _Outcome:
+def _merged(one: Any, other: Any) -> Any:
+    if one is None or other is None:
+        return other if one is None else one
     return one if isinstance(one, DataError) else other if isinstance(other, DataError) else one.merge(other)

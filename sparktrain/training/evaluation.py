@@ -60,23 +60,29 @@ class Evaluation:
         }
         return Evaluation(self.rows + other.rows, self.weight + other.weight, self.loss + other.loss, totals)
 
-    def metrics(self) -> dict[str, Any]:
+    def require_rows(self) -> None:
         if not self.weight:
             cause = "has only weights of zero" if self.rows else "is empty"
             raise DataError(f"The data to evaluate {cause}. Check the filters and weights that made it.")
+
+    def metrics(self) -> dict[str, Any]:
+        self.require_rows()
         each = {
             prefix + name: value for prefix, totals in self.totals.items() for name, value in totals.metrics().items()
         }
         return {"loss": self.loss / self.weight, **each, "examples": self.rows}
 
     def details(self, most_classes: float = math.inf) -> dict[str, Any]:
-        """The metrics with a regression's residuals, for the report. Larger confusion matrices are left out."""
+        """The metrics with residuals or a calibration curve, for the report. Larger confusion matrices are left out."""
         kept = {
             name: each
             for name, each in self.metrics().items()
             if not isinstance(each, list) or len(each) <= most_classes
         }
         regressions = {prefix: each for prefix, each in self.totals.items() if isinstance(each, RegressionTotals)}
+        for prefix, each in self.totals.items():
+            if isinstance(each, ClassificationTotals) and len(each.histograms) == 1:
+                kept[f"{prefix}calibration"] = each.histograms[0].calibration_curve()
         return kept | {f"{prefix}residuals": each.residuals() for prefix, each in regressions.items()}
 
 

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparktrain.data import arrow
+from sparktrain.data.coded import CodedRows
 from sparktrain.data.dataset import DataSet, Matrix, MultiDataSet, Rows
 from sparktrain.data.encoding.features.base import FEW_ROWS, Feature
 from sparktrain.data.encoding.features.tensors import Padded
@@ -76,6 +77,7 @@ class Encoder:
     class_weights: np.ndarray | None = None
     mean_weight: float = 1.0
     layouts: Mapping[str, pa.Array] | None = None  # By column, where its metadata gave one.
+    centre: np.ndarray | None = None  # The training rows' mean, if they are encoded as one dense matrix.
 
     @property
     def features(self) -> list[Feature]:
@@ -200,6 +202,15 @@ class Encoder:
         if not isinstance(inputs, MultiDataSet):
             return DataSet(inputs, next(iter(named.values())), weights)
         return replace(inputs, labels=named, labels_masks=masks, weights=weights)
+
+    def sums(self, rows: Rows) -> np.ndarray | float:
+        """What those rows add to the ``centre``."""
+        if not isinstance(rows, DataSet) or self.inputs[0].kind != "numbers":
+            return 0.0
+        return rows.features.sums() if isinstance(rows.features, CodedRows) else rows.features.sum(axis=0, dtype=float)
+
+    def centred(self, sums: np.ndarray | float, rows: int) -> Encoder:
+        return replace(self, centre=(sums / rows).astype(np.float32) if isinstance(sums, np.ndarray) else None)
 
     def count_by_class(self, rows: Rows | None = None) -> np.ndarray:
         """The rows of each class or, without classes, just one count."""

@@ -44,6 +44,7 @@ class Contents(NamedTuple):
 
     rows: dict[str, np.ndarray]
     checksums: dict[str, Checksums]
+    sums: np.ndarray | float = 0.0  # Of the training rows' features.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,6 +136,7 @@ def write_shards(folder: Path, encoder: Encoder, records: Iterable[Chunk | Picks
     folder.mkdir()
     writers = {split: ShardWriter(folder / split) for split in SPLITS}
     counts = {split: encoder.count_by_class() for split in SPLITS}
+    sums: np.ndarray | float = 0.0
     for _, split, key, block, _ in settled(records, folder):
         try:
             encoded = encoder.encode(block, for_training=split == "train", keeps_codes=True)
@@ -142,9 +144,10 @@ def write_shards(folder: Path, encoder: Encoder, records: Iterable[Chunk | Picks
             raise _in_split(split, error) from None
         writers[split].add(key, encoded)
         counts[split] += encoder.count_by_class(encoded)
+        sums += encoder.sums(encoded) if split == "train" else 0.0
     for writer in writers.values():
         writer.close()
-    return Contents(counts, {split: writer.checksums for split, writer in writers.items()})
+    return Contents(counts, {split: writer.checksums for split, writer in writers.items()}, sums)
 
 
 def open_shards(folder: Path) -> dict[str, Shard]:

@@ -1,0 +1,43 @@
+"""The report's account of which columns matter, and how."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from sparktrain.data import arrow
+from sparktrain.inference import importance, shapley
+from sparktrain.inference.predictor import Predictor, Task
+from sparktrain.report import plots
+from sparktrain.report.markup import Markup, tag
+
+_MOST_COLUMNS, _MOST_SHOWN, _MOST_EFFECTS, _MOST_POINTS = 200, 20, 3, 500
+
+
+def can_show(predictor: Predictor) -> bool:
+    return shapley.is_possible(predictor.encoder) and 1 < len(predictor.encoder.features) <= _MOST_COLUMNS
+
+
+def section(predictor: Predictor, rows: pa.RecordBatch) -> Iterator[Markup]:
+    columns = predictor.encoder.feature_columns
+    rises = importance.rises(rows, predictor, [rows], Task()).by_column(columns)
+    yield tag("h2", "Columns")
+    yield tag("p", f"How far the loss rises when a column is shuffled, on {len(rows):,} rows.", class_="note")
+    yield Markup(plots.svg(plots.importance(dict(list(rises.items())[:_MOST_SHOWN]))))
+
+    rows = rows.slice(0, _MOST_POINTS)
+    shares = {name: arrow.from_lists(each) for (_, name), each in predictor.scores([rows], ["explanation"]).items()}
+    top = [name for name in rises if shares[name].ndim == 1 and not pa.types.is_nested(rows[name].type)]
+    if effects := {name: (_values(rows[name]), shares[name]) for name in top[:_MOST_EFFECTS]}:
+        labels = predictor.encoder.class_labels
+        what = f"the log-odds of {labels.values[1]}" if labels else "the prediction"
+        yield tag("p", f"What the top columns add to {what}.", class_="note")
+        yield Markup(plots.svg(plots.effects(effects)))
+
+
+def _values(column: pa.Array) -> np.ndarray:
+    if arrow.is_number(column.type) and not pa.types.is_boolean(column.type):
+        return arrow.to_float64(column)
+    return np.array(["null" if each is None else str(each) for each in column.to_pylist()], object)

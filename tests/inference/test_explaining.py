@@ -1,0 +1,105 @@
+import itertools
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from scipy.special import logit, softmax
+from support import wrapper
+
+import sparktrain as st
+from sparktrain.inference.sample import Sample
+
+RANDOM = np.random.default_rng(0)
+TABLE = pd.DataFrame(
+    {
+        "a": RANDOM.normal(5, 2, 2000),
+        "town": RANDOM.choice(["$x$", "<b>", "z"], 2000, p=[0.6, 0.3, 0.1]),
+        "b": np.where(RANDOM.random(2000) < 0.1, np.nan, RANDOM.normal(size=2000)),
+        "noise": RANDOM.normal(size=2000),
+    }
+)
+PRICE = 30 * TABLE.a + 40 * (TABLE.town == "<b>") + 10 * TABLE.b.fillna(0) * (TABLE.a - 5) + RANDOM.normal(size=2000)
+
+
+def fit(model, label=PRICE, table=TABLE, **arguments):
+    return wrapper(batch_size=50).fit(model, table.assign(label=label), **{"epochs": 10, **arguments})
+
+
+@pytest.fixture(scope="module")
+def network():
+    return fit(st.MLPRegressor())
+
+
+def test_a_linear_models_explanation_is_its_weights_times_its_centred_inputs():
+    fitted = fit(st.LinearRegression(), normalize="none")
+    x, explained = fitted.encode(TABLE).astype(float), fitted.explain(TABLE)
+    products = (x - x.mean(axis=0)) * fitted.named_parameters["weights_0"][:, 0]
+    edges = np.cumsum([0, *(each["width"] for each in fitted.describe_columns())])
+    assert list(explained) == ["base_value", *TABLE]
+    np.testing.assert_allclose(explained[list(TABLE)], np.add.reduceat(products, edges[:-1], axis=1), atol=1e-4)
+    np.testing.assert_allclose(explained.base_value, fitted.predict(TABLE).mean(), rtol=1e-5)
+
+
+def test_a_networks_contributions_add_up_and_are_near_the_exact_shapley_values(network, tmp_path):
+    rows = TABLE[100:130]
+    network.save(tmp_path)
+    explained = st.load(tmp_path).explain(rows)
+    assert explained.index.equals(rows.index)
+    np.testing.assert_allclose(explained.sum(axis=1), network.predict(rows), rtol=1e-5)
+    pd.testing.assert_frame_equal(network.explain(rows[:1]), explained[:1], atol=1e-3)
+
+    x, centre = network.encode(rows), network.encode(TABLE).mean(axis=0)
+    owners = np.repeat(range(4), [each["width"] for each in network.describe_columns()])
+
+    def value(columns):
+        return network.predictor.network().forward(np.where(np.isin(owners, columns), x, centre))[:, 0] * PRICE.std()
+
+    orders = list(itertools.permutations(range(4)))
+    for column, name in enumerate(TABLE):
+        steps = [value(each[: each.index(column) + 1]) - value(each[: each.index(column)]) for each in orders]
+        np.testing.assert_allclose(explained[name], np.mean(steps, axis=0), atol=0.03 * PRICE.std())
+
+
+def test_a_classifier_is_explained_in_log_odds_also_on_sparse_rows():
+    table = TABLE.assign(shop=[f"shop {each % 400}" for each in range(2000)])
+    two = fit(st.MLPClassifier(), PRICE > 160, table, epochs=1)
+    assert two.signature.is_sparse
+    np.testing.assert_allclose(two.explain(table).sum(axis=1), logit(two.predict_proba(table)[:, 1]), atol=1e-4)
+    three = fit(st.LogisticRegression(), np.digitize(PRICE, [130, 190]))
+    logits = np.array(three.explain(TABLE[:9]).to_numpy().tolist()).sum(axis=1)
+    np.testing.assert_allclose(softmax(logits, axis=1), three.predict_proba(TABLE[:9]), atol=1e-5)
+
+
+def test_importance_is_the_rise_in_the_loss_and_noise_comes_last(network):
+    rows = TABLE.assign(label=PRICE)
+    found = network.feature_importance(rows)
+    shuffled = rows.assign(a=RANDOM.permutation(rows.a))
+    assert found["a"] == pytest.approx(network.evaluate(shuffled)["loss"] - network.evaluate(rows)["loss"], rel=0.1)
+    assert next(iter(found)) == "a" and list(found)[-1] == "noise"
+    assert abs(found["noise"]) < 0.01 * found["town"]
+    with pytest.raises(st.DataError, match="is empty"):
+        network.feature_importance(rows[:0])
+
+
+def test_a_sample_draws_evenly_from_all_parts():
+    parts = [[pa.record_batch({"part": [part] * 100})] * count for part, count in enumerate([90, 0, 10])]
+    first, second, third = (Sample.of(each, 1000, RANDOM) for each in parts)
+    drawn = second.merge(first).merge(third).rows["part"].to_numpy()
+    assert len(drawn) == 1000 and np.mean(drawn == 2) == pytest.approx(0.1, abs=0.03)
+
+
+def test_the_report_shows_the_columns_as_text(network, tmp_path):
+    page = network.report(tmp_path / "report.html", TABLE.assign(label=PRICE)).read_text()
+    assert all(each in page for each in ("Rise in the loss", "add to the prediction", "&lt;b&gt;", "$x$"))
+
+
+@pytest.mark.any_spark
+def test_on_spark_a_sorted_frame_gives_what_local_rows_give(spark, network):
+    rows = TABLE.assign(label=PRICE, id=range(2000)).sort_values("a", ignore_index=True)
+    frame = spark.createDataFrame(rows).repartitionByRange(4, "a")
+    assert network.feature_importance(frame)["a"] == pytest.approx(network.feature_importance(rows)["a"], rel=0.1)
+    explained = network.explain(frame).where("id < 20").orderBy("id").select("explanation.*").toPandas()
+    pd.testing.assert_frame_equal(explained, network.explain(TABLE[:20]), atol=1e-3)
+    with pytest.raises(st.DataError, match="pass another explanation_column="):
+        network.explain(frame, explanation_column="ID")
