@@ -317,7 +317,7 @@ def _finish(checked: _Checked[A], planned: _Planned[A], state: State) -> FittedM
     epoch = journal.best_epoch if state is journal.best_state else len(journal.history)
     return replace(
         planned.untrained,
-        state=replace(state, guard=None, fallback=None),  # Only a checkpoint needs those.
+        state=replace(state, fallback=None),  # Only a checkpoint needs that.
         history=journal.history,
         rounds=journal.rounds,
         stats=SparkTrainingStats(journal.stats.events if checked.options.collect_training_stats else ()),

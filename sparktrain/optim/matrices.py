@@ -59,7 +59,7 @@ class Matrices:
         """Bring each matrix's singular values together, in place, and multiply its Frobenius norm by ``gain``."""
         for view in self.views(step):
             for strip in _strips(view):
-                if norm := _norm(strip):
+                if 0 < (norm := _norm(strip)) < math.inf:  # The commit reports one that diverged.
                     even = _orthogonal(np.asarray(strip / norm, np.float32))
                     strip[...] = even * (gain * norm / _norm(even))
 

@@ -35,8 +35,8 @@ class Muon(Optimizer):
         learning_rate: By default 1 as the outer optimizer. As the workers', it rises to 0.01 and falls to zero.
         momentum: By default 0.5 as the outer optimizer, and 0.95 as the workers'.
         nesterov: Use Nesterov's form of momentum.
-        keep_norm: ``True`` keeps the length of ``SGD``'s step on each matrix, and the rest takes ``SGD``'s step. It is
-            the default as the outer optimizer. ``False`` gives each matrix a step as long as Adam's usually is, and
+        keep_norm: ``True`` keeps the length of ``SGD``'s step on each matrix, and the rest takes ``SGD``'s step. The
+            outer optimizer always does. ``False`` gives each matrix a step as long as Adam's usually is, and
             the rest takes ``AdamW``'s step.
         gain: Multiplies the step on the hidden matrices alone. By default 1.5 as the outer optimizer, and 1 otherwise.
     """
@@ -58,6 +58,8 @@ class Muon(Optimizer):
         checks.number("gain", self.gain, "(0, inf)")
 
     def settled(self, *, is_outer: bool) -> Muon:
+        if is_outer and self.keep_norm is False:
+            raise ValueError("Muon(keep_norm=False) is for the workers. As the outer_optimizer, leave keep_norm out.")
         usual: dict[str, Any] = _AS_OUTER if is_outer else _AS_INNER
         return replace(self, **{name: each for name, each in usual.items() if checks.is_auto(getattr(self, name))})
 

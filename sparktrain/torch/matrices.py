@@ -13,7 +13,7 @@ from sparktrain.torch.modules import trained_parameters
 
 _TABLES = (nn.Embedding, nn.EmbeddingBag)
 _NO_MATRIX = re.compile("bias|emb|token|pos")  # In a parameter's own name.
-_SAME_WEIGHTS = re.compile(r"(T|Transpose|Permute|ToCopy|View|Expand|ReshapeAlias|UnsafeView)Backward")
+_LAYER = re.compile(r"(Addmm|Mm|Bmm|Linear|\w*Convolution|\w*Rnn\w*|CompiledFunction)Backward")
 
 
 def hidden(module: nn.Module, outputs: Iterable[torch.Tensor]) -> list[str]:
@@ -29,22 +29,25 @@ def hidden(module: nn.Module, outputs: Iterable[torch.Tensor]) -> list[str]:
 
 
 def _last_layers(outputs: Iterable[torch.Tensor]) -> set[int]:
-    """The ids of the first matrices that are met on the ways back from the outputs."""
-    found: set[int] = set()
-    seen: set[Any] = set()
-    pending: list[Any] = [each.grad_fn for each in outputs]
+    """The ids of the parameters in or after the first layers that are met on the ways back from the outputs."""
+    parameters, layers = _back_to_layers([each.grad_fn for each in outputs])
+    for step in (each for layer in layers for each, _ in layer.next_functions):
+        weights, earlier = _back_to_layers([step])
+        parameters |= set() if earlier else weights  # An input that comes from another layer is no weight.
+    return parameters
+
+
+def _back_to_layers(pending: list[Any]) -> tuple[set[int], list[Any]]:
+    """The ids of the parameters on the ways back from those steps of autograd, and the layers at which the ways end."""
+    parameters, layers, seen = set(), [], set()
     while pending:
-        if (step := pending.pop()) is not None and step not in seen:
-            seen.add(step)
-            inputs = [each for each, _ in step.next_functions]
-            used = {id(matrix) for each in inputs if (matrix := _matrix_behind(each)) is not None}
-            found |= used
-            pending += [] if used else inputs
-    return found
-
-
-def _matrix_behind(step: Any) -> torch.Tensor | None:
-    while step is not None and _SAME_WEIGHTS.match(type(step).__name__):
-        step = step.next_functions[0][0]
-    leaf = getattr(step, "variable", None)
-    return leaf if leaf is not None and leaf.dim() > 1 else None
+        if (step := pending.pop()) is None or step in seen:
+            continue
+        seen.add(step)
+        if hasattr(step, "variable"):
+            parameters.add(id(step.variable))
+        elif _LAYER.match(type(step).__name__):
+            layers.append(step)
+        else:
+            pending += [each for each, _ in step.next_functions]
+    return parameters, layers

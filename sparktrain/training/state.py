@@ -20,8 +20,8 @@ from sparktrain.serialization import storable
 class Guard:
     """What a fit remembers in order to notice a ruinous round, and what it did about earlier ones."""
 
-    first_loss: float | None = None
-    usual_loss: float = 0.0
+    first_loss: float = 0.0  # The size of the untrained model's, also after warm starts.
+    usual_loss: float | None = None
     rate_scale: float = 1.0  # Of the workers' learning rate.
 
 

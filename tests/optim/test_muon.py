@@ -72,3 +72,13 @@ def test_it_learns_with_no_arguments_and_is_saved(tmp_path, place, model):
 def test_a_bad_argument_is_named(wrong):
     with pytest.raises((ValueError, TypeError), match=next(iter(wrong))):
         st.Muon(**wrong)
+
+
+def test_the_outer_optimizer_must_keep_the_norm():
+    with pytest.raises(ValueError, match="leave keep_norm out"):
+        wrapper(outer_optimizer=st.Muon(keep_norm=False))
+
+
+def test_too_high_a_rate_is_a_divergence():
+    with pytest.raises(st.DivergenceError):
+        wrapper(optimizer=st.Muon(keep_norm=True, learning_rate=30)).fit(st.MLPRegressor(), (X, X[:, 0]), epochs=2)

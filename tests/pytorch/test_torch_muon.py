@@ -1,9 +1,11 @@
 import copy
 
 import numpy as np
+import pytest
 import torch
 from support import blobs, wrapper
 from torch import nn
+from torch.nn.utils.parametrizations import weight_norm
 
 import sparktrain as st
 from sparktrain.torch import TorchModel
@@ -53,3 +55,18 @@ def test_biases_norms_embeddings_and_output_layers_are_not_orthogonalized():
         for outer in (st.SGD(learning_rate=1.0), st.Muon(learning_rate=1.0, momentum=0))
     )
     assert {name for name in mean if not np.allclose(mean[name], muon[name])} == {"kernel.weight", "middle.weight"}
+
+
+class Shifted(nn.Linear):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.shift = nn.Parameter(torch.zeros(1, 3))
+
+    def forward(self, x):
+        return super().forward(x) + self.shift
+
+
+@pytest.mark.parametrize("head", [Shifted(6, 3), weight_norm(nn.Linear(6, 3)), nn.Linear(6, 3).requires_grad_(False)])
+def test_the_output_layer_is_found_however_its_weights_are_made(head):
+    fitted = wrapper().fit(TorchModel(nn.Sequential(nn.Linear(8, 6), nn.ReLU(), head)), (X, Y), epochs=1)
+    assert fitted.model.hidden_matrices == ["0.weight"]

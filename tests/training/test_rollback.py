@@ -70,3 +70,11 @@ def test_a_resumed_fit_decides_alike(tmp_path, round):
     resumed, whole = fit(arguments={"checkpoint_dir": tmp_path, "resume": True}, **options), fit(**options)
     np.testing.assert_array_equal(resumed.flat_parameters, whole.flat_parameters)
     assert resumed.rounds == whole.rounds and rollbacks(resumed)
+
+
+def test_warm_starts_of_a_perfect_model_keep_their_rate():
+    fitted, y = st.LinearRegression(), X @ np.arange(4.0)
+    for epochs in (10, 1, 1):
+        fitted = wrapper(num_workers=4, batch_size=16).fit(fitted, (X, y), epochs=epochs)
+        assert not rollbacks(fitted)
+    assert fitted.rounds[0]["opening_loss"] < 1e-3

@@ -74,13 +74,14 @@ class Averaging(Algorithm):
         return committed
 
     def first_state(self, problem: Problem) -> State:
+        guard = rollback.first_guard(problem.earlier) if self.is_guarded else None
         if problem.earlier:
             state = warm_start.state(problem.earlier, self.optimizer if self.average_optimizer_state else None)
-            return rollback.guarded(state, self.is_guarded)
+            return replace(state, guard=guard)
         state = State.initial(problem.model.on_cpu().build(problem.signature), self.schedule.seed)
         if self.starts_at_prior and (bias := problem.prior_bias) is not None:
             state.parameters[-len(bias) :] = bias
-        return rollback.guarded(state, self.is_guarded)
+        return replace(state, guard=guard)
 
     def settings(self) -> dict[str, object]:
         settings = {**vars(self.schedule), "optimizer": self.optimizer, "outer_optimizer": self.outer_optimizer}
@@ -92,7 +93,8 @@ class Averaging(Algorithm):
         return {"learning_rate": rate_at(self.optimizer.learning_rate, step, steps)}
 
     def doubt_of_shards(self, counts: np.ndarray, rounds: Sequence[Mapping[str, float]]) -> str | None:
-        return unlike_shards.by_classes(counts) or (unlike_shards.by_losses(rounds) if len(counts) > 1 else None)
+        sign = unlike_shards.by_classes(counts) or (unlike_shards.by_losses(rounds) if len(counts) > 1 else None)
+        return sign and f"{sign} {unlike_shards.remedy(self.schedule)}"
 
 
 def _divergence(result: Result, round: Round) -> DivergenceError:

@@ -38,6 +38,7 @@ class AveragingOptions(AlgorithmOptions[Averaging]):
         for name in self.RULES:
             if not checks.is_auto(getattr(self, name)):
                 checks.instance(name, getattr(self, name), Optimizer, '"auto" or an optimizer, such as st.Adam()')
+                getattr(self, name).settled(is_outer=name == "outer_optimizer")
 
     def needs_for(self, model: Model, earlier: TrainedModel | None) -> Needs:
         if earlier and (width := earlier.signature.inputs) > MAX_WIDTH:  # It is a parameter server's.

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from sparktrain.inference.trained_model import TrainedModel
 from sparktrain.training.result import ParameterAveragingTrainingResult as Result
 from sparktrain.training.state import Guard, State
 
@@ -28,20 +29,21 @@ def attempt(state: State, train: Train) -> Attempt:
     result, guard = train(state), state.guard
     if guard is None or not result.rows:
         return Attempt(state, result)
-    if guard.first_loss is None:
-        guard = replace(guard, first_loss=result.opening_score, usual_loss=result.opening_score)
-    loss, rows, floor = _loss(result), result.rows, abs(guard.first_loss or 0) / 10
+    usual = result.opening_score if guard.usual_loss is None else guard.usual_loss
+    if guard.usual_loss is None:
+        guard = replace(guard, first_loss=max(guard.first_loss, abs(usual)))
+    loss, rows, floor = _loss(result), result.rows, guard.first_loss / 10
 
-    def is_far_above(value: float, usual: float) -> bool:
+    def is_far_above(value: float, level: float) -> bool:
         noise = 0.5 + 32 / math.sqrt(rows)
-        return not value <= usual + max(noise * abs(usual), floor) or value == math.inf
+        return not value <= level + max(noise * abs(level), floor) or value == math.inf
 
-    if not is_far_above(loss, guard.usual_loss):
-        usual = min(guard.usual_loss, (guard.usual_loss + loss) / 2) if state.fallback is not None else loss
+    if not is_far_above(loss, usual):
+        usual = min(usual, (usual + loss) / 2) if state.fallback is not None else loss
         return Attempt(replace(state, guard=replace(guard, usual_loss=usual)), result)
 
     start = replace(state, outer_state=None)
-    if state.fallback is not None and is_far_above(result.opening_score, guard.usual_loss):  # The last commit did it.
+    if state.fallback is not None and is_far_above(result.opening_score, usual):  # The last commit did it.
         start = replace(start, parameters=state.fallback)
     at_rest = _loss(train(replace(start, guard=replace(guard, rate_scale=0.0))))
     if at_rest == math.inf or not is_far_above(loss, at_rest):
@@ -60,5 +62,8 @@ def _loss(result: Result) -> float:
     return result.score if math.isfinite(result.score) and not result.diverged else math.inf
 
 
-def guarded(state: State, is_on: bool) -> State:
-    return replace(state, guard=Guard() if is_on else None, fallback=None)
+def first_guard(earlier: TrainedModel | None) -> Guard:
+    """A well-fitted model's loss is near zero, and is no measure of what is much worse."""
+    losses = [abs(each["loss"]) for each in earlier.rounds[:1]] if earlier else []
+    losses += [earlier.state.guard.first_loss] if earlier and earlier.state.guard else []
+    return Guard(first_loss=max(losses, default=0.0))

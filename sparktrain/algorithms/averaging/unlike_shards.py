@@ -7,10 +7,14 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-_REMEDY = (
-    "The partitions may be sorted or grouped, as by label or by customer, and averaging then loses accuracy. Leave "
-    "repartition=False out, so that the rows are dealt evenly. If they must stay, lower averaging_frequency."
-)
+from sparktrain.training.schedule import Schedule
+
+
+def remedy(schedule: Schedule) -> str:
+    return (
+        "The partitions may be sorted or grouped, as by label or by customer, and averaging then loses accuracy. Leave "
+        "repartition=False out, so that the rows are dealt evenly."
+    ) + (" If they must stay, a lower averaging_frequency loses less." if schedule.steps_per_round > 1 else "")
 
 
 def by_classes(counts: np.ndarray) -> str | None:
@@ -25,7 +29,7 @@ def by_classes(counts: np.ndarray) -> str | None:
     strength = math.sqrt(chi_square / table.sum() / (min(table.shape) - 1))
     if strength < 0.2 or chdtrc(degrees, chi_square) > 1e-6:
         return None
-    return f"The workers' shards mix the classes very differently (Cramér's V is {strength:.2f}). {_REMEDY}"
+    return f"The workers' shards mix the classes very differently (Cramér's V is {strength:.2f})."
 
 
 def by_losses(rounds: Sequence[Mapping[str, float]]) -> str | None:
@@ -38,5 +42,5 @@ def by_losses(rounds: Sequence[Mapping[str, float]]) -> str | None:
         return None
     return (
         f"Each worker's own model fits its shard much better than their average does (a loss of {own:.3g} against "
-        f"{shared:.3g}), so the training loss flatters the fitted model. {_REMEDY}"
+        f"{shared:.3g}), so the training loss flatters the fitted model."
     )

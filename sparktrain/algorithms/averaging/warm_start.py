@@ -21,7 +21,7 @@ def state(fitted: TrainedModel, optimizer: Optimizer | None) -> State:
 
     Its state holds decayed sums. Under other decay factors they are scaled, so that they stand for the same means.
     """
-    kept, steps = replace(fitted.state, outer_state=None), fitted.state.updater_steps
+    kept, steps = replace(fitted.state, outer_state=None, fallback=None), fitted.state.updater_steps
     earlier = optimizer and _same_kind(fitted.config.get("optimizer"), optimizer)
     if not (optimizer and earlier and steps):
         if kept.updater_state is not None:
