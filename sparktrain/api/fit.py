@@ -36,11 +36,14 @@ from sparktrain.models.signature import Signature
 from sparktrain.serialization import serialize
 from sparktrain.storage.checkpoints import Checkpoints
 from sparktrain.storage.resuming import Resumption
+from sparktrain.training import own_metrics
+from sparktrain.training.evaluation import row_sums
 from sparktrain.training.journal import Journal
 from sparktrain.training.loop import Exchange, Loop
 from sparktrain.training.observers.callbacks import Callbacks, require_validation_if_monitored
 from sparktrain.training.observers.routing import Routing
 from sparktrain.training.observers.stats import SparkTrainingStats
+from sparktrain.training.own_metrics import OwnMetrics
 from sparktrain.training.state import State
 from sparktrain.training.worker import Job
 
@@ -85,6 +88,7 @@ class Request(Generic[A]):
     epochs: int | Auto
     checkpoint_dir: str | os.PathLike[str] | None
     resume: bool
+    metrics: object = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,6 +100,7 @@ class _Checked(Generic[A]):
     encoder: Encoder  # Ready to read rows.
     held_out: float
     validates: bool
+    metrics: OwnMetrics
     epochs: int | Auto
     run_id: str
     journal: Journal
@@ -173,7 +178,11 @@ def _check(request: Request[A], backend: Backend) -> _Checked[A]:
     encoder = resumption.reader(encoder, schema)
     if has_table:
         backend.add_validation(encoder, request.validation)
+    metrics = own_metrics.checked(request.metrics, encoder)
+    if metrics and not (has_table or held_out > 0):
+        raise ValueError("metrics are scored on validation rows, and there are none. Pass validation=0.1 or a table.")
     return _Checked(
+        metrics=metrics,
         options=options,
         model=model,
         earlier=earlier,
@@ -193,6 +202,7 @@ def _prepare(checked: _Checked[A], backend: Backend) -> _Prepared:
     """Prove that the workers can run the fit, and settle whether they compile its loops."""
     options = checked.options
     objects = {"The model": checked.model, **options.users_objects()}
+    objects |= {f"The metric {name!r}": each for name, each in checked.metrics.items()}
     slots, obstacle = backend.prepare_workers(checked.model, objects, options.kernels)
     if obstacle is None:
         return _Prepared(slots=slots, kernels={"kernels": "numpy" if options.kernels == "numpy" else "numba"})
@@ -225,6 +235,8 @@ def _ingest(checked: _Checked[A], prepared: _Prepared, backend: Backend) -> _Ing
             resumption.check_model(stored := model.stored(), encoder)
     for doubt in () if checked.earlier else diagnostics.of_fit(encoder, summary, checked.columns, checked.model.needs):
         warnings.warn(doubt, stacklevel=_USERS_LINE)
+    if checked.metrics:
+        _try_metrics(checked.metrics, encoder, summary)
     backend.check_model(model)
     if options.repartition:
         most = math.ceil(summary.rows / _FEWEST_ROWS_OF_A_WORKER) if options.num_workers == "auto" else workers
@@ -235,6 +247,14 @@ def _ingest(checked: _Checked[A], prepared: _Prepared, backend: Backend) -> _Ing
         )
     shares = encoder.class_shares(summary)
     return _Ingested(encoder=encoder, model=model, stored_model=stored, class_shares=shares, workers=workers)
+
+
+def _try_metrics(metrics: OwnMetrics, encoder: Encoder, summary: Summary) -> None:
+    """A faulty one fails now, and not after an epoch."""
+    part, rows = encoder.labels[0], len(summary.sample)
+    outputs, labels = np.zeros((rows, Signature.of(encoder).outputs)), part.encode(summary.sample.labels[0])
+    with np.errstate(all="ignore"):
+        row_sums(part, outputs, labels, np.ones(rows), 0.0, None, metrics)
 
 
 def _plan(checked: _Checked[A], prepared: _Prepared, ingested: _Ingested, contents: Sequence[Contents]) -> _Planned[A]:
@@ -261,6 +281,7 @@ def _plan(checked: _Checked[A], prepared: _Prepared, ingested: _Ingested, conten
     checked.resumption.check_rows(contents, algorithm.schedule)
     hooks, listeners = model.adopt((options.hooks, options.workers_listeners))  # They may refer to the model.
     job = algorithm.job(problem, run_id=checked.run_id, labels=encoder.heads, hooks=hooks, listeners=listeners)
+    job = replace(job, metrics=checked.metrics)
     untrained = FittedModel(
         model=model,
         encoder=encoder.centred(sum(each.sums for each in contents), sum(shard_rows)),
@@ -337,6 +358,7 @@ def _config(checked: _Checked[A], encoder: Encoder, algorithm: Algorithm, worker
         "features": encoder.feature_columns,
         "label": columns.label if isinstance(columns.label, str) else encoder.label_columns,
         "sample_weight": columns.sample_weight,
+        **({} if encoder.exposure is None else {"exposure": encoder.exposure}),
         "normalize": encoder.inputs[0].normalizer.name,
         "normalize_target": targets[0].normalizer.name if targets else None,
         **{name: getattr(checked.options, name) for name in ("hooks", "listeners", "callbacks")},

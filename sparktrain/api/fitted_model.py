@@ -21,6 +21,8 @@ from sparktrain.inference.predictor import Predictor, Task, Totalling
 from sparktrain.inference.trained_model import TrainedModel
 from sparktrain.storage import model_format
 from sparktrain.storage.folders import is_uri
+from sparktrain.training import own_metrics
+from sparktrain.training.own_metrics import OwnMetrics
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -60,9 +62,17 @@ class FittedModel(TrainedModel):
             self.predictor, df, {"prediction": prediction_column, "probability": probability_column}
         )
 
-    def evaluate(self, data: object, *, sample_weight: str | None = None) -> dict[str, Any]:
-        """The loss and metrics on a Spark DataFrame or a local table that has the label column."""
-        return self._total(Predictor.evaluate, data, sample_weight).metrics()
+    def evaluate(
+        self, data: object, *, sample_weight: str | None = None, metrics: OwnMetrics | None = None
+    ) -> dict[str, Any]:
+        """The loss and metrics on a Spark DataFrame or a local table that has the label column.
+
+        Args:
+            metrics: Your own, by name. Each takes arrays of labels and predictions, and gives a number for each row,
+                of which the mean is reported. A classifier's may also have an argument named ``probabilities``.
+        """
+        own = own_metrics.checked(metrics, self.encoder)
+        return self._total(Predictor.evaluate, data, sample_weight, own).metrics()
 
     def feature_importance(self, data: object, *, sample_weight: str | None = None) -> dict[str, float]:
         """For each feature column, how far the loss on labelled ``data`` rises when it is shuffled. Largest first."""
@@ -125,8 +135,10 @@ class FittedModel(TrainedModel):
         if self.encoder.class_labels is None or self.encoder.label_names is not None:
             raise TypeError(f"{method} is for a classifier with one label column, which {self.model!r} is not.")
 
-    def _total(self, function: Totalling, data: Any, sample_weight: str | None) -> Any:
-        predictor = self.predictor.weighted_by(sample_weight)
+    def _total(
+        self, function: Totalling, data: Any, sample_weight: str | None, metrics: OwnMetrics | None = None
+    ) -> Any:
+        predictor = replace(self.predictor.weighted_by(sample_weight), metrics=metrics)
         if not is_spark_frame(data):
             return function(predictor, local_batches(data, self.encoder, predictor.encoder.columns), Task())
         from sparktrain.spark import scoring

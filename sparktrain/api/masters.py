@@ -30,6 +30,7 @@ from sparktrain.spark.backend import SparkBackend
 from sparktrain.spark.session.slots import SlotRequirement
 from sparktrain.training.loop import Exchange
 from sparktrain.training.observers.listeners import takes_results
+from sparktrain.training.own_metrics import OwnMetrics
 from sparktrain.training.worker import Job
 
 _ALLREDUCE = option("exchange", "allreduce")
@@ -63,6 +64,8 @@ class SparkMaster(MeshOptions, AlgorithmOptions[A]):
         normalize_target: str | Normalizer = "auto",
         categorical: Names | None = None,
         hash_features: HashFeatures = None,
+        exposure: str | None = None,
+        metrics: OwnMetrics | None = None,
         checkpoint_dir: str | os.PathLike[str] | None = None,
         resume: bool = False,
     ) -> FittedModel:
@@ -82,6 +85,8 @@ class SparkMaster(MeshOptions, AlgorithmOptions[A]):
             categorical: Columns whose numbers are codes and not amounts. Strings are always categories.
             hash_features: Columns of text or of very many values: their names, a dict from name to the number of
                 buckets, or one number of buckets for all string columns that are not in ``categorical``.
+            exposure: A column that the mean is in proportion to, under a Poisson, gamma or Tweedie loss.
+            metrics: Your own, by name, for the validation rows. See ``FittedModel.evaluate``.
             checkpoint_dir: A folder for checkpoints: a path on the driver, or a URI that Spark can write.
             resume: Go on from the latest whole checkpoint there. With none, the fit starts afresh.
 
@@ -101,8 +106,9 @@ class SparkMaster(MeshOptions, AlgorithmOptions[A]):
             normalize_target=normalize_target,
             categorical=categorical,
             hash_features=hash_features,
+            exposure=exposure,
         )
-        request = Request(options, model, columns, validation, epochs, checkpoint_dir, resume)
+        request = Request(options, model, columns, validation, epochs, checkpoint_dir, resume, metrics)
         return fit(request, backend, partial(options._exchange, backend))
 
 

@@ -22,6 +22,7 @@ from sparktrain.parallel.backend import ThreadBackend
 from sparktrain.parallel.exchange import ThreadExchange
 from sparktrain.parallel.shared_updates import SharedUpdates, SharedUpdateTrainer
 from sparktrain.parallel.trainer import Trainer
+from sparktrain.training.own_metrics import OwnMetrics
 from sparktrain.training.worker import Job, Replica
 
 
@@ -76,6 +77,7 @@ class ParallelWrapper(AveragingOptions):
         label: Names | NamedColumns = "label",
         validation: object = None,
         epochs: int | Auto = "auto",
+        metrics: OwnMetrics | None = None,
         checkpoint_dir: str | os.PathLike[str] | None = None,
         resume: bool = False,
         **columns: Any,
@@ -105,4 +107,5 @@ class ParallelWrapper(AveragingOptions):
             return made
 
         self._stop.clear()
-        return fit(Request(options, model, chosen, validation, epochs, checkpoint_dir, resume), backend, exchange)
+        request = Request(options, model, chosen, validation, epochs, checkpoint_dir, resume, metrics)
+        return fit(request, backend, exchange)

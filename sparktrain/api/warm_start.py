@@ -14,7 +14,7 @@ from sparktrain.data.encoding.schema import ColumnOptions, require_like_training
 from sparktrain.serialization import serialize
 
 _DEFAULTS = ColumnOptions(features=None, label="label")
-_FIXED = ("features", "label", "normalize", "normalize_target", "categorical", "hash_features")
+_FIXED = ("features", "label", "normalize", "normalize_target", "categorical", "hash_features", "exposure")
 
 
 def columns(fitted: FittedModel, given: ColumnOptions) -> ColumnOptions:
@@ -32,7 +32,7 @@ def columns(fitted: FittedModel, given: ColumnOptions) -> ColumnOptions:
                 f"A warm start keeps the fitted model's encoding, whose {name} is {earlier.get(name)!r:.200} and not "
                 f"{value!r:.200}. Leave {name} out, and give the new data the earlier column names."
             )
-    return replace(given, features=encoder.feature_columns, label=encoder.label_columns)
+    return replace(given, features=encoder.feature_columns, label=encoder.label_columns, exposure=encoder.exposure)
 
 
 def _names(option: Any) -> list[Any]:

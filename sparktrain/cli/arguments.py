@@ -80,10 +80,14 @@ def _add_training(parser: argparse.ArgumentParser) -> None:
     add("--categorical", type=_names, default=[], metavar="A,B", help="columns of codes, and not of amounts")
     add("--hash-features", type=_names, default=[], metavar="A,B", help="columns of free text or very many values")
     add("--sample-weight", metavar="COLUMN", help="a column of weights")
+    add("--exposure", metavar="COLUMN", help="a column that the mean is in proportion to, as with --loss poisson")
     add("--class-weight", choices=["balanced"], help="give each class the same total weight")
     add = parser.add_argument_group("the model").add_argument
     add("--model", choices=["mlp", "linear", "logistic", "svm"], help="(default: mlp; linear on a parameter server)")
     add("--hidden-layers", type=_names, metavar="N,N", help="an MLP's layer sizes (default: 128,64)")
+    losses = ["squared", "absolute", "huber", "quantile", "poisson", "gamma", "tweedie"]
+    add("--loss", choices=losses, help="a regression's loss (default: squared)")
+    add("--quantiles", type=_names, metavar="Q,Q", help="the levels for --loss quantile, such as 0.1,0.5,0.9")
     add("--l1", type=float, metavar="X", help="a linear model's L1 penalty")
     add("--l2", type=float, metavar="X", help="the L2 penalty")
     add("--init-from", metavar="MODEL", help="train this saved model further")

@@ -44,7 +44,7 @@ def predict(args: Namespace) -> None:
     with spark_session(args) as spark:
         output = Output(spark, args)
         fitted = fitted or load(args.saved, trust=args.trust)
-        table = Table(spark, args.data, fitted.encoder.feature_columns, args)
+        table = Table(spark, args.data, fitted.encoder.input_columns, args)
 
         # The input's columns ride along under other names, since the model reads its own in their training types.
         prefix, names = uuid.uuid4().hex, table.frame.columns

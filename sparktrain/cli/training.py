@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import replace
@@ -98,7 +99,18 @@ def _master(args: Namespace) -> SparkMaster:
 def _models(args: Namespace) -> dict[str, Model]:
     """The model for each task that the flags leave open."""
     if args.init_from:
-        fixed = ("model", "hidden_layers", "l1", "l2", "drop", "categorical", "hash_features")
+        fixed = (
+            "model",
+            "hidden_layers",
+            "l1",
+            "l2",
+            "loss",
+            "quantiles",
+            "drop",
+            "categorical",
+            "hash_features",
+            "exposure",
+        )
         if given := [name for name in fixed if getattr(args, name) not in (None, [])]:
             raise ValueError(f"--init-from keeps the saved model's settings. Leave out {option(given[0]).flags}.")
         return {}
@@ -108,9 +120,17 @@ def _models(args: Namespace) -> dict[str, Model]:
         options["hidden_layer_sizes"] = [int(each) if each.isdecimal() else each for each in args.hidden_layers]
     if ("l1" if name == "mlp" else "hidden_layer_sizes") in options:
         raise ValueError(f"{'--l1' if name == 'mlp' else '--hidden-layers'} is not for --model {name}. Leave it out.")
-    if args.task not in (None, *_MODELS[name]):
+    wanted = args.task
+    if args.loss or args.quantiles or args.exposure:
+        if wanted == "classification":
+            raise ValueError("--loss, --quantiles and --exposure are for a regression. Leave them out, or --task.")
+        levels = args.quantiles and [
+            float(each) if re.fullmatch(r"\d*\.\d+", each) else each for each in args.quantiles
+        ]
+        wanted, options = "regression", {**options, "loss": args.loss or "squared", "quantiles": levels}
+    if wanted not in (None, *_MODELS[name]):
         raise ValueError(f"--model {name} is for classification. For a regression, pass --model linear or mlp.")
-    return {task: kind(**options) for task, kind in _MODELS[name].items() if args.task in (None, task)}
+    return {task: kind(**options) for task, kind in _MODELS[name].items() if wanted in (None, task)}
 
 
 def _for_new_model(
@@ -128,13 +148,16 @@ def _for_new_model(
     wanted: dict[str, Wanted] = {name: "infer" for name in table.frame.columns if name not in dropped}
     wanted.update(dict.fromkeys(coded, "any"))
     wanted.update(dict.fromkeys(hashed, "text"))
-    if args.task == "regression":
+    exposure = args.exposure and table.own_name(args.exposure, "The --exposure column")
+    if list(models) == ["regression"]:
         wanted[label] = "number"
     columns = {name: (name, kind) for name, kind in wanted.items() if name not in dropped}
     frame = table.select(columns, {name: None for name in columns if name not in hashed})
     task = next(iter(models)) if len(models) == 1 else "classification" if label in coded else _task(frame, label)
     codes = [name for name in coded if name != label] or None
-    options = ColumnOptions(label=label, sample_weight=weight, categorical=codes, hash_features=hashed or None)
+    options = ColumnOptions(
+        label=label, sample_weight=weight, categorical=codes, hash_features=hashed or None, exposure=exposure
+    )
     return models[task], frame, options
 
 

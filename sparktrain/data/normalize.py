@@ -301,6 +301,16 @@ class ExponentNormalizer(Normalizer):
         return (np.log(_as_matrix(rows) * total) + high).reshape(np.shape(rows))
 
 
+@storable
+class ByMeanNormalizer(FeaturewiseNormalizer):
+    """For targets under a log link, whose model then starts at their mean. It is not a choice of the user's."""
+
+    name = "by_mean"
+
+    def centre_and_divisor(self, state: Moments) -> tuple[ArrayLike, ArrayLike]:
+        return 0.0, state.mean
+
+
 NORMALIZERS: dict[str, type[Normalizer]] = {
     "auto": AutoNormalizer,
     "none": NoNormalizer,

@@ -13,14 +13,16 @@ from sparktrain.data import arrow
 from sparktrain.data.encoding.encoder import Encoder
 from sparktrain.data.encoding.features.tensors import Sequences
 from sparktrain.data.encoding.labels import ClassLabels, Labels, Targets, TensorLabels
+from sparktrain.data.encoding.multi_label import MultiLabels
 from sparktrain.errors import DataError
 from sparktrain.inference import shapley
 from sparktrain.inference.calibration import CalibratedNetwork, Calibration
 from sparktrain.models.base import Model, Network
-from sparktrain.models.losses import margins, over_thresholds, probabilities
+from sparktrain.models.losses import margins, over_thresholds, probabilities, sigmoid
 from sparktrain.models.signature import Signature
 from sparktrain.randomness import generator
 from sparktrain.training.evaluation import Evaluation
+from sparktrain.training.own_metrics import OwnMetrics
 from sparktrain.training.state import State
 
 Score = tuple[
@@ -49,6 +51,7 @@ class Predictor:
     state: State
     thresholds: Sequence[float] | None = None
     calibration: Calibration | None = None
+    metrics: OwnMetrics | None = None
     _networks: dict[int | None, Network] = field(default_factory=dict)
 
     def network(self, gpu: int | None = None) -> Network:
@@ -59,20 +62,20 @@ class Predictor:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Without the networks, whose views pickle as copies."""
-        return Predictor, (self.model, self.encoder, self.state, self.thresholds, self.calibration)
+        return Predictor, (self.model, self.encoder, self.state, self.thresholds, self.calibration, self.metrics)
 
     def weighted_by(self, column: str | None) -> Predictor:
         return replace(self, encoder=replace(self.encoder, weight_column=column))
 
     def types(self, kinds: Iterable[str]) -> dict[Score, pa.DataType]:
-        """The scores of those kinds that the model has. Only a class for each row has probabilities."""
+        """The scores of those kinds that the model has. Only a classifier of whole rows has probabilities."""
         if (kinds := list(kinds)) == ["explanation"]:
             return self._explanation_types()
         return {
             (kind, name): labels.prediction_type if kind == "prediction" else pa.list_(pa.float64())
             for kind in kinds
             for name, labels in self.encoder.heads.items()
-            if kind == "prediction" or isinstance(labels, ClassLabels)
+            if kind == "prediction" or isinstance(labels, ClassLabels | MultiLabels)
         }
 
     def scores(
@@ -82,20 +85,26 @@ class Predictor:
         parts: dict[Score, list[pa.Array]] = {score: [] for score in types}
         for batch in self.cut(batches):
             inputs, is_explained = self.encoder.encode_inputs(batch), ("explanation", BASE_VALUE) in types
-            columns = self._explained(inputs, gpu) if is_explained else self._scored(inputs, types, gpu)
+            columns = self._explained(inputs, gpu) if is_explained else self._scored(batch, inputs, types, gpu)
             for found, column in zip(parts.values(), columns, strict=True):
                 found.append(column)
         return {score: pa.chunked_array(parts[score], kind).combine_chunks() for score, kind in types.items()}
 
-    def _scored(self, inputs: Any, scores: Iterable[Score], gpu: int | None) -> Iterator[pa.Array]:
+    def _scored(
+        self, batch: pa.RecordBatch, inputs: Any, scores: Iterable[Score], gpu: int | None
+    ) -> Iterator[pa.Array]:
         outputs, heads = self.network(gpu).forward(inputs), self.encoder.heads
         for kind, name in scores:
-            own = outputs[name] if isinstance(outputs, dict) else outputs
-            if kind != "prediction":
+            own, labels = outputs[name] if isinstance(outputs, dict) else outputs, heads[name]
+            if kind == "probability" and isinstance(labels, MultiLabels):
+                column = arrow.to_lists(sigmoid(own.astype(np.float64)))
+            elif kind != "prediction":
                 column = arrow.to_lists(_BY_CLASS[kind](own))
+            elif isinstance(labels, Targets):
+                column = labels.decode(own, labels.exposures(batch))
             else:
-                column = heads[name].decode(own if self.thresholds is None else over_thresholds(own, self.thresholds))
-            yield _unpadded(column, heads[name], own, inputs)
+                column = labels.decode(own if self.thresholds is None else over_thresholds(own, self.thresholds))
+            yield _unpadded(column, labels, own, inputs)
 
     def _explanation_types(self) -> dict[Score, pa.DataType]:
         if not shapley.is_possible(self.encoder):
@@ -115,14 +124,16 @@ class Predictor:
 
         def output(rows: Any) -> np.ndarray:
             raw = network.forward(rows).astype(np.float64)
-            return labels.normalizer.denormalize(raw) if isinstance(labels, Targets) else raw
+            if isinstance(labels, ClassLabels) and raw.shape[1] == 2:  # A module may give both of two classes a logit.
+                return np.diff(raw)
+            return labels.on_own_scale(raw) if isinstance(labels, Targets) else raw
 
         for shares in shapley.contributions(output, self.encoder, inputs, is_additive=self.model.is_linear):
             yield arrow.to_lists(shares[:, 0] if shares.shape[1] == 1 else shares)
 
     def evaluate(self, batches: Iterable[pa.RecordBatch], task: Task) -> Evaluation:
         encoded = (self.encoder.encode(self.encoder.read(batch), for_training=False) for batch in self.cut(batches))
-        return Evaluation.of(self.network(task.gpu), self.encoder.heads, encoded, self.thresholds)
+        return Evaluation.of(self.network(task.gpu), self.encoder.heads, encoded, self.thresholds, self.metrics)
 
     def cut(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         size = self.model.scoring_rows

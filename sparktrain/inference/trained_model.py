@@ -13,6 +13,7 @@ from sparktrain.data import arrow
 from sparktrain.data.encoding.encoder import Encoder
 from sparktrain.data.encoding.labels import ClassLabels
 from sparktrain.data.encoding.local_tables import local_batches
+from sparktrain.data.encoding.multi_label import MultiLabels
 from sparktrain.data.limits import MAX_WIDTH
 from sparktrain.errors import DataError
 from sparktrain.inference.calibration import Calibration
@@ -106,7 +107,7 @@ class TrainedModel:
         For named labels, this and the predictions are dicts by name.
         """
         heads = self.encoder.heads.items()
-        return self._by_head({name: each.values if isinstance(each, ClassLabels) else None for name, each in heads})
+        return self._by_head({name: getattr(each, "values", None) for name, each in heads})
 
     def _by_head(self, values: dict[str, Any]) -> Any:
         return next(iter(values.values())) if self.encoder.label_names is None else values
@@ -139,11 +140,11 @@ class TrainedModel:
         return self._scores(data, "probability")
 
     def _scores(self, data: object, kind: str) -> Any:
-        scores = self.predictor.scores(local_batches(data, self.encoder, self.encoder.feature_columns), [kind])
+        scores = self.predictor.scores(local_batches(data, self.encoder, self.encoder.input_columns), [kind])
         arrays = {name: arrow.from_lists(column) for (_, name), column in scores.items()}
         for name, labels in self.encoder.heads.items():
-            if kind == "probability" and isinstance(labels, ClassLabels):  # Also with no rows.
-                arrays[name] = arrays[name].reshape(-1, len(labels.classes or ()))
+            if kind == "probability" and isinstance(labels, ClassLabels | MultiLabels):  # Also with no rows.
+                arrays[name] = arrays[name].reshape(-1, len(labels.values))
         return self._by_head(arrays)
 
     def encode(self, data: object) -> Any:

@@ -61,6 +61,31 @@ class ClassificationTotals:
         return metrics
 
 
+@storable
+@dataclass(frozen=True, eq=False)
+class MultiLabelTotals:
+    """Those of each label on its own."""
+
+    each: list[ClassificationTotals]
+
+    @classmethod
+    def of(cls, probabilities: list[np.ndarray], labels: np.ndarray, weights: np.ndarray) -> MultiLabelTotals:
+        pairs = zip(probabilities, labels.T.astype(np.int64), strict=True)
+        return cls([ClassificationTotals.of(*pair, weights) for pair in pairs])
+
+    def merge(self, other: MultiLabelTotals) -> MultiLabelTotals:
+        return MultiLabelTotals([mine.merge(theirs) for mine, theirs in zip(self.each, other.each, strict=True)])
+
+    def metrics(self) -> dict[str, float | list[float]]:
+        """Each is the mean over the labels for which it is defined."""
+        found, metrics = [each.metrics() for each in self.each], dict[str, float | list[float]]()
+        for name in ("accuracy", "precision", "recall", "f1", "auc", "pr_auc"):
+            values = np.array([each[name] for each in found])
+            metrics[name] = math.nan if np.isnan(values).all() else float(np.nanmean(values))
+            metrics[f"{name}_by_label"] = values.tolist()
+        return metrics
+
+
 def _log_odds(probabilities: np.ndarray, k: int) -> np.ndarray:
     """In the order of class ``k``'s probability, but still distinct as float32 where that is close to 1."""
     with np.errstate(divide="ignore"):

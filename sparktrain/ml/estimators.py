@@ -24,7 +24,9 @@ from sparktrain.models.linear import LinearRegression, LogisticRegression
 from sparktrain.models.mlp import MLPClassifier, MLPRegressor
 from sparktrain.spark import frames
 
-_OF_FIT = "epochs normalize normalize_target categorical hash_features class_weight checkpoint_dir resume"
+_OF_FIT = (
+    "exposure metrics epochs normalize normalize_target categorical hash_features class_weight checkpoint_dir resume"
+)
 _EITHER = [("model", "hiddenLayers"), ("validationIndicatorCol", "validationFraction")]
 
 

@@ -112,7 +112,7 @@ class _Model(TrainParams, Writable, ReadableModel):
 
     def _one_row(self, kind: str, value: object) -> Any:
         predictor = self._predictor()
-        batches = local_batches([value], predictor.encoder, predictor.encoder.feature_columns)
+        batches = local_batches([value], predictor.encoder, predictor.encoder.input_columns)
         (scores,) = predictor.scores(batches, [kind]).values()
         is_number = pa.types.is_integer(scores.type) or pa.types.is_boolean(scores.type)
         return float(scores[0].as_py()) if is_number else scores[0].as_py()

@@ -67,6 +67,8 @@ class TrainParams(HasLabelCol, HasFeaturesCol, HasPredictionCol, HasWeightCol, H
     categorical = _param("categorical", "columns whose numbers are codes", _To.toListString)
     hashFeatures = _param("hashFeatures", "columns to hash, or their buckets")
     classWeight = _param("classWeight", "balanced, or a dict from label to weight")
+    exposure = _param("exposure", "a column that a Poisson, gamma or Tweedie mean is in proportion to", _To.toString)
+    metrics = _param("metrics", "your own, by name, for the validation rows")
     hooks = _param("hooks", "TrainingHooks, which run around each step")
     listeners = _param("listeners", "TrainingListeners")
     callbacks = _param("callbacks", "Callbacks, such as EarlyStopping")

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from sparktrain import checks
+from sparktrain.data.encoding.objectives import Objective
 from sparktrain.data.encoding.schema import Needs
 from sparktrain.models import losses
 from sparktrain.models.base import Model, Network
 from sparktrain.models.keyed import KeyedNetwork
 from sparktrain.models.layers import LayeredNetwork
+from sparktrain.models.regression import Regression
 from sparktrain.models.row_table import RowTable
 from sparktrain.models.signature import Signature
 from sparktrain.serialization import storable
@@ -74,7 +76,33 @@ class LinearSVC(LinearModel):
 
 
 @storable
-class LinearRegression(LinearModel):
-    """Least squares, with the options ``l1``, ``l2`` and ``fit_intercept``."""
+@dataclass(frozen=True, kw_only=True, init=False, repr=False)
+class LinearRegression(Regression, LinearModel):
+    """Least squares or a generalized linear model, with the options ``l1``, ``l2`` and ``fit_intercept``.
 
-    task = "regression"
+    Args:
+        loss: ``"squared"`` (the default), ``"absolute"``, ``"huber"``, ``"quantile"``, ``"poisson"``, ``"gamma"`` or
+            ``"tweedie"``.
+        quantiles: For ``"quantile"``: rising levels, such as ``[0.1, 0.5, 0.9]``. Each row gets a prediction of each.
+        power: For ``"tweedie"``: between 1 and 2, and by default 1.5.
+        delta: For ``"huber"``: the error beyond which the loss is linear. By default, one normalized unit.
+        objective: Those four as one value, which is how they are kept and saved.
+    """
+
+    def __init__(
+        self,
+        *,
+        l1: float = 0.0,
+        l2: float = 0.0,
+        fit_intercept: bool = True,
+        loss: str | None = None,
+        quantiles: Sequence[float] | None = None,
+        power: float | None = None,
+        delta: float | None = None,
+        objective: Objective | None = None,
+    ) -> None:
+        self._set_objective(objective, loss=loss, quantiles=quantiles, power=power, delta=delta)
+        LinearModel.__init__(self, l1=l1, l2=l2, fit_intercept=fit_intercept)
+
+    def __repr__(self) -> str:
+        return self._with_objective(LinearModel.__repr__(self))

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from sparktrain import checks
+from sparktrain.data.encoding.objectives import Objective
 from sparktrain.models.base import Model, Network
 from sparktrain.models.layers import ACTIVATIONS, LayeredNetwork
+from sparktrain.models.regression import Regression
 from sparktrain.models.signature import Signature
 from sparktrain.serialization import storable
 
@@ -58,7 +60,33 @@ class MLPClassifier(_MLP):
 
 
 @storable
-class MLPRegressor(_MLP):
-    """Fully connected layers trained by mean squared error. It has ``MLPClassifier``'s options."""
+@dataclass(frozen=True, kw_only=True, init=False, repr=False)
+class MLPRegressor(Regression, _MLP):
+    """Fully connected layers that predict numbers. It has ``MLPClassifier``'s options too.
 
-    task = "regression"
+    Args:
+        loss: ``"squared"`` (the default), ``"absolute"``, ``"huber"``, ``"quantile"``, ``"poisson"``, ``"gamma"`` or
+            ``"tweedie"``.
+        quantiles: For ``"quantile"``: rising levels, such as ``[0.1, 0.5, 0.9]``. Each row gets a prediction of each.
+        power: For ``"tweedie"``: between 1 and 2, and by default 1.5.
+        delta: For ``"huber"``: the error beyond which the loss is linear. By default, one normalized unit.
+        objective: Those four as one value, which is how they are kept and saved.
+    """
+
+    def __init__(
+        self,
+        *,
+        hidden_layer_sizes: Sequence[int] = (128, 64),
+        activation: str = "relu",
+        l2: float = 0.0,
+        loss: str | None = None,
+        quantiles: Sequence[float] | None = None,
+        power: float | None = None,
+        delta: float | None = None,
+        objective: Objective | None = None,
+    ) -> None:
+        self._set_objective(objective, loss=loss, quantiles=quantiles, power=power, delta=delta)
+        _MLP.__init__(self, hidden_layer_sizes=hidden_layer_sizes, activation=activation, l2=l2)
+
+    def __repr__(self) -> str:
+        return self._with_objective(_MLP.__repr__(self))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +11,9 @@ import numpy as np
 from sparktrain.data.encoding.encoder import Encoder
 from sparktrain.data.encoding.inputs import FieldKind
 from sparktrain.data.encoding.labels import ClassLabels, Labels, Targets
-from sparktrain.models.losses import Loss, cross_entropy, squared_error
+from sparktrain.data.encoding.multi_label import MultiLabels
+from sparktrain.data.encoding.objectives import SQUARED, Objective
+from sparktrain.models.losses import Loss, cross_entropy, of_objective
 
 
 class Field(NamedTuple):
@@ -29,6 +30,8 @@ class Signature:
     classes: int = 0
     target_units: np.ndarray | None = None  # For regression: the size of one normalized unit of each target.
     heads: Mapping[str, Signature] | None = None  # For named labels.
+    objective: Objective = SQUARED  # For regression.
+    multi_labels: int = 0
 
     @classmethod
     def of(cls, encoder: Encoder) -> Signature:
@@ -37,7 +40,9 @@ class Signature:
 
         def head(labels: Labels) -> Signature:
             if isinstance(labels, Targets):
-                return cls(fields, target_units=labels.normalizer.units)
+                return cls(fields, target_units=labels.normalizer.units, objective=labels.objective)
+            if isinstance(labels, MultiLabels):
+                return cls(fields, multi_labels=len(labels.columns))
             return cls(fields, classes=len(labels.values) if isinstance(labels, ClassLabels) else 0)
 
         if encoder.label_names is None:
@@ -59,9 +64,9 @@ class Signature:
     @property
     def outputs(self) -> int:
         if self.target_units is not None:
-            return len(self.target_units)
-        return 1 if self.classes == 2 else self.classes
+            return 1 if self.objective.variance_power else len(self.objective.quantiles or self.target_units)
+        return self.multi_labels or (1 if self.classes == 2 else self.classes)
 
     @property
     def usual_loss(self) -> Loss:
-        return cross_entropy if self.target_units is None else partial(squared_error, units=self.target_units)
+        return cross_entropy if self.target_units is None else of_objective(self.objective, self.target_units)

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from sparktrain.data import arrow
 from sparktrain.inference import importance, shapley
-from sparktrain.inference.predictor import Predictor, Task
+from sparktrain.inference.predictor import BASE_VALUE, Predictor, Task
 from sparktrain.report import plots
 from sparktrain.report.markup import Markup, tag
 
@@ -17,7 +17,8 @@ _MOST_COLUMNS, _MOST_SHOWN, _MOST_EFFECTS, _MOST_POINTS = 200, 20, 3, 500
 
 
 def can_show(predictor: Predictor) -> bool:
-    return shapley.is_possible(predictor.encoder) and 1 < len(predictor.encoder.features) <= _MOST_COLUMNS
+    columns = predictor.encoder.feature_columns
+    return shapley.is_possible(predictor.encoder) and 1 < len(columns) <= _MOST_COLUMNS and BASE_VALUE not in columns
 
 
 def section(predictor: Predictor, rows: pa.RecordBatch) -> Iterator[Markup]:
@@ -31,8 +32,8 @@ def section(predictor: Predictor, rows: pa.RecordBatch) -> Iterator[Markup]:
     shares = {name: arrow.from_lists(each) for (_, name), each in predictor.scores([rows], ["explanation"]).items()}
     top = [name for name in rises if shares[name].ndim == 1 and not pa.types.is_nested(rows[name].type)]
     if effects := {name: (_values(rows[name]), shares[name]) for name in top[:_MOST_EFFECTS]}:
-        labels = predictor.encoder.class_labels
-        what = f"the log-odds of {labels.values[1]}" if labels else "the prediction"
+        labels, is_log = predictor.encoder.class_labels, predictor.model.needs.objective.variance_power
+        what = f"the log-odds of {labels.values[1]}" if labels else "the prediction" + "'s logarithm" * bool(is_log)
         yield tag("p", f"What the top columns add to {what}.", class_="note")
         yield Markup(plots.svg(plots.effects(effects)))
 

@@ -44,7 +44,7 @@ def transform(predictor: Predictor, frame: DataFrame, names: Mapping[str, str | 
             f"Drop or rename it, or pass another {options}."
         )
     scores = f"scores_{uuid.uuid4().hex}"
-    function = _scoring_udf(_shipped(predictor, frame), frame, predictor.encoder.feature_columns, types)
+    function = _scoring_udf(_shipped(predictor, frame), frame, predictor.encoder.input_columns, types)
     columns = []
     for kind, name in added.items():
         fields = [F.col(scores)[f"c{index}"].alias(head) for index, (each, head) in enumerate(types) if each == kind]
@@ -65,6 +65,8 @@ def _shipped(predictor: Predictor, frame: DataFrame) -> Predictor:
     shipment = Shipment(cluster_of(frame))
     if predictor.model.is_users_code:
         shipment.check({"The model": predictor.model})
+    if predictor.metrics:
+        shipment.check({f"The metric {name!r}": each for name, each in predictor.metrics.items()})
     return shipment.wrap(predictor)
 
 

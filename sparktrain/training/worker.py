@@ -27,6 +27,7 @@ from sparktrain.training.observers.hooks import TrainingHook
 from sparktrain.training.observers.listeners import TrainingListener, WorkerContext
 from sparktrain.training.observers.records import StatsStorage
 from sparktrain.training.observers.stats import SparkTrainingStats
+from sparktrain.training.own_metrics import OwnMetrics
 from sparktrain.training.result import ParameterAveragingTrainingResult
 from sparktrain.training.schedule import Round, Schedule
 from sparktrain.training.state import State
@@ -47,6 +48,7 @@ class Job:
     sends_optimizer_state: bool
     hooks: Sequence[TrainingHook] = ()
     listeners: Sequence[TrainingListener] = ()
+    metrics: OwnMetrics = field(default_factory=dict)
     staged: dict[int, Shard] = field(default_factory=dict)  # Shards that this process keeps on a device, by worker.
 
     @property
@@ -185,7 +187,7 @@ class Replica:
         """Score ``state`` on this worker's validation rows."""
         self.network.load(state.values)
         loader = ShardLoader(shards, batch_size=self.job.model.scoring_rows)
-        return Evaluation.of(self.network, self.job.labels, loader.minibatches("validation"))
+        return Evaluation.of(self.network, self.job.labels, loader.minibatches("validation"), metrics=self.job.metrics)
 
 
 def train_round(

@@ -4,6 +4,7 @@ import pickle
 import re
 import shlex
 
+import numpy as np
 import pandas as pd
 import pytest
 from support import ROOT, blobs
@@ -40,6 +41,17 @@ def model(spark, tmp_path_factory):
     assert not main(["train", f"{folder}/rows.csv", "--out", f"{folder}/model", *flags.split(), f"{folder}/r.html"])
     assert "<svg" in (folder / "r.html").read_text() or "<img" in (folder / "r.html").read_text()
     return folder / "model"
+
+
+def test_counts_with_an_exposure_and_quantiles_are_trained_and_predicted(run):
+    rows = TABLE[["a"]].assign(years=1 + Y, claims=(1 + Y) * (X[:, 0] > 1))
+    rows.to_csv("rows.csv", index=False)
+    for name, flags in (("counts", "poisson --exposure YEARS"), ("levels", "quantile --quantiles 0.1,0.9")):
+        run(f"train ./rows.csv --label claims --epochs 1 --out {name} --loss {flags}")
+        run(f"predict {name} ./rows.csv --out ./{name}.parquet")
+        predicted = pd.read_parquet(f"{name}.parquet").prediction.tolist()
+        np.testing.assert_allclose(predicted, st.load(name).predict(rows), atol=1e-5)
+    assert st.load("counts").feature_names == ["a"] and len(predicted[0]) == 2
 
 
 def test_evaluate_agrees_with_the_library_whatever_the_spelling(run, model, tmp_path):

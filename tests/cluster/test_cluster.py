@@ -69,6 +69,16 @@ def test_fit_and_scoring_work_on_executors_without_sparktrain(cluster, undisturb
     np.testing.assert_allclose(scored, undisturbed.predict_proba(X), atol=1e-6)
 
 
+def test_explanations_calibration_and_own_metrics_work_there_too(cluster, undisturbed):
+    frame, own = frame_of(cluster, X, Y), {"right": lambda labels, predictions: labels == predictions}
+    calibrated = undisturbed.calibrate(frame)
+    found = calibrated.evaluate(frame, metrics=own)
+    assert found["right"] == found["accuracy"] and found["loss"] < undisturbed.evaluate((X, Y))["loss"]
+    assert calibrated.feature_importance(frame)["features"] > 1
+    explained = calibrated.explain(frame).first().explanation.features
+    np.testing.assert_allclose(explained, calibrated.explain(X[:1]).features[0], atol=1e-4)
+
+
 @pytest.mark.parametrize("exchange", ["tree", "allreduce"])
 def test_kernels_run_on_the_executors_and_change_no_number(cluster, undisturbed, exchange):
     class Expect(st.TrainingHook):

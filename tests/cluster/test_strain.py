@@ -102,10 +102,11 @@ def files():
     return found - set(disk.rglob("temp_shuffle_*"))  # Spark may lose track of a write that failed.
 
 noise = F.array(*(F.rand(seed).cast("float") for seed in range(50)))
+bits = {f"bit_{each}": F.col("x") == each % 3 for each in range(60)}  # Each becomes four bytes in a shard.
 cases = {
     "Python's spool": (st.LinearSVC(), table(120_000, noise)),
     "the JVM's shuffle": (st.LinearSVC(), table(200_000, noise).repartition(2)),
-    "Python's shards": (st.LinearSVC(), table(120_000, F.concat(F.lit("c"), F.col("id") % 60))),
+    "Python's shards": (st.LinearSVC(), table(120_000, F.col("id") % 3).withColumns(bits)),
     "the driver's broadcast": (st.MLPClassifier(hidden_layer_sizes=[2400] * 2), table(8, F.col("id"))),
 }
 for case in cases.values():

@@ -66,6 +66,10 @@ def test_fit_transform_and_evaluate_match_and_leave_nothing(frame, undisturbed, 
     scored = [row.probability for row in undisturbed.transform(frame).collect()]
     np.testing.assert_allclose(scored, expected.predict_proba(X), atol=1e-5)
     assert undisturbed.evaluate(frame)["confusion_matrix"] == expected.evaluate((X, Y))["confusion_matrix"]
+    assert undisturbed.feature_importance(frame)["features"] > 0.1
+    assert undisturbed.calibrate(frame).calibration.scale == pytest.approx(
+        expected.calibrate((X, Y)).calibration.scale, rel=0.01
+    )
     assert not [path for path in scratch.rglob("*") if path.is_dir() and path.name.startswith("sparktrain-")]
     assert not list(scratch.rglob("rdd_*"))
 

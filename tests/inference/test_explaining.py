@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from scipy.special import logit, softmax
+from scipy.special import expit, logit, softmax
 from support import wrapper
 
 import sparktrain as st
@@ -94,7 +94,6 @@ def test_the_report_shows_the_columns_as_text(network, tmp_path):
     assert all(each in page for each in ("Rise in the loss", "add to the prediction", "&lt;b&gt;", "$x$"))
 
 
-@pytest.mark.any_spark
 def test_on_spark_a_sorted_frame_gives_what_local_rows_give(spark, network):
     rows = TABLE.assign(label=PRICE, id=range(2000)).sort_values("a", ignore_index=True)
     frame = spark.createDataFrame(rows).repartitionByRange(4, "a")
@@ -103,3 +102,21 @@ def test_on_spark_a_sorted_frame_gives_what_local_rows_give(spark, network):
     pd.testing.assert_frame_equal(explained, network.explain(TABLE[:20]), atol=1e-3)
     with pytest.raises(st.DataError, match="pass another explanation_column="):
         network.explain(frame, explanation_column="ID")
+
+
+def test_a_module_with_a_logit_for_each_of_two_classes_is_explained_and_calibrated():
+    from torch import nn
+
+    from sparktrain.torch import TorchModel
+
+    rows = TABLE[["a", "noise"]].assign(label=PRICE > 160)
+    fitted = wrapper(batch_size=50).fit(TorchModel(nn.Linear(2, 2)), rows, epochs=1).calibrate(rows)
+    np.testing.assert_allclose(expit(fitted.explain(rows).sum(axis=1)), fitted.predict_proba(rows)[:, 1], atol=1e-3)
+
+
+def test_a_column_named_base_value_costs_the_report_only_that_section(tmp_path):
+    table = TABLE.rename(columns={"a": "base_value"})
+    fitted = fit(st.LinearRegression(), table=table, epochs=1)
+    assert "Residuals" in fitted.report(tmp_path / "report.html", table.assign(label=PRICE)).read_text()
+    with pytest.raises(st.DataError, match="Rename it"):
+        fitted.explain(table)

@@ -6,7 +6,7 @@ import runpy
 
 import pandas as pd
 import pytest
-from support import ROOT, master, run_example, server_master
+from support import ROOT, master, run_example, server_master, wrapper
 
 import sparktrain as st
 from sparktrain.paramserver import FTRL
@@ -27,6 +27,31 @@ def printed_scores(example, path):
 
 def every_fifth(spark, table):
     return spark.createDataFrame(table[table.index % 5 > 0]), spark.createDataFrame(table[::5])
+
+
+def split(name):
+    rows = pd.read_parquet(DATA / f"tables/{name}.parquet")
+    is_test = rows.pop("test")
+    return rows[~is_test], rows[is_test]
+
+
+def test_a_poisson_network_beats_a_glm_on_claims_and_has_the_right_total():
+    (train, test), options = split("claims"), {"label": "nclaims", "exposure": "expo"}
+    trainer = wrapper(batch_size="auto")
+    network, glm = (
+        trainer.fit(kind(loss="poisson"), train, **options) for kind in (st.MLPRegressor, st.LinearRegression)
+    )
+    assert network.evaluate(test)["poisson_deviance"] < glm.evaluate(test)["poisson_deviance"]
+    assert network.predict(train).sum() == pytest.approx(train.nclaims.sum(), rel=0.02)
+
+
+def test_two_quantiles_hold_four_fifths_of_the_diamonds():
+    train, test = split("diamonds")
+    fitted = wrapper(batch_size="auto").fit(
+        st.MLPRegressor(loss="quantile", quantiles=[0.1, 0.9]), train, label="price"
+    )
+    low, high = fitted.evaluate(test)["coverage"]
+    assert 0.77 <= high - low <= 0.83
 
 
 def test_the_adult_example(spark):

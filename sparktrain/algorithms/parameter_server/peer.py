@@ -94,7 +94,8 @@ class ServerPeer(Peer[list[ServerSnapshot]]):
         context = self._context
         loader = ShardLoader(context.shards, batch_size=context.job.model.scoring_rows)
         most = max(context.node.share(loader.steps("validation"), context.size))
-        evaluation = Evaluation.of(self._network, context.job.labels, loader.minibatches("validation"))
+        batches = loader.minibatches("validation")
+        evaluation = Evaluation.of(self._network, context.job.labels, batches, metrics=context.job.metrics)
         for _ in range(loader.steps("validation"), most):
             self._client.pull()
         return evaluation

@@ -84,6 +84,8 @@ class Table:
             values[feature.column] = getattr(feature, "categories", None)
             kinds: dict[str, Wanted] = {"time": "time", "category": "any"}
             wanted[feature.column] = "text" if takes_text else kinds.get(feature.kind, "number")
+        if encoder.exposure is not None:
+            wanted.setdefault(encoder.exposure, "number")
         for labels in encoder.heads.values() if labelled else ():
             for name in labels.columns:
                 values[name] = classes = getattr(labels, "classes", None)

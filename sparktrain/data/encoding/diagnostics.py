@@ -55,7 +55,7 @@ def _of_targets(encoder: Encoder, summary: Summary, is_left_unscaled: bool) -> I
                 "units. A module learns such large outputs poorly. If the loss suits any scale, pass "
                 'normalize_target="standard". If the module is made for these values, pass normalize_target="none".'
             )
-        if not isinstance(seen, Histogram):
+        if not isinstance(seen, Histogram) or targets.objective.variance_power:  # Such targets have long tails.
             continue
         for target in range(len(seen)):
             apart = apart_from_bulk(seen, target)[1].pooled()

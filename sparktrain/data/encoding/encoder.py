@@ -88,13 +88,22 @@ class Encoder:
         return list(dict.fromkeys(feature.column for feature in self.features))
 
     @property
+    def exposure(self) -> str | None:
+        return self.labels[0].exposure if isinstance(self.labels[0], Targets) else None
+
+    @property
+    def input_columns(self) -> list[str]:
+        """Those that a prediction needs."""
+        return list(dict.fromkeys([*self.feature_columns, *([] if self.exposure is None else [self.exposure])]))
+
+    @property
     def label_columns(self) -> list[str]:
         return [name for each in self.labels for name in each.columns]
 
     @property
     def columns(self) -> list[str]:
         weight = [] if self.weight_column is None else [self.weight_column]
-        return list(dict.fromkeys([*self.feature_columns, *self.label_columns, *weight]))
+        return list(dict.fromkeys([*self.input_columns, *self.label_columns, *weight]))
 
     @property
     def rows_in_a_batch(self) -> int:

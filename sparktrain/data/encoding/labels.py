@@ -14,6 +14,8 @@ from sparktrain.data import arrow
 from sparktrain.data.encoding.features.categories import comparable, require_short
 from sparktrain.data.encoding.features.outliers import apart_from_bulk
 from sparktrain.data.encoding.features.tensors import Padded, Sequences, Shapes, TensorFeature
+from sparktrain.data.encoding.multi_label import MultiLabels
+from sparktrain.data.encoding.objectives import SQUARED, Objective
 from sparktrain.data.histograms import Histogram, merged, moments_of, summary_of
 from sparktrain.data.limits import MAX_CLASSES
 from sparktrain.data.normalize import FeaturewiseNormalizer
@@ -115,17 +117,19 @@ class ClassLabels:
 @storable
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Targets:
-    """Columns of numbers or vectors, side by side, normalized for training."""
+    """Columns of numbers or vectors, side by side, normalized for training. Any exposure follows the one target."""
 
     columns: Sequence[str]
     normalizer: FeaturewiseNormalizer
     is_scalar: bool = True  # One column of numbers, whose predictions are numbers and not arrays.
+    objective: Objective = SQUARED
+    exposure: str | None = None
 
     task = "regression"
 
     @property
     def prediction_type(self) -> pa.DataType:
-        return pa.float64() if self.is_scalar else pa.list_(pa.float64())
+        return pa.float64() if self.is_scalar and not self.objective.quantiles else pa.list_(pa.float64())
 
     def read(self, table: pa.RecordBatch) -> np.ndarray:
         parts = []
@@ -139,7 +143,20 @@ class Targets:
                 parts.append(arrow.to_float64(array)[:, None])
             else:
                 raise not_numeric(name, array.type)
-        return np.hstack(parts)
+        self.objective.require_in_range(self.columns[0], parts[0])
+        return np.hstack(parts if (exposures := self.exposures(table)) is None else [*parts, exposures])
+
+    def exposures(self, table: pa.RecordBatch) -> np.ndarray | None:
+        if self.exposure is None:
+            return None
+        array = table.column(self.exposure)
+        values = arrow.to_float64(array) if arrow.is_number(array.type) else np.full(len(array), np.nan)
+        for row in np.flatnonzero(~(np.isfinite(values) & (values > 0)))[:1]:
+            raise DataError(
+                f"The exposure column {self.exposure!r} has {array[row].as_py()!r:.80}. An exposure must be a finite "
+                "number above 0: fix or filter those rows."
+            )
+        return values[:, None]
 
     def summarize(self, values: np.ndarray, weights: np.ndarray | None = None) -> Histogram | Moments:
         return summary_of(values)
@@ -154,7 +171,7 @@ class Targets:
 
     def reach(self, summary: Histogram | Moments) -> float:
         """How many standard deviations from the others the furthest target lies."""
-        if not isinstance(summary, Histogram):
+        if not isinstance(summary, Histogram) or self.objective.variance_power:
             return 0.0
         return max(apart_from_bulk(summary, target)[0] for target in range(len(summary)))
 
@@ -163,9 +180,29 @@ class Targets:
             raise arrow.wrong_width(", ".join(self.columns), values.shape[1], len(self.normalizer.units))
         return self.normalizer.normalize(values)
 
-    def decode(self, outputs: np.ndarray) -> pa.Array:
-        values = self.normalizer.denormalize(outputs.astype(np.float64))
-        return arrow.to_lists(values[:, 0] if self.is_scalar else values)
+    def restored(self, labels: np.ndarray) -> np.ndarray:
+        """The inverse of ``encode``, to 13 digits, so that a zero or a whole number is exactly that again."""
+        values, centre = map(self.normalizer.denormalize, (labels, np.zeros((1, labels.shape[1]))))
+        sizes = np.maximum(np.abs(values), np.abs(centre)).clip(1e-9, 1e12)
+        scales = 10.0 ** (12 - np.floor(np.log10(sizes)))
+        return np.rint(values * scales) / scales
+
+    def on_own_scale(self, outputs: np.ndarray) -> np.ndarray:
+        """The outputs in the targets' units. Under a log link, the logarithm of the mean at an exposure of 1."""
+        outputs, units = outputs.astype(np.float64), self.normalizer.units
+        if self.objective.variance_power:
+            return outputs + np.log(units[0] / units[1:].prod())
+        if self.objective.quantiles:  # Sorting them never adds to the loss.
+            return self.normalizer.denormalize(np.sort(outputs).reshape(-1, 1)).reshape(outputs.shape)
+        return self.normalizer.denormalize(outputs)
+
+    def predictions(self, outputs: np.ndarray, exposures: np.ndarray | None = None) -> np.ndarray:
+        values = self.on_own_scale(outputs)
+        return np.exp(values) * (1 if exposures is None else exposures) if self.objective.variance_power else values
+
+    def decode(self, outputs: np.ndarray, exposures: np.ndarray | None = None) -> pa.Array:
+        values = self.predictions(outputs, exposures)
+        return arrow.to_lists(values if pa.types.is_list(self.prediction_type) else values[:, 0])
 
 
 @storable
@@ -210,7 +247,7 @@ class TensorLabels:
         return arrow.to_lists(each[..., 0].astype(np.float64) if self.task == "regression" else _best_class(each))
 
 
-Labels = ClassLabels | Targets | TensorLabels
+Labels = ClassLabels | MultiLabels | Targets | TensorLabels
 
 
 def _best_class(outputs: np.ndarray) -> np.ndarray:

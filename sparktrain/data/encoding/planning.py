@@ -24,6 +24,7 @@ from sparktrain.data.encoding.features.wide import WideHashedFeature, WideVector
 from sparktrain.data.encoding.inputs import Input
 from sparktrain.data.encoding.labels import ClassLabels, Labels, Targets, TensorLabels, not_numeric
 from sparktrain.data.encoding.layouts import layouts_of
+from sparktrain.data.encoding.multi_label import MultiLabels
 from sparktrain.data.encoding.schema import (
     ColumnOptions,
     HashFeatures,
@@ -35,7 +36,7 @@ from sparktrain.data.encoding.schema import (
     require_weights,
 )
 from sparktrain.data.limits import MAX_HASH_BUCKETS, MAX_KEYS, USE_A_SERVER
-from sparktrain.data.normalize import AutoNormalizer, for_targets, normalizer_for
+from sparktrain.data.normalize import AutoNormalizer, ByMeanNormalizer, NoNormalizer, for_targets, normalizer_for
 from sparktrain.errors import DataError, Message
 
 
@@ -51,8 +52,10 @@ def plan_encoder(schema: pa.Schema, options: ColumnOptions, needs: Needs, time_z
     require_columns(schema.names, labels, "The label column")
     if options.sample_weight is not None:
         require_weights(schema, options.sample_weight)
+    if options.exposure is not None:
+        _require_exposure(schema, options.exposure, labels, needs)
 
-    others = [name for name in schema.names if name not in (*labels, options.sample_weight)]
+    others = [name for name in schema.names if name not in (*labels, options.sample_weight, options.exposure)]
     if options.features is None and not others:
         raise DataError(f"The frame has no feature columns, only {checks.listing(schema.names)}. Add at least one.")
     inputs = by_name(options.features)
@@ -92,6 +95,17 @@ def plan_encoder(schema: pa.Schema, options: ColumnOptions, needs: Needs, time_z
         weight_column=options.sample_weight,
         layouts=layouts_of(schema, [*names, *labels]),
     )
+
+
+def _require_exposure(schema: pa.Schema, name: str, labels: list[str], needs: Needs) -> None:
+    checks.instance("exposure", name, str, "the name of a column")
+    if not needs.objective.variance_power:
+        raise ValueError('exposure is for a regression with loss="poisson", "gamma" or "tweedie". Set one of those.')
+    require_columns(schema.names, [name], "The exposure column")
+    if name in labels:
+        raise DataError(f"Column {name!r} is both the label and the exposure. Name another column for one of them.")
+    if not arrow.is_number(kind := schema.field(name).type):
+        raise DataError(f"The exposure column {name!r} is {kind}, but exposures must be numbers. Cast it.")
 
 
 def _require_encoded(options: ColumnOptions, inputs: Mapping[str | None, Names], encoded: list[str]) -> None:
@@ -233,7 +247,9 @@ def _labels(schema: pa.Schema, heads: Mapping[str | None, Names], options: Colum
                 raise ValueError(
                     f'Column {names[0]!r} may hold classes or amounts. Pass task="classification" or "regression".'
                 )
-            labels.append(_classes(schema, names))
+            are_flags = len(names) > 1 and all(arrow.is_number(schema.field(name).type) for name in names)
+            is_multi_label = are_flags and not needs.takes_named_tensors
+            labels.append(MultiLabels(columns=names) if is_multi_label else _classes(schema, names))
         else:
             labels.append(_targets(schema, names, options, needs))
     if options.class_weight is not None:
@@ -259,6 +275,7 @@ def _classes(schema: pa.Schema, names: list[str]) -> ClassLabels:
         raise DataError(
             f"A classifier needs one label column with one value a row, but {checks.listing(names)} gives several. "
             "Give each row's class itself, not a one-hot vector; for several numeric targets, use a regressor. "
+            "A built-in classifier also takes a list of columns of 0 and 1. "
             "For a TorchModel with an array of labels in each row, pass label= a dict."
         )
     return ClassLabels(columns=names)
@@ -269,11 +286,22 @@ def _targets(schema: pa.Schema, names: list[str], options: ColumnOptions, needs:
     for name, kind in zip(names, kinds, strict=True):
         if not (arrow.is_number(kind) or arrow.is_vector(kind)):
             raise not_numeric(name, kind)
-    choice = options.normalize_target
+    choice, objective = options.normalize_target, needs.objective
+    is_scalar = len(names) == 1 and arrow.is_number(kinds[0])
+    if (objective.variance_power or objective.quantiles) and not is_scalar:
+        raise DataError(
+            f'loss="{objective.loss}" is for one column of numbers, but {checks.listing(names)} gives several. '
+            "Fit a model for each."
+        )
+    if objective.variance_power:
+        if not (checks.is_auto(choice) or choice == "none"):
+            raise ValueError(f'loss="{objective.loss}" scales its targets itself. Leave normalize_target out.')
+        scaling = ByMeanNormalizer() if needs.has_intercept and choice != "none" else NoNormalizer()
+        return Targets(columns=names, normalizer=scaling, objective=objective, exposure=options.exposure)
     if checks.is_auto(choice):
         choice = "standard" if needs.has_intercept else AutoNormalizer(centre=False)
         if needs.takes_named_tensors:  # The module may end in a softplus or a sigmoid: only shrink large targets.
             choice = AutoNormalizer(centre=False, least_divisor=1.0)
         choice = "none" if options.normalize == "none" or not needs.may_scale_targets else choice
     normalizer = for_targets("normalize_target", normalizer_for("normalize_target", choice))
-    return Targets(columns=names, normalizer=normalizer, is_scalar=len(names) == 1 and arrow.is_number(kinds[0]))
+    return Targets(columns=names, normalizer=normalizer, is_scalar=is_scalar, objective=objective)

@@ -14,6 +14,7 @@ from sparktrain.data import arrow
 from sparktrain.data.encoding.encoder import ClassWeight, Encoder
 from sparktrain.data.encoding.inputs import FieldKind
 from sparktrain.data.encoding.layouts import require_same_layouts
+from sparktrain.data.encoding.objectives import SQUARED, Objective
 from sparktrain.data.normalize import Normalizer
 from sparktrain.errors import DataError
 
@@ -34,6 +35,7 @@ class ColumnOptions:
     normalize_target: str | Normalizer = "auto"
     categorical: Names | None = None
     hash_features: HashFeatures = None
+    exposure: str | None = None
 
     def named_columns(self) -> list[str] | None:
         """The columns that the fit will read; ``None`` if that is all of them."""
@@ -42,7 +44,7 @@ class ColumnOptions:
             return None
         names = [name for each in features for name in column_names("features", each)]
         names += [name for each in labels for name in column_names("label", each)]
-        return names if self.sample_weight is None else [*names, self.sample_weight]
+        return [*names, *(each for each in (self.sample_weight, self.exposure) if each is not None)]
 
 
 def by_name(option: object) -> Mapping[Any, Any]:
@@ -60,6 +62,7 @@ class Needs(NamedTuple):
     may_scale_targets: bool = True
     extrapolates: bool = False  # Values beyond the training range must reach it unchanged.
     is_keyed: bool = False  # Its weights are on a parameter server, and so may be very many.
+    objective: Objective = SQUARED  # Of a regression.
 
     @property
     def takes_named_tensors(self) -> bool:
@@ -83,6 +86,7 @@ def require_like_training(encoder: Encoder, schema: pa.Schema, frame: str, *, la
     require_columns(schema.names, encoder.feature_columns, "The feature column", frame)
     for feature in encoder.features:
         feature.require_type(schema.field(feature.column).type)
+    require_columns(schema.names, encoder.input_columns, "The exposure column", frame)
     used = encoder.columns if labelled else encoder.feature_columns
     require_same_layouts({name: each for name, each in (encoder.layouts or {}).items() if name in used}, schema, frame)
     if labelled:

@@ -14,7 +14,7 @@ from sparktrain.training.journal import Journal, Metrics
 from sparktrain.training.state import State
 
 _BETTER_WHEN_HIGHER = ("accuracy", "auc", "f1", "precision", "recall", "r2")
-_BETTER_WHEN_LOWER = ("loss", "rmse", "mae")
+_BETTER_WHEN_LOWER = ("loss", "rmse", "mae", "deviance")
 
 
 class CallbackContext:
