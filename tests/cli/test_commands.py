@@ -43,6 +43,7 @@ def model(spark, tmp_path_factory):
     return folder / "model"
 
 
+@pytest.mark.ecosystem
 def test_counts_with_an_exposure_and_quantiles_are_trained_and_predicted(run):
     rows = TABLE[["a"]].assign(years=1 + Y, claims=(1 + Y) * (X[:, 0] > 1))
     rows.to_csv("rows.csv", index=False)
