@@ -160,7 +160,8 @@ def _check(request: Request[A], backend: Backend) -> _Checked[A]:
     held_out = (
         checks.number("validation", request.validation, "[0, 1)") if isinstance(request.validation, Real) else 0.0
     )
-    require_validation_if_monitored(options.callbacks, validates=has_table or held_out > 0)
+    validates = has_table or held_out > 0
+    require_validation_if_monitored(options.callbacks, validates=validates)
 
     run_id, journal = uuid.uuid4().hex, Journal(routing=Routing(options.router))
     checkpoints = Checkpoints(request.checkpoint_dir, open_folder, options, journal, request.resume, run_id)
@@ -179,7 +180,7 @@ def _check(request: Request[A], backend: Backend) -> _Checked[A]:
     if has_table:
         backend.add_validation(encoder, request.validation)
     metrics = own_metrics.checked(request.metrics, encoder)
-    if metrics and not (has_table or held_out > 0):
+    if metrics and not validates:
         raise ValueError("metrics are scored on validation rows, and there are none. Pass validation=0.1 or a table.")
     return _Checked(
         metrics=metrics,
@@ -189,7 +190,7 @@ def _check(request: Request[A], backend: Backend) -> _Checked[A]:
         columns=columns,
         encoder=encoder,
         held_out=held_out,
-        validates=has_table or held_out > 0,
+        validates=validates,
         epochs=epochs,
         run_id=run_id,
         journal=journal,
@@ -201,8 +202,7 @@ def _check(request: Request[A], backend: Backend) -> _Checked[A]:
 def _prepare(checked: _Checked[A], backend: Backend) -> _Prepared:
     """Prove that the workers can run the fit, and settle whether they compile its loops."""
     options = checked.options
-    objects = {"The model": checked.model, **options.users_objects()}
-    objects |= {f"The metric {name!r}": each for name, each in checked.metrics.items()}
+    objects = {"The model": checked.model, **options.users_objects(), **own_metrics.users_objects(checked.metrics)}
     slots, obstacle = backend.prepare_workers(checked.model, objects, options.kernels)
     if obstacle is None:
         return _Prepared(slots=slots, kernels={"kernels": "numpy" if options.kernels == "numpy" else "numba"})
@@ -298,9 +298,10 @@ def _plan(checked: _Checked[A], prepared: _Prepared, ingested: _Ingested, conten
 
 
 def _warn_of_shards(checked: _Checked[A], planned: _Planned[A], contents: Sequence[Contents]) -> bool:
+    if checked.options.repartition:
+        return False
     counts = np.stack([each.rows["train"] for each in contents])
-    doubt = None if checked.options.repartition else planned.algorithm.doubt_of_shards(counts, checked.journal.rounds)
-    if doubt:
+    if doubt := planned.algorithm.doubt_of_shards(counts, checked.journal.rounds):
         warnings.warn(doubt, stacklevel=_USERS_LINE)
     return bool(doubt)
 

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from sparktrain import checks
+from sparktrain.data.encoding.objectives import LOSSES
 from sparktrain.errors import needing, option
 from sparktrain.version import VERSION
 
@@ -85,8 +86,7 @@ def _add_training(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the model").add_argument
     add("--model", choices=["mlp", "linear", "logistic", "svm"], help="(default: mlp; linear on a parameter server)")
     add("--hidden-layers", type=_names, metavar="N,N", help="an MLP's layer sizes (default: 128,64)")
-    losses = ["squared", "absolute", "huber", "quantile", "poisson", "gamma", "tweedie"]
-    add("--loss", choices=losses, help="a regression's loss (default: squared)")
+    add("--loss", choices=LOSSES, help="a regression's loss (default: squared)")
     add("--quantiles", type=_names, metavar="Q,Q", help="the levels for --loss quantile, such as 0.1,0.5,0.9")
     add("--l1", type=float, metavar="X", help="a linear model's L1 penalty")
     add("--l2", type=float, metavar="X", help="the L2 penalty")

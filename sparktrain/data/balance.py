@@ -13,6 +13,15 @@ from sparktrain import checks
 logger = logging.getLogger("sparktrain")
 
 
+def chi_square_test(table: np.ndarray) -> tuple[float, float]:
+    """The statistic and the p-value for the rows of counts all having the same mix. No row or column may be empty."""
+    from scipy.special import chdtrc  # Slow to import, and not needed on the workers.
+
+    expected = np.outer(table.sum(axis=1), table.sum(axis=0)) / table.sum()
+    statistic, degrees = ((table - expected) ** 2 / expected).sum(), (table.shape[0] - 1) * (table.shape[1] - 1)
+    return float(statistic), float(chdtrc(max(degrees, 1), statistic))
+
+
 def class_balance(
     classes: Sequence[object], counts: Mapping[str, np.ndarray]
 ) -> dict[str, dict[str, list[int] | float]]:
@@ -20,8 +29,6 @@ def class_balance(
 
     ``p_value`` is that of a chi-square test, on the counts, that the split and the training rows have the same mix.
     """
-    from scipy.special import chdtrc  # Slow to import, and not needed on the workers.
-
     report: dict[str, dict[str, list[int] | float]] = {}
     for split, rows in counts.items():
         report[split] = {"counts": rows.tolist()}
@@ -30,9 +37,7 @@ def class_balance(
             continue
         table = np.stack([counts["train"], rows]).astype(np.float64)
         table = table[:, table.any(axis=0)]  # A warm start may lack a class in both.
-        expected = np.outer(table.sum(axis=1), table.sum(axis=0)) / table.sum()
-        chi_square = ((table - expected) ** 2 / expected).sum()
-        p_value = report[split]["p_value"] = float(chdtrc(max(table.shape[1] - 1, 1), chi_square))
+        p_value = report[split]["p_value"] = chi_square_test(table)[1]
         gap = np.abs(table[1] / table[1].sum() - table[0] / table[0].sum()).sum() / 2
         if absent := [value for value, count in zip(classes, rows, strict=True) if not count]:
             message = f"The {split} rows have none of the classes {checks.listing(absent)}, so their metrics omit them."

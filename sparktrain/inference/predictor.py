@@ -25,9 +25,8 @@ from sparktrain.training.evaluation import Evaluation
 from sparktrain.training.own_metrics import OwnMetrics
 from sparktrain.training.state import State
 
-Score = tuple[
-    str, str
-]  # "prediction", "probability" or "raw", and the output's name; or "explanation", and a column's.
+# "prediction", "probability" or "raw", and the output's name; or "explanation", and a column's.
+Score = tuple[str, str]
 BASE_VALUE = "base_value"
 # Reads a partition's labelled rows, and gives something that has a ``merge``.
 Totalling = Callable[["Predictor", Iterable[pa.RecordBatch], "Task"], Any]

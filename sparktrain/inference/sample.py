@@ -26,11 +26,8 @@ class Sample:
             waiting.append(batch)
             rows += len(batch)
             if rows >= size:  # A merge costs as much as the sample is large.
-                whole, waiting, rows = (
-                    whole.merge(cls(size, random.random(rows), pa.Table.from_batches(waiting))),
-                    [],
-                    0,
-                )
+                whole = whole.merge(cls(size, random.random(rows), pa.Table.from_batches(waiting)))
+                waiting, rows = [], 0
         return whole.merge(cls(size, random.random(rows), pa.Table.from_batches(waiting) if rows else None))
 
     def merge(self, other: Sample) -> Sample:

@@ -11,7 +11,7 @@ from sparktrain.data import arrow
 from sparktrain.inference import importance, shapley
 from sparktrain.inference.predictor import BASE_VALUE, Predictor, Task
 from sparktrain.report import plots
-from sparktrain.report.markup import Markup, tag
+from sparktrain.report.markup import Markup, note, tag
 
 _MOST_COLUMNS, _MOST_SHOWN, _MOST_EFFECTS, _MOST_POINTS = 200, 20, 3, 500
 
@@ -25,7 +25,7 @@ def section(predictor: Predictor, rows: pa.RecordBatch) -> Iterator[Markup]:
     columns = predictor.encoder.feature_columns
     rises = importance.rises(rows, predictor, [rows], Task()).by_column(columns)
     yield tag("h2", "Columns")
-    yield tag("p", f"How far the loss rises when a column is shuffled, on {len(rows):,} rows.", class_="note")
+    yield note(f"How far the loss rises when a column is shuffled, on {len(rows):,} rows.")
     yield Markup(plots.svg(plots.importance(dict(list(rises.items())[:_MOST_SHOWN]))))
 
     rows = rows.slice(0, _MOST_POINTS)
@@ -34,7 +34,7 @@ def section(predictor: Predictor, rows: pa.RecordBatch) -> Iterator[Markup]:
     if effects := {name: (_values(rows[name]), shares[name]) for name in top[:_MOST_EFFECTS]}:
         labels, is_log = predictor.encoder.class_labels, predictor.model.needs.objective.variance_power
         what = f"the log-odds of {labels.values[1]}" if labels else "the prediction" + "'s logarithm" * bool(is_log)
-        yield tag("p", f"What the top columns add to {what}.", class_="note")
+        yield note(f"What the top columns add to {what}.")
         yield Markup(plots.svg(plots.effects(effects)))
 
 

@@ -16,6 +16,10 @@ def tag(name: str, *children: object, **attributes: str) -> Markup:
     return Markup(f"<{name}{listed}>{inner}</{name}>")
 
 
+def note(text: str) -> Markup:
+    return tag("p", text, class_="note")
+
+
 def table(header: Sequence[object] | None, rows: Iterable[Sequence[object]]) -> Markup:
     def row(cell: str, values: Sequence[object]) -> Markup:
         return tag("tr", *(tag(cell, each, style="text-align:left") for each in values))

@@ -12,7 +12,7 @@ import numpy as np
 from sparktrain.inference.trained_model import TrainedModel
 from sparktrain.report import plots, summary
 from sparktrain.report.advice import advice
-from sparktrain.report.markup import Markup, tag
+from sparktrain.report.markup import Markup, note, tag
 from sparktrain.report.timing import Timing
 from sparktrain.training.evaluation import Evaluation
 
@@ -54,10 +54,10 @@ def _page(fitted: TrainedModel, evaluation: Mapping[str, Any] | None, source: st
         tag("h2", "Learning curves"),
         Markup(plots.svg(plots.learning_curves(fitted))),
         tag("h2", f"Evaluation on {source}" if evaluation else "Evaluation"),
-        *(_evaluation(fitted, evaluation) if evaluation else [_note("Fit with validation=, or pass data= to report.")]),
+        *(_evaluation(fitted, evaluation) if evaluation else [note("Fit with validation=, or pass data= to report.")]),
         *columns,
         tag("h2", "Time"),
-        *(_time(timing) if timing else [_note("This fit kept no timings. Set collect_training_stats=True.")]),
+        *(_time(timing) if timing else [note("This fit kept no timings. Set collect_training_stats=True.")]),
         tag("h2", "Details"),
         *summary.details(fitted),
     ]
@@ -71,10 +71,10 @@ def _evaluation(fitted: TrainedModel, evaluation: Mapping[str, Any]) -> Iterator
         if (matrix := evaluation.get(f"{prefix}confusion_matrix")) is not None:
             yield from _confusion(head, np.array(matrix), list(getattr(labels, "values", range(len(matrix)))))
         if (curve := evaluation.get(f"{prefix}calibration")) is not None:
-            yield _note(f"Calibration of {head}, in tenths of the rows. True probabilities lie on the diagonal.")
+            yield note(f"Calibration of {head}, in tenths of the rows. True probabilities lie on the diagonal.")
             yield Markup(plots.svg(plots.calibration(curve)))
         if (histogram := evaluation.get(f"{prefix}residuals")) is not None:
-            yield _note(f"Residuals of {head}. The outermost bars hold all that lies beyond them.")
+            yield note(f"Residuals of {head}. The outermost bars hold all that lies beyond them.")
             yield Markup(plots.svg(plots.residuals(histogram)))
 
 
@@ -82,7 +82,7 @@ def _confusion(head: str, matrix: np.ndarray, classes: list[object]) -> Iterator
     errors = matrix.sum(axis=0) + matrix.sum(axis=1) - 2 * np.diag(matrix)
     kept = np.sort(np.argsort(-errors, kind="stable")[:_MOST_CLASSES])
     some = f" These are the {len(kept)} of {len(matrix):,} with the most errors." if len(kept) < len(matrix) else ""
-    yield _note(f"Confusion matrix of {head}: a row for each true class, and a column for each predicted one.{some}")
+    yield note(f"Confusion matrix of {head}: a row for each true class, and a column for each predicted one.{some}")
     rows = [tag("tr", tag("th"), *(tag("th", str(classes[each])) for each in kept))]
     for actual in kept:
         shades = matrix[actual] / (matrix[actual].sum() or 1)
@@ -103,7 +103,7 @@ def _time(timing: Timing) -> Iterator[Markup]:
     yield tag("div", *bars, class_="bar")
     yield tag("div", *tiles, class_="tiles")
     yield Markup(plots.svg(plots.timeline(timing)))
-    yield _note(
+    yield note(
         "In a gap, a worker waits for another or for the driver. Lanes follow each machine's own clock, and long fits "
         "show neighbouring rounds as one. The exchange includes Spark's scheduling and the time in callbacks."
     )
@@ -111,7 +111,3 @@ def _time(timing: Timing) -> Iterator[Markup]:
 
 def _tiles(figures: Mapping[str, object]) -> Markup:
     return tag("div", *(tag("div", tag("b", value), name) for name, value in figures.items()), class_="tiles")
-
-
-def _note(text: str) -> Markup:
-    return tag("p", text, class_="note")

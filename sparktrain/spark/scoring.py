@@ -23,6 +23,7 @@ from sparktrain.spark import frames, tasks, through_pandas
 from sparktrain.spark.session.cluster import Shared
 from sparktrain.spark.session.detect import cluster_of
 from sparktrain.spark.session.shipping import Shipment
+from sparktrain.training import own_metrics
 
 
 def transform(predictor: Predictor, frame: DataFrame, names: Mapping[str, str | None]) -> DataFrame:
@@ -66,7 +67,7 @@ def _shipped(predictor: Predictor, frame: DataFrame) -> Predictor:
     if predictor.model.is_users_code:
         shipment.check({"The model": predictor.model})
     if predictor.metrics:
-        shipment.check({f"The metric {name!r}": each for name, each in predictor.metrics.items()})
+        shipment.check(own_metrics.users_objects(predictor.metrics))
     return shipment.wrap(predictor)
 
 

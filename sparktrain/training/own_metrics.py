@@ -34,6 +34,11 @@ def checked(metrics: object, encoder: Encoder) -> OwnMetrics:
     return dict(given)
 
 
+def users_objects(metrics: OwnMetrics) -> dict[str, object]:
+    """Under the names by which a message speaks of them."""
+    return {f"The metric {name!r}": each for name, each in metrics.items()}
+
+
 def sums(
     metrics: OwnMetrics, labels: np.ndarray, predictions: np.ndarray, probabilities: Any, weights: np.ndarray
 ) -> dict[str, float]:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from sparktrain.data.balance import chi_square_test
 from sparktrain.training.schedule import Schedule
 
 
@@ -19,15 +20,12 @@ def remedy(schedule: Schedule) -> str:
 
 def by_classes(counts: np.ndarray) -> str | None:
     """``counts`` has each shard's rows by class. Cramér's V is 0 for equal mixes, and 1 where none overlap."""
-    from scipy.special import chdtrc  # Slow to import, and not needed on the workers.
-
     table = counts[counts.any(axis=1)][:, counts.any(axis=0)].astype(np.float64)
     if min(table.shape) < 2:
         return None
-    expected = np.outer(table.sum(axis=1), table.sum(axis=0)) / table.sum()
-    chi_square, degrees = ((table - expected) ** 2 / expected).sum(), math.prod(each - 1 for each in table.shape)
+    chi_square, p_value = chi_square_test(table)
     strength = math.sqrt(chi_square / table.sum() / (min(table.shape) - 1))
-    if strength < 0.2 or chdtrc(degrees, chi_square) > 1e-6:
+    if strength < 0.2 or p_value > 1e-6:
         return None
     return f"The workers' shards mix the classes very differently (Cramér's V is {strength:.2f})."
 

@@ -20,6 +20,7 @@ _METRICS = {
     "gamma": "gamma_deviance",
     "tweedie": "tweedie_deviance",
 }
+LOSSES = list(_METRICS)
 _OWN_OPTIONS = {"quantiles": "quantile", "power": "tweedie", "delta": "huber"}
 
 
