@@ -12,26 +12,12 @@ from itertools import islice, product
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
-from common import DATA, fashion_mnist, on_each_core, report
+from common import fashion_mnist, on_each_core, report
+from public_tables import LABELS, REGRESSIONS, split
 
 import sparktrain as st
 
-REGRESSIONS = {
-    "protein": "RMSD",
-    "diamonds": "price",
-    "bike_sharing": "cnt",
-    "king_county": "price",
-    "claims": "nclaims",
-}
-LABELS = {
-    **REGRESSIONS,
-    "letter": "lettr",
-    "bank_marketing": "y",
-    "shuttle": "Class",
-    "hotel_bookings": "is_canceled",
-    "give_me_some_credit": "SeriousDlqin2yrs",
-}
+TABLES = [name for name in LABELS if name not in ("adult", "housing", "amazon_access", "diabetes_readmission")]
 DEFAULTS, FEW_ROUNDS, NO_MUON, TWO_CLASSES = "defaults", "30 rounds", "momentum alone", "two classes each"
 WAYS: dict[str, dict[str, Any]] = {
     DEFAULTS: {},
@@ -57,7 +43,7 @@ LEAST_ACCURACY = {
     Case("CNN", 32): 0.906,
 }
 PARTS = {
-    "tables": [Case(name, *rest) for name in LABELS for rest in ((1,), (32,), (32, NO_MUON))],
+    "tables": [Case(name, *rest) for name in TABLES for rest in ((1,), (32,), (32, NO_MUON))],
     "MLP": [
         *(Case("MLP", workers) for workers in (1, 2, 8, 32, 128)),
         *(Case("MLP", 32, way) for way in list(WAYS)[1:]),
@@ -79,10 +65,8 @@ def job(name: str) -> tuple[Any, Any, Any, int, str]:
         from sparktrain.torch import TorchModel
 
         return TorchModel(cnn), fashion_mnist("train"), fashion_mnist("t10k"), 3, "accuracy"
-    rows = pd.read_parquet(DATA / f"tables/{name}.parquet").rename(columns={LABELS[name]: "label"})
-    is_test, rows = rows["test"], rows.drop(columns=["test", "id"], errors="ignore")
     model, metric = (st.MLPRegressor(hidden_layer_sizes=[256, 128]), "rmse") if name in REGRESSIONS else (mlp, "loss")
-    return model, rows[~is_test], rows[is_test], 10, metric
+    return model, *split(name), 10, metric
 
 
 def two_classes_each(x: np.ndarray, y: np.ndarray, workers: int, seed: int) -> list[tuple[np.ndarray, np.ndarray]]:

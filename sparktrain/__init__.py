@@ -14,6 +14,7 @@ from sparktrain.data.normalize import Normalizer
 from sparktrain.errors import DataError, DivergenceError, TrainingError, needing
 from sparktrain.models.linear import LinearRegression, LinearSVC, LogisticRegression
 from sparktrain.models.mlp import MLPClassifier, MLPRegressor
+from sparktrain.models.tabular.model import TabularClassifier, TabularRegressor
 from sparktrain.optim.adaptive import AdaGrad, Adam, AdamW, RMSProp
 from sparktrain.optim.muon import Muon
 from sparktrain.optim.rprop import Rprop
@@ -75,6 +76,8 @@ __all__ = [
     "StatsStorageRouter",
     "StepDecay",
     "StorageMetaData",
+    "TabularClassifier",
+    "TabularRegressor",
     "TensorBoardCallback",
     "Trainer",
     "TrainingError",

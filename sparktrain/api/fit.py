@@ -10,8 +10,9 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Real
-from typing import Any, Generic, Protocol
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -29,7 +30,9 @@ from sparktrain.data.encoding.labels import Targets
 from sparktrain.data.encoding.planning import plan_encoder
 from sparktrain.data.encoding.schema import ColumnOptions
 from sparktrain.data.loader.base import rows_in_a_pass
+from sparktrain.data.shards import survey
 from sparktrain.data.shards.chunks import SPLITS, Chunker, Contents
+from sparktrain.data.shards.shard import Shard
 from sparktrain.errors import DataError, DivergenceError, TrainingError
 from sparktrain.models.base import Model
 from sparktrain.models.signature import Signature
@@ -40,7 +43,13 @@ from sparktrain.training import own_metrics
 from sparktrain.training.evaluation import row_sums
 from sparktrain.training.journal import Journal
 from sparktrain.training.loop import Exchange, Loop
-from sparktrain.training.observers.callbacks import Callbacks, require_validation_if_monitored
+from sparktrain.training.observers.callbacks import (
+    Callback,
+    Callbacks,
+    EarlyStopping,
+    KeepBest,
+    require_validation_if_monitored,
+)
 from sparktrain.training.observers.routing import Routing
 from sparktrain.training.observers.stats import SparkTrainingStats
 from sparktrain.training.own_metrics import OwnMetrics
@@ -48,6 +57,8 @@ from sparktrain.training.state import State
 from sparktrain.training.worker import Job
 
 logger = logging.getLogger("sparktrain")
+R = TypeVar("R")
+_OWN_HOLD_OUT = 0.1
 _FEWEST_ROWS_OF_A_WORKER = 1000  # Under "auto", so that it has a useful number of steps.
 _USERS_LINE = 4  # The stack level of a phase's warning.
 
@@ -76,6 +87,9 @@ class Backend(Protocol):
 
     def fill(self, encoder: Encoder, workers: int) -> list[Contents]: ...
 
+    def aggregate(self, task: Callable[[int, Mapping[str, Shard]], R], merge: Callable[[R, R], R], empty: R) -> R:
+        """Run the task on each worker's shards, and merge what it returns."""
+
 
 @dataclass(frozen=True)
 class Request(Generic[A]):
@@ -99,7 +113,7 @@ class _Checked(Generic[A]):
     columns: ColumnOptions
     encoder: Encoder  # Ready to read rows.
     held_out: float
-    validates: bool
+    needs_validation_rows: bool
     metrics: OwnMetrics
     epochs: int | Auto
     run_id: str
@@ -130,6 +144,7 @@ class _Planned(Generic[A]):
     job: Job
     untrained: FittedModel  # All but its state and its records.
     stored_model: object
+    validates: bool
 
 
 def fit(request: Request[A], backend: Backend, make_exchange: Callable[[Job, A], Exchange]) -> FittedModel:
@@ -140,7 +155,7 @@ def fit(request: Request[A], backend: Backend, make_exchange: Callable[[Job, A],
         ingested = _ingest(checked, prepared, backend)
         with stats.timed("fill_shards"):
             contents = backend.fill(ingested.encoder, ingested.workers)
-        planned = _plan(checked, prepared, ingested, contents)
+        planned = _plan(checked, prepared, _survey(checked, ingested, contents, backend), contents)
         has_warned = _warn_of_shards(checked, planned, contents)
         state = _run_rounds(checked, planned, make_exchange(planned.job, planned.algorithm))
     if not has_warned:
@@ -160,6 +175,8 @@ def _check(request: Request[A], backend: Backend) -> _Checked[A]:
     held_out = (
         checks.number("validation", request.validation, "[0, 1)") if isinstance(request.validation, Real) else 0.0
     )
+    if is_hold_out_own := request.validation is None and model.is_tabular:
+        held_out = _OWN_HOLD_OUT
     validates = has_table or held_out > 0
     require_validation_if_monitored(options.callbacks, validates=validates)
 
@@ -190,7 +207,7 @@ def _check(request: Request[A], backend: Backend) -> _Checked[A]:
         columns=columns,
         encoder=encoder,
         held_out=held_out,
-        validates=validates,
+        needs_validation_rows=validates and not is_hold_out_own,
         epochs=epochs,
         run_id=run_id,
         journal=journal,
@@ -257,11 +274,29 @@ def _try_metrics(metrics: OwnMetrics, encoder: Encoder, summary: Summary) -> Non
         row_sums(part, outputs, labels, np.ones(rows), 0.0, None, metrics)
 
 
+def _survey(checked: _Checked[A], ingested: _Ingested, contents: Sequence[Contents], backend: Backend) -> _Ingested:
+    """Shape the model to the rows, if it asks for that. A warm start and a checkpoint keep the shape that they have."""
+    signature = Signature.of(ingested.encoder)
+    if checked.earlier or (chosen := ingested.model.features_to_sample(signature)) is None:
+        return ingested
+    if latest := checked.checkpoints.latest:
+        model = latest.parts["model"]
+    else:
+        task = partial(
+            survey.of_shard, chosen, signature.inputs, int(sum(each.rows["train"].sum() for each in contents))
+        )
+        with checked.journal.stats.timed("survey"):
+            found = backend.aggregate(task, survey.merged, None)
+        assert found
+        model = ingested.model.surveyed(signature, found)
+    return replace(ingested, model=model, stored_model=model.stored())
+
+
 def _plan(checked: _Checked[A], prepared: _Prepared, ingested: _Ingested, contents: Sequence[Contents]) -> _Planned[A]:
     """Settle each ``"auto"`` from the sizes of the shards."""
     encoder, model = ingested.encoder, ingested.model
     rows = {split: np.stack([each.rows[split] for each in contents]) for split in SPLITS}
-    if checked.validates and not rows["validation"].any():
+    if checked.needs_validation_rows and not rows["validation"].any():
         raise DataError("The validation data is empty. Give it rows or a larger fraction, or leave validation out.")
     counts = {split: each.sum(axis=0) for split, each in rows.items() if each.any()}
     balance = class_balance(encoder.class_labels.values, counts) if encoder.class_labels else {}
@@ -286,14 +321,19 @@ def _plan(checked: _Checked[A], prepared: _Prepared, ingested: _Ingested, conten
         model=model,
         encoder=encoder.centred(sum(each.sums for each in contents), sum(shard_rows)),
         state=State.of_tables(),
-        config=_config(checked, encoder, algorithm, len(contents)) | prepared.kernels,
+        config=_config(checked, encoder, algorithm, len(contents)) | serialize(model.settings(), {}) | prepared.kernels,
         class_balance=balance,
         history=[],
         rounds=[],
         stats=SparkTrainingStats(),
     )
     return _Planned(
-        problem=problem, algorithm=algorithm, job=job, untrained=untrained, stored_model=ingested.stored_model
+        problem=problem,
+        algorithm=algorithm,
+        job=job,
+        untrained=untrained,
+        stored_model=ingested.stored_model,
+        validates="validation" in counts,
     )
 
 
@@ -306,6 +346,14 @@ def _warn_of_shards(checked: _Checked[A], planned: _Planned[A], contents: Sequen
     return bool(doubt)
 
 
+def _callbacks(checked: _Checked[A], planned: _Planned[A]) -> Sequence[Callback]:
+    """A loss on counts hardly shows an error of some percent in their total, which later epochs get right."""
+    given = checked.options.callbacks
+    if not (planned.validates and checked.model.is_tabular) or any(isinstance(each, EarlyStopping) for each in given):
+        return given
+    return [KeepBest(0.003 if planned.problem.signature.objective.variance_power else 0.0), *given]
+
+
 def _run_rounds(checked: _Checked[A], planned: _Planned[A], exchange: Exchange) -> State:
     def checkpoint() -> tuple[dict[str, object], dict[str, object]]:
         so_far = replace(_finish(checked, planned, exchange.state), state=exchange.state)
@@ -314,7 +362,7 @@ def _run_rounds(checked: _Checked[A], planned: _Planned[A], exchange: Exchange) 
 
     exchange.start(checked.resumption.restore(checked.journal) or planned.algorithm.first_state(planned.problem))
     callbacks = Callbacks(
-        checked.options.callbacks, checked.journal, lambda best: _finish(checked, planned, best or exchange.state)
+        _callbacks(checked, planned), checked.journal, lambda best: _finish(checked, planned, best or exchange.state)
     )
     try:
         with checked.checkpoints.writing(checkpoint):
@@ -326,7 +374,7 @@ def _run_rounds(checked: _Checked[A], planned: _Planned[A], exchange: Exchange) 
                 journal=checked.journal,
                 callbacks=callbacks,
                 checkpoints=checked.checkpoints,
-                validates=checked.validates,
+                validates=planned.validates,
             ).run()
     except DivergenceError as error:
         error.last_good = _finish(checked, planned, exchange.state)

@@ -14,7 +14,7 @@ from sparktrain.algorithms.averaging import auto
 from sparktrain.algorithms.averaging.algorithm import Averaging
 from sparktrain.algorithms.averaging.allreduce import Allreduce
 from sparktrain.algorithms.averaging.options import AveragingOptions
-from sparktrain.algorithms.base import A, AlgorithmOptions
+from sparktrain.algorithms.base import A, AlgorithmOptions, Problem
 from sparktrain.algorithms.parameter_server.algorithm import ParameterServer
 from sparktrain.algorithms.parameter_server.options import ServerOptions
 from sparktrain.api.fit import Request, fit
@@ -78,7 +78,8 @@ class SparkMaster(MeshOptions, AlgorithmOptions[A]):
             label: The column to predict. A regression may have several, and a ``TorchModel`` a dict by output.
             sample_weight: A column of weights that are not negative.
             class_weight: ``"balanced"``, or a dict from label to weight. It multiplies the sample weights.
-            validation: A frame, or the fraction of each class to hold out. It is scored after each epoch.
+            validation: A frame, or the fraction of each class to hold out. It is scored after each epoch. By
+                default there is none, but a network for tables holds out a tenth.
             epochs: Passes over the training rows.
             normalize: How numbers are scaled: ``"auto"``, ``"none"``, ``"standard"`` or another normalizer.
             normalize_target: The same for a regression's targets. Results are always in their own units.
@@ -161,12 +162,11 @@ class ParameterAveragingTrainingMaster(SparkMaster[Averaging], AveragingOptions)
             raise ValueError(Message("transfer_dtype is for ", _ALLREDUCE, ". Choose that exchange, or leave it out."))
         self.aggregation_depth = checks.whole_number("aggregation_depth", self.aggregation_depth)
 
-    def auto_frequency(self, workers: int, steps: int, epochs: int, batch_size: int, is_sparse: bool) -> int:
-        if (
-            self.exchange != "allreduce" or is_sparse
-        ):  # Sparse steps are cheap beside a round, which sends every weight.
-            return super().auto_frequency(workers, steps, epochs, batch_size, is_sparse)
-        return auto.cheap_averaging_frequency(workers, steps, epochs, batch_size)
+    def auto_frequency(self, problem: Problem, steps: int, epochs: int, batch_size: int) -> int:
+        # Sparse steps are cheap beside a round, which sends every weight.
+        if self.exchange != "allreduce" or problem.signature.is_sparse:
+            return super().auto_frequency(problem, steps, epochs, batch_size)
+        return auto.cheap_averaging_frequency(problem, steps, epochs, batch_size)
 
     def _barrier(self) -> SlotRequirement | None:
         return SlotRequirement(_ALLREDUCE, option("exchange", "tree")) if self.exchange == "allreduce" else None

@@ -84,8 +84,12 @@ def _add_training(parser: argparse.ArgumentParser) -> None:
     add("--exposure", metavar="COLUMN", help="a column that the mean is in proportion to, as with --loss poisson")
     add("--class-weight", choices=["balanced"], help="give each class the same total weight")
     add = parser.add_argument_group("the model").add_argument
-    add("--model", choices=["mlp", "linear", "logistic", "svm"], help="(default: mlp; linear on a parameter server)")
-    add("--hidden-layers", type=_names, metavar="N,N", help="an MLP's layer sizes (default: 128,64)")
+    add(
+        "--model",
+        choices=["tabular", "mlp", "linear", "logistic", "svm"],
+        help="(default: tabular; mlp with --hidden-layers or --l2; linear on a parameter server)",
+    )
+    add("--hidden-layers", type=_names, metavar="N,N", help="a network's layer sizes (an MLP's default: 128,64)")
     add("--loss", choices=LOSSES, help="a regression's loss (default: squared)")
     add("--quantiles", type=_names, metavar="Q,Q", help="the levels for --loss quantile, such as 0.1,0.5,0.9")
     add("--l1", type=float, metavar="X", help="a linear model's L1 penalty")

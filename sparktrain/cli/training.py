@@ -26,13 +26,16 @@ from sparktrain.errors import option
 from sparktrain.models.base import Model
 from sparktrain.models.linear import LinearRegression, LinearSVC, LogisticRegression
 from sparktrain.models.mlp import MLPClassifier, MLPRegressor
+from sparktrain.models.tabular.model import TabularClassifier, TabularRegressor
 from sparktrain.serialization import deserialize
 from sparktrain.spark.frames import column
+from sparktrain.storage.checkpoints import latest_model
 from sparktrain.storage.folders import is_uri
 from sparktrain.training.observers.callbacks import EarlyStopping
 
 _MOST_CLASSES_UNASKED = 20
 _MODELS: dict[str, dict[str, Callable[..., Model]]] = {
+    "tabular": {"classification": TabularClassifier, "regression": TabularRegressor},
     "mlp": {"classification": MLPClassifier, "regression": MLPRegressor},
     "linear": {"classification": LogisticRegression, "regression": LinearRegression},
     "logistic": {"classification": LogisticRegression},
@@ -45,7 +48,7 @@ def train(args: Namespace) -> None:
     results.check_report(args)
     if args.resume and not args.checkpoint_dir:
         raise ValueError("--resume needs --checkpoint-dir, the folder of the earlier run's checkpoints.")
-    if args.patience and not args.validation:
+    if args.patience and not args.validation and not any(each.is_tabular for each in models.values()):
         raise ValueError("--patience watches the validation loss. Pass --validation, such as --validation 0.1.")
     if not is_uri(args.out):
         results.require_writable("--out", args.out)
@@ -53,6 +56,8 @@ def train(args: Namespace) -> None:
     with spark_session(args) as spark:
         if is_uri(args.out):
             _require_free(args)
+        if args.resume and not args.model and _has_mlp_checkpoint(args.checkpoint_dir):
+            models = _models(Namespace(**{**vars(args), "model": None if args.init_from else "mlp"}))
         model, frame, columns = _for_warm_start(spark, args) if args.init_from else _for_new_model(spark, args, models)
         fitted = master.fit(
             model,
@@ -67,6 +72,11 @@ def train(args: Namespace) -> None:
     if args.report:
         fitted.report(args.report)
     results.show({"out": args.out, "model": repr(fitted.model), **fitted.kept_record}, as_json=args.json)
+
+
+def _has_mlp_checkpoint(path: str) -> bool:
+    """The default model of version 0.1 was the MLP, and its command must still resume."""
+    return isinstance(latest_model(path, open_folder), MLPClassifier | MLPRegressor)
 
 
 def _require_free(args: Namespace) -> None:
@@ -114,12 +124,14 @@ def _models(args: Namespace) -> dict[str, Model]:
         if given := [name for name in fixed if getattr(args, name) not in (None, [])]:
             raise ValueError(f"--init-from keeps the saved model's settings. Leave out {option(given[0]).flags}.")
         return {}
-    name = args.model or ("linear" if args.exchange == "parameter-server" else "mlp")
+    network = "tabular" if args.hidden_layers is None and args.l2 is None else "mlp"
+    name = args.model or ("linear" if args.exchange == "parameter-server" else network)
     options = {each: getattr(args, each) for each in ("l1", "l2") if getattr(args, each) is not None}
     if args.hidden_layers is not None:
         options["hidden_layer_sizes"] = [int(each) if each.isdecimal() else each for each in args.hidden_layers]
-    if ("l1" if name == "mlp" else "hidden_layer_sizes") in options:
-        raise ValueError(f"{'--l1' if name == 'mlp' else '--hidden-layers'} is not for --model {name}. Leave it out.")
+    for flag in {"tabular": ("l1", "l2"), "mlp": ("l1",)}.get(name, ("hidden_layers",)):
+        if getattr(args, flag) is not None:
+            raise ValueError(f"{option(flag).flags} is not for --model {name}. Leave it out.")
     wanted = args.task
     if args.loss or args.quantiles or args.exposure:
         if wanted == "classification":
@@ -129,7 +141,9 @@ def _models(args: Namespace) -> dict[str, Model]:
         ]
         wanted, options = "regression", {**options, "loss": args.loss or "squared", "quantiles": levels}
     if wanted not in (None, *_MODELS[name]):
-        raise ValueError(f"--model {name} is for classification. For a regression, pass --model linear or mlp.")
+        raise ValueError(
+            f"--model {name} is for classification. For a regression, pass --model tabular, mlp or linear."
+        )
     return {task: kind(**options) for task, kind in _MODELS[name].items() if wanted in (None, task)}
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from sparktrain.data.dataset import Matrix, MultiDataSet, Rows
 from sparktrain.data.encoding.schema import Needs
 from sparktrain.data.shards.shard import Shard
+from sparktrain.data.shards.survey import Survey
 from sparktrain.models.row_table import RowTable
 from sparktrain.models.signature import Signature
 from sparktrain.optim.base import Optimizer, Updater
@@ -109,6 +110,7 @@ class Model(ABC):
 
     task: Any
     is_users_code: ClassVar[bool] = False
+    is_tabular: ClassVar[bool] = False  # It has "auto" rules of its own, holds out rows and keeps its best epoch.
     scoring_rows: ClassVar[int] = 8192  # How many rows to predict at once.
 
     @property
@@ -135,6 +137,21 @@ class Model(ABC):
     def bind(self, signature: Signature, sample: Rows, seed: int) -> Model:
         """The model that the workers get, once the data is known and before the first round."""
         return self
+
+    def features_to_sample(self, signature: Signature) -> np.ndarray | None:
+        """For a model that is shaped by a survey of the training rows: the features whose values it must see."""
+        return None
+
+    def surveyed(self, signature: Signature, survey: Survey) -> Model:
+        return self
+
+    def unsurveyed(self) -> Model:
+        """The model as the user gave it."""
+        return self
+
+    def settings(self) -> Mapping[str, object]:
+        """What ``fitted.config`` shows of its own choices."""
+        return {}
 
     # Hooks or listeners for the workers. What they hold of the user's model, they then hold of this bound one.
     def adopt(self, objects: Any) -> Any:

@@ -69,6 +69,12 @@ def cross_entropy(outputs: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, 
     return np.log(totals) - own, derivatives
 
 
+def smoothing_derivatives(outputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """What ``cross_entropy``'s derivatives gain for each share of the label that is spread over all classes."""
+    classes = 2 if labels.ndim == 2 else max(outputs.shape[1], 2)
+    return _signs(outputs, labels) / 2 + (1 / 2 - 1 / classes)
+
+
 def hinge(outputs: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """With more than two classes, the sum of each class's hinge loss against the rest."""
     signs = _signs(outputs, labels)

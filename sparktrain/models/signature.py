@@ -9,17 +9,25 @@ from typing import NamedTuple
 import numpy as np
 
 from sparktrain.data.encoding.encoder import Encoder
-from sparktrain.data.encoding.inputs import FieldKind
+from sparktrain.data.encoding.inputs import FieldKind, Input
 from sparktrain.data.encoding.labels import ClassLabels, Labels, Targets
 from sparktrain.data.encoding.multi_label import MultiLabels
 from sparktrain.data.encoding.objectives import SQUARED, Objective
 from sparktrain.models.losses import Loss, cross_entropy, of_objective
 
 
+class Column(NamedTuple):
+    """One raw column's features: first its numbers, and then its flags, which are mostly zero."""
+
+    numbers: int
+    flags: int
+
+
 class Field(NamedTuple):
     name: str
     kind: FieldKind
     size: int
+    columns: Sequence[Column] = ()  # Of an encoded matrix.
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +44,7 @@ class Signature:
     @classmethod
     def of(cls, encoder: Encoder) -> Signature:
         inputs = zip(encoder.input_names or ["features"], encoder.inputs, strict=True)
-        fields = [Field(name, each.kind, each.width) for name, each in inputs]
+        fields = [Field(name, each.kind, each.width, _columns(each)) for name, each in inputs]
 
         def head(labels: Labels) -> Signature:
             if isinstance(labels, Targets):
@@ -51,7 +59,7 @@ class Signature:
 
     @classmethod
     def of_numbers(cls, size: int, classes: int = 0, target_units: np.ndarray | None = None) -> Signature:
-        return cls([Field("features", "numbers", size)], classes, target_units)
+        return cls([Field("features", "numbers", size, [Column(size, 0)])], classes, target_units)
 
     @property
     def inputs(self) -> int:
@@ -70,3 +78,8 @@ class Signature:
     @property
     def usual_loss(self) -> Loss:
         return cross_entropy if self.target_units is None else of_objective(self.objective, self.target_units)
+
+
+def _columns(encoded: Input) -> list[Column]:
+    features = () if encoded.kind == "tensor" else encoded.features
+    return [Column(each.number_count, each.width - each.number_count) for each in features]

@@ -10,7 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from contextvars import copy_context
 from dataclasses import replace
+from functools import reduce
+from itertools import starmap
 from pathlib import Path
+from typing import TypeVar
 
 import pyarrow as pa
 from threadpoolctl import threadpool_limits
@@ -23,6 +26,7 @@ from sparktrain.data.encoding.schema import ColumnOptions, require_like_training
 from sparktrain.data.shards import chunks
 from sparktrain.data.shards.chunks import Chunk, Chunker, Contents
 from sparktrain.data.shards.hold_out import Picks
+from sparktrain.data.shards.shard import Shard
 from sparktrain.errors import DataError
 from sparktrain.kernels import library
 from sparktrain.models.base import Model
@@ -30,6 +34,8 @@ from sparktrain.parallel.exchange import ThreadExchange
 from sparktrain.parallel.trainer import Trainer
 from sparktrain.training.observers.stats import SparkTrainingStats
 from sparktrain.training.worker import Job, Replica
+
+R = TypeVar("R")
 
 
 class ThreadBackend:
@@ -100,6 +106,9 @@ class ThreadBackend:
             contents = [each.result() for each in futures]
         self._records, self._shards = [], [chunks.open_shards(self._folder / str(each)) for each in range(workers)]
         return contents
+
+    def aggregate(self, task: Callable[[int, Mapping[str, Shard]], R], merge: Callable[[R, R], R], empty: R) -> R:
+        return reduce(merge, starmap(task, enumerate(self._shards)), empty)
 
     @property
     def active_workers(self) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from typing import TypeVar
 
 import pyarrow as pa
 from pyspark.sql import DataFrame
@@ -14,6 +15,7 @@ from sparktrain.algorithms.peers import Part, PeerAlgorithm
 from sparktrain.data.encoding.encoder import Encoder, Summary
 from sparktrain.data.encoding.schema import ColumnOptions, require_like_training
 from sparktrain.data.shards.chunks import Chunker, Contents
+from sparktrain.data.shards.shard import Shard
 from sparktrain.mesh.options import MeshOptions
 from sparktrain.models.base import Model
 from sparktrain.spark import frames, tasks
@@ -24,12 +26,14 @@ from sparktrain.spark.session.shipping import Shipment
 from sparktrain.spark.session.slots import SlotRequirement
 from sparktrain.spark.shards.base import Shards
 from sparktrain.spark.shards.ingest import Ingested
+from sparktrain.spark.shards.merge_tree import Tree
 from sparktrain.training.loop import Exchange
 from sparktrain.training.observers.stats import SparkTrainingStats
 from sparktrain.training.options import FitOptions
 from sparktrain.training.worker import Job
 
 logger = logging.getLogger("sparktrain")
+R = TypeVar("R")
 
 
 class SparkBackend:
@@ -89,6 +93,9 @@ class SparkBackend:
         self._shards = _implementation(self._frame)[1](self._ingested, workers, encoder, self._run_id)
         self._cleanup.callback(_quietly, self._shards.close)
         return self._shards.fill()
+
+    def aggregate(self, task: Callable[[int, Mapping[str, Shard]], R], merge: Callable[[R, R], R], empty: R) -> R:
+        return self._shards.aggregate(task, empty, merge, Tree(depth=2))
 
     def tree_exchange(self, job: Job, algorithm: Averaging, depth: int) -> Exchange:
         exchange = TreeExchange(self._shards, job, algorithm, self._shipment, depth)

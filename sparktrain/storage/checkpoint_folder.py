@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from sparktrain.storage.folders import Folder
 
 logger = logging.getLogger("sparktrain")
-_ROUND = re.compile(r"round-\d{8,}")
+ROUND = re.compile(r"round-\d{8,}")
 _MARKER = re.compile(r"fit-[0-9a-f]{32}")
 _ROUTED = "routed"
 
@@ -34,7 +34,7 @@ class CheckpointFolder:
             self._before = self._names()
             self._files.write(f"writable-{run_id}", b"")
             self._files.delete(f"writable-{run_id}")
-        self.found = sorted(filter(_ROUND.fullmatch, self._before))
+        self.found = sorted(filter(ROUND.fullmatch, self._before))
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -48,7 +48,7 @@ class CheckpointFolder:
         return self._open(f"{self.path}/{name}")
 
     def _names(self) -> set[str]:
-        return {name for name in self._files.names() if _ROUND.fullmatch(name) or _MARKER.fullmatch(name)}
+        return {name for name in self._files.names() if ROUND.fullmatch(name) or _MARKER.fullmatch(name)}
 
     @contextmanager
     def taken(self, *, is_resumed: bool) -> Iterator[None]:
@@ -86,7 +86,7 @@ class CheckpointFolder:
                 self.path,
             )
             return None
-        return sorted(filter(_ROUND.fullmatch, names))
+        return sorted(filter(ROUND.fullmatch, names))
 
     def routed(self) -> int:
         """The round that ``note_routed`` was last given, or 0."""

@@ -15,6 +15,7 @@ from sparktrain.data.encoding.encoder import Encoder, Summary
 from sparktrain.data.encoding.labels import ClassLabels
 from sparktrain.data.shards import checksums
 from sparktrain.data.shards.chunks import SPLITS, Contents
+from sparktrain.models.base import Model
 from sparktrain.models.stored import StoredTorchModel
 from sparktrain.optim.schedules import rate_at
 from sparktrain.serialization import serialize
@@ -43,7 +44,9 @@ def of_options(options: FitOptions, arguments: Mapping[str, object]) -> Identity
 
 
 def of_model(stored: object) -> Identity:
-    return _described({"the model": replace(stored, pickled=None) if isinstance(stored, StoredTorchModel) else stored})
+    if isinstance(stored, StoredTorchModel):
+        stored = replace(stored, pickled=None)
+    return _described({"the model": stored.unsurveyed() if isinstance(stored, Model) else stored})
 
 
 def of_columns(encoder: Encoder) -> Identity:

@@ -12,6 +12,7 @@ from sparktrain import checks
 from sparktrain.algorithms.averaging.options import AveragingOptions
 from sparktrain.algorithms.base import Problem
 from sparktrain.data.dataset import DataSet, Matrix, MultiDataSet, Position, Rows, from_arrays, to_arrays
+from sparktrain.data.shards.survey import Survey
 from sparktrain.models.base import Model, Network
 from sparktrain.models.linear import LinearRegression, LogisticRegression
 from sparktrain.models.signature import Signature
@@ -122,6 +123,8 @@ def _replica(model: Model | None, minibatch: Rows, options: AveragingOptions) ->
         signature = Signature([], heads={name: Signature([]) for name in rows.labels})
     model = checks.instance("model", model, Model, "a TorchModel for a MultiDataSet").on_cpu()
     rows.position, model = Position(0, "train", 0), model.bind(signature, copy.deepcopy(rows), options.seed)
+    if isinstance(rows, DataSet) and (chosen := model.features_to_sample(signature)) is not None:
+        model = model.surveyed(signature, Survey.of(rows, chosen))
     options.batch_size = len(rows)
     problem = Problem(model=model, signature=signature, rows=len(rows), epochs=1)
     replica = Replica(options.plan(problem).job(problem, run_id="test", labels={}, hooks=model.adopt(options.hooks)), 0)

@@ -39,7 +39,7 @@ def test_a_poisson_network_beats_a_glm_on_claims_and_has_the_right_total():
     (train, test), options = split("claims"), {"label": "nclaims", "exposure": "expo"}
     trainer = wrapper(batch_size="auto")
     network, glm = (
-        trainer.fit(kind(loss="poisson"), train, **options) for kind in (st.MLPRegressor, st.LinearRegression)
+        trainer.fit(kind(loss="poisson"), train, **options) for kind in (st.TabularRegressor, st.LinearRegression)
     )
     assert network.evaluate(test)["poisson_deviance"] < glm.evaluate(test)["poisson_deviance"]
     assert network.predict(train).sum() == pytest.approx(train.nclaims.sum(), rel=0.02)
@@ -48,10 +48,16 @@ def test_a_poisson_network_beats_a_glm_on_claims_and_has_the_right_total():
 def test_two_quantiles_hold_four_fifths_of_the_diamonds():
     train, test = split("diamonds")
     fitted = wrapper(batch_size="auto").fit(
-        st.MLPRegressor(loss="quantile", quantiles=[0.1, 0.9]), train, label="price"
+        st.TabularRegressor(loss="quantile", quantiles=[0.1, 0.9]), train, label="price"
     )
     low, high = fitted.evaluate(test)["coverage"]
     assert 0.77 <= high - low <= 0.83
+
+
+def test_the_default_network_for_tables_beats_tuned_trees_on_bikes():
+    """XGBoost's RMSE is 35.0, tuned as in benchmarks/tree_peers.py."""
+    train, test = split("bike_sharing")
+    assert wrapper(batch_size="auto").fit(st.TabularRegressor(), train, label="cnt").evaluate(test)["rmse"] < 34
 
 
 def test_the_adult_example(spark):

@@ -47,6 +47,7 @@ FITS = {
     "expand_codes group_moments": TABLE,
     "rank take_runs hash_sparse_rows": (SPARSE, Y),
 }
+OF_MEMBERS = "add_rows activate_members back_through_members"
 OF_SERVERS = "divide find enter copy_rows ftrl_weights ftrl_advance"
 
 
@@ -65,9 +66,9 @@ def ran(monkeypatch):
     return names
 
 
-def assert_same_fits(ran, kernels, data, **options):
+def assert_same_fits(ran, kernels, data, model=MLP, **options):
     def fit(kernels):
-        return wrapper(kernels=kernels, averaging_frequency=4, **options).fit(MLP, data, epochs=3, validation=0.1)
+        return wrapper(kernels=kernels, averaging_frequency=4, **options).fit(model, data, epochs=3, validation=0.1)
 
     expected = fit("numpy")
     assert not ran
@@ -87,7 +88,7 @@ def assert_same(compute):
 def test_these_tests_name_every_kernel():
     modules = [importlib.import_module(f"sparktrain.kernels.{name}") for name in library.MODULES]
     every = {each.name for module in modules for each in vars(module).values() if isinstance(each, Kernel)}
-    assert every == set(" ".join([*FITS, OF_SERVERS, *(name for _, name in OPTIMIZERS)]).split())
+    assert every == set(" ".join([*FITS, OF_MEMBERS, OF_SERVERS, *(name for _, name in OPTIMIZERS)]).split())
 
 
 @pytest.mark.parametrize("kernels", FITS)
@@ -99,6 +100,12 @@ def test_a_fit_is_the_same(ran, kernels):
 @pytest.mark.parametrize(("optimizer", "kernel"), OPTIMIZERS)
 def test_each_optimizer_is_the_same(ran, optimizer, kernel, x):
     assert_same_fits(ran, kernel, (x, Y), optimizer=optimizer)
+
+
+@pytest.mark.parametrize(("data", "members"), [(TABLE, 3), ((SPARSE, Y), 1)], ids=["dense", "sparse"])
+def test_an_ensemble_is_the_same(ran, data, members):
+    model = st.TabularClassifier(hidden_layer_sizes=[19, 1, 8], embedding_size=5, ensemble_size=members, dropout=0.1)
+    assert_same_fits(ran, OF_MEMBERS, data, model, batch_size=50)
 
 
 def test_a_subclass_keeps_its_own_rule(ran):

@@ -9,7 +9,7 @@ from sparktrain.algorithms.base import Problem
 from sparktrain.optim.adaptive import Adam, AdamW
 from sparktrain.optim.base import Optimizer
 from sparktrain.optim.muon import Muon
-from sparktrain.optim.schedules import LinearDecay, WarmUp
+from sparktrain.optim.schedules import CosineDecay, LinearDecay, WarmUp
 from sparktrain.optim.sgd import SGD
 from sparktrain.training.schedule import Schedule
 
@@ -21,9 +21,10 @@ def batch_size(problem: Problem) -> int:
 
     Wide rows make a large model, whose updates cost much, and so get half as many.
     """
-    steps = 100 if _dense_width(problem) >= 512 else 200
-    most = 1024 if problem.model.is_linear else 256
-    return _clamp(2 ** round(math.log2(problem.rows / problem.workers / steps)), 8, most)
+    model = problem.model
+    steps = 100 if model.is_tabular or _dense_width(problem) >= 512 else 200
+    least, most = 64 if model.is_tabular else 8, 1024 if model.is_linear else 256
+    return _clamp(2 ** round(math.log2(problem.rows / problem.workers / steps)), least, most)
 
 
 def epochs(problem: Problem, steps_per_epoch: int, batch_size: int) -> int:
@@ -32,6 +33,8 @@ def epochs(problem: Problem, steps_per_epoch: int, batch_size: int) -> int:
     A network memorizes an id or a word once its rows come again. So the fewer rows a flag has, the fewer passes.
     """
     rows, flags = problem.rows, problem.flags
+    if problem.model.is_tabular:  # It has its own guards against memorizing.
+        return _clamp(max(800_000 / rows, 700 / steps_per_epoch), 4, 30)
     if problem.model.is_linear:
         is_one_enough = steps_per_epoch >= 400 and not problem.signature.is_sparse
         return 1 if is_one_enough else _clamp(math.ceil(1000 / steps_per_epoch), 2, 30)
@@ -40,20 +43,22 @@ def epochs(problem: Problem, steps_per_epoch: int, batch_size: int) -> int:
     return usual if flags < 256 else _clamp(rows / flags / 10, 2 if rows < 50_000 else 1, usual)
 
 
-def averaging_frequency(workers: int, steps_per_epoch: int, epochs: int) -> int:
+def averaging_frequency(problem: Problem, steps_per_epoch: int, epochs: int) -> int:
     """A round costs a Spark job, so take few: more with more workers, since their models drift apart sooner."""
-    rounds = _clamp(round(10 * math.log2(workers) ** 1.4), 1, 100)
+    fewest = 40 if problem.model.is_tabular and problem.workers > 1 else 1
+    rounds = _clamp(round(10 * math.log2(problem.workers) ** 1.4), fewest, 100)
     return math.ceil(steps_per_epoch / math.ceil(rounds / epochs))
 
 
-def cheap_averaging_frequency(workers: int, steps_per_epoch: int, epochs: int, batch_size: int) -> int:
+def cheap_averaging_frequency(problem: Problem, steps_per_epoch: int, epochs: int, batch_size: int) -> int:
     """Among the workers, a round costs about as much as training on 300 dense rows, whatever the model's size.
 
     Muon's step adds up to 900.
     """
-    rows = 12_800 if workers >= _FEWEST_WORKERS_FOR_MUON else 3200
+    workers = problem.workers
+    rows = 12_800 if problem.model.is_tabular or workers >= _FEWEST_WORKERS_FOR_MUON else 3200
     cheap = math.ceil(steps_per_epoch / math.ceil(steps_per_epoch * batch_size / rows))
-    return min(averaging_frequency(workers, steps_per_epoch, epochs), cheap if workers > 1 else steps_per_epoch)
+    return min(averaging_frequency(problem, steps_per_epoch, epochs), cheap if workers > 1 else steps_per_epoch)
 
 
 def outer_optimizer(problem: Problem, schedule: Schedule) -> Optimizer:
@@ -65,6 +70,8 @@ def outer_optimizer(problem: Problem, schedule: Schedule) -> Optimizer:
     momentum = round(max(min(1 - problem.workers ** (-1 / 3), 1 - 8 / schedule.total_rounds, 0.8), 0), 2)
     is_dense_network = not (problem.model.is_linear or problem.signature.is_sparse)
     are_many = problem.workers >= _FEWEST_WORKERS_FOR_MUON and schedule.total_rounds >= _FEWEST_ROUNDS_FOR_MUON
+    if problem.model.is_tabular and schedule.total_rounds >= _FEWEST_ROUNDS_FOR_MUON:
+        return Muon(momentum=min(max(momentum, 0.4), 0.65))
     if are_many and is_dense_network and problem.hidden_matrices:
         return Muon(momentum=min(momentum, 0.65))
     return SGD(learning_rate=1.0, momentum=momentum, nesterov=momentum > 0)
@@ -84,6 +91,12 @@ def optimizer(problem: Problem, schedule: Schedule, outer: Optimizer) -> Optimiz
     model, earlier, steps = problem.model, problem.earlier, schedule.total_steps
     muon = outer if isinstance(outer, Muon) and problem.hidden_matrices else None
     earlier_steps = max(earlier.state.updater_steps, sum(each["steps"] for each in earlier.rounds)) if earlier else 0
+    if model.is_tabular:  # Its layers are scaled so that one rate suits every table.
+        peak = 0.015 * _clamp(problem.workers // 2, 1, 16) ** 0.25 * steps / (steps + earlier_steps)
+        # The total of predicted counts must be right. A cosine ends gently, so that the last rows do not sway it.
+        fall = CosineDecay if problem.signature.objective.variance_power else LinearDecay
+        rate = WarmUp(fall(_two_digits(peak)), fraction=0.1)
+        return AdamW(learning_rate=rate, beta1=0.8, beta2=0.95, epsilon=3e-6, weight_decay=0.01)
     fresh = min(0.3 / math.sqrt(steps), 0.025) if muon else (1.0 if model.is_linear else 0.2) / math.sqrt(steps)
     peak = _two_digits(fresh * steps / (steps + earlier_steps))
     if model.is_users_code:

@@ -148,6 +148,17 @@ class EarlyStopping(Callback):
             context.stop()
 
 
+@dataclass(frozen=True)
+class KeepBest(Callback):
+    """Has the fit return the last epoch whose validation loss is within a share ``tolerance`` of the lowest."""
+
+    tolerance: float = 0.0
+
+    def on_epoch_end(self, context: CallbackContext) -> None:
+        if context.metrics["val_loss"] <= min(each["val_loss"] for each in context.history) * (1 + self.tolerance):
+            context.mark_best()
+
+
 def require_validation_if_monitored(callbacks: Sequence[Callback], *, validates: bool) -> None:
     for callback in callbacks:
         if isinstance(callback, EarlyStopping) and callback.monitor.startswith("val_") and not validates:

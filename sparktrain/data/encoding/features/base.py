@@ -98,6 +98,11 @@ class Feature(ABC, Generic[V, S]):
     def width(self) -> int: ...
 
     @property
+    def number_count(self) -> int:
+        """How many of its features are ``numbers``. They come first."""
+        return 0
+
+    @property
     def values_in_a_row(self) -> float:
         """About how many of a row's features are not zero."""
         return self.width

@@ -109,7 +109,7 @@ class NumberFeature(_Numeric[pa.Array, ScalarSummary]):
         return np.where(np.isnan(measures), self.fill, measures)
 
     def entries(self, values: pa.Array) -> sparse.coo_array | None:
-        return _entries(self._all_flags(arrow.to_float64(values))) if self.width > len(self._number_names()) else None
+        return _entries(self._all_flags(arrow.to_float64(values))) if self.width > self.number_count else None
 
     def _all_flags(self, values: np.ndarray) -> list[np.ndarray]:
         return [np.isnan(values)] * bool(self.missing) + self._flags(values[:, None])
@@ -117,6 +117,10 @@ class NumberFeature(_Numeric[pa.Array, ScalarSummary]):
     @property
     def width(self) -> int:
         return len(self.names())
+
+    @property
+    def number_count(self) -> int:
+        return len(self._number_names())
 
     def names(self) -> list[str]:
         return [*self._number_names(), *(f"{self.column} is {each}" for each in self._flag_names())]
@@ -208,6 +212,10 @@ class VectorFeature(_Numeric[Matrix, Histogram | Moments]):
     @property
     def width(self) -> int:
         return self.length + len(self._flagged)
+
+    @property
+    def number_count(self) -> int:
+        return 0 if self.is_sparse else self.length
 
     @property
     def values_in_a_row(self) -> float:

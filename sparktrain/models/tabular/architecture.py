@@ -1,0 +1,122 @@
+"""What a survey of the training rows decides about a network for tables."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from sparktrain.data.dataset import DataSet
+from sparktrain.data.shards.survey import Survey
+from sparktrain.models.signature import Column, Signature
+from sparktrain.serialization import storable
+
+_WIDEST_EMBEDDED_VECTOR = 256
+
+
+@storable
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Architecture:
+    hidden_layer_sizes: Sequence[int]
+    embedding_size: int
+    ensemble_size: int
+    knots: np.ndarray  # A rising row for each embedded number, padded with its last value.
+    masses: np.ndarray  # The share of the training rows that is at each knot.
+    step_height: float  # How fast an embedding can bend between two knots.
+    counts: np.ndarray  # For each flag, the training rows that set it.
+    prior: np.ndarray  # The best outputs that ignore the features.
+    prior_loss: float
+    tolerated_noise: float  # The share of the prior's loss above which dropout starts.
+    label_smoothing: float
+
+    @classmethod
+    def of(cls, signature: Signature, survey: Survey) -> Architecture:
+        """A small table gets smoother embeddings, more members and earlier dropout.
+
+        A regression needs less dropout. Counts get still less, as dropout in their logarithm lowers the total.
+        """
+        columns, sample, rows = signature.fields[0].columns, survey.sample, survey.rows
+        is_regression, vectors = signature.target_units is not None, max(vectors_of_flags(columns)[1], 1)
+        knots, masses = _knots_and_masses(sample.features, min(max(8192 // vectors, 16), 128))
+        prior, prior_loss = _prior_and_loss(signature, sample)
+        size = min(max(math.log10(rows / 1000) / 2, 0), 1)  # From 0 at a thousand rows to 1 at 100,000.
+        return cls(
+            hidden_layer_sizes=(128, 128),
+            embedding_size=max(min(64 // vectors, 4), 16 // vectors, 1) * 4,
+            ensemble_size=8 if rows < 5000 else 4,
+            knots=knots,
+            masses=masses,
+            step_height=min(0.25 + size / 2, 0.5),
+            counts=survey.counts[flag_mask(columns)],
+            prior=prior,
+            prior_loss=prior_loss,
+            tolerated_noise=0.35 * size
+            + (0.55 if signature.objective.variance_power else 0.4 if is_regression else 0.1),
+            label_smoothing=0.0 if is_regression else 0.5 / rows,
+        )
+
+
+def flag_mask(columns: Sequence[Column]) -> np.ndarray:
+    return np.repeat(np.tile([False, True], len(columns)), np.ravel(columns))
+
+
+def embedded_numbers(columns: Sequence[Column]) -> np.ndarray:
+    """All numbers but those of a wide vector, such as an image, which reach the first layer as they are."""
+    is_embedded = [each for column in columns for each in (_embedded(column) > 0, False)]
+    return np.flatnonzero(np.repeat(is_embedded, np.ravel(columns)))
+
+
+def vectors_of_flags(columns: Sequence[Column]) -> tuple[np.ndarray, int]:
+    """Which of a row's vectors each flag adds to, and how many vectors there are.
+
+    The embedded numbers come first. Their flags, such as "is null", add to their own.
+    """
+    numbers, vectors, found = 0, sum(map(_embedded, columns)), []
+    for column in columns:
+        found.append(numbers if _embedded(column) else vectors)
+        numbers, vectors = numbers + _embedded(column), vectors + (column.flags > 0 and not _embedded(column))
+    return np.repeat(found, [each.flags for each in columns]), vectors
+
+
+def _embedded(column: Column) -> int:
+    return column.numbers if column.numbers <= _WIDEST_EMBEDDED_VECTOR else 0
+
+
+def _knots_and_masses(sample: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+    each = [_knots(values, most) for values in sample.T]
+    knots = np.zeros((len(each), max([2, *map(len, each)])), np.float32)
+    masses = np.zeros_like(knots)
+    for number, (own, values) in enumerate(zip(each, sample.T, strict=True)):
+        knots[number] = np.pad(own, (0, knots.shape[1] - len(own)), "edge")
+        nearest = np.rint(np.interp(values, own, np.arange(len(own)))).astype(int)
+        masses[number] = np.bincount(nearest, minlength=knots.shape[1]) / len(values)
+    return knots, masses
+
+
+def _knots(values: np.ndarray, most: int) -> np.ndarray:
+    """Quantiles, closer together in the tails. A very common value counts as one step, which leaves room for others."""
+    distinct, counts = np.unique(values, return_counts=True)
+    if len(distinct) <= most:
+        return distinct
+    for _ in range(8):
+        counts = np.minimum(counts, counts.sum() / most)
+    tail = np.array([1 / 3, 1 / 9, 1 / 27])
+    body = most - 2 * len(tail)
+    levels, ends = np.r_[tail / body, np.linspace(0, 1, body), 1 - tail / body], np.cumsum(counts)
+    return np.unique(distinct[np.searchsorted(ends / ends[-1], levels)])
+
+
+def _prior_and_loss(signature: Signature, sample: DataSet) -> tuple[np.ndarray, float]:
+    """A search by signs alone, which serves every loss: each output's step halves when its gradient turns."""
+    sample = sample[:: 1 + len(sample) * signature.outputs // 2**19]
+    weights = np.ones(len(sample)) if sample.weights is None else sample.weights
+    prior, before = np.zeros((2, signature.outputs))
+    steps = np.full(signature.outputs, 0.5)
+    for _ in range(20):
+        losses, derivatives = signature.usual_loss(np.tile(prior, (len(sample), 1)), sample.labels)
+        signs = np.sign(weights @ derivatives)
+        steps[signs * before < 0] /= 2
+        prior, before = prior - steps * signs, signs
+    return prior.astype(np.float32), float(weights @ losses) / len(sample)

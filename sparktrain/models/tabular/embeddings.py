@@ -1,0 +1,154 @@
+"""Turns encoded rows into a vector for each number and for each column of flags."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from sparktrain.data.dataset import Matrix
+from sparktrain.kernels import members as kernels
+from sparktrain.models.signature import Column
+from sparktrain.models.tabular.architecture import Architecture, embedded_numbers, flag_mask, vectors_of_flags
+
+Parameters = Mapping[str, np.ndarray]
+_HALF_KNOWN = 3  # A flag that so many training rows set is left out half of the time.
+_GLITCHES = 0.002  # The share of numbers that training moves to a random knot.
+
+
+class Entries(NamedTuple):
+    """Each adds a multiple of a table's row to one of a minibatch's vectors."""
+
+    vectors: np.ndarray
+    rows: np.ndarray
+    weights: np.ndarray
+
+
+class Lookup(NamedTuple):
+    numbers: Entries
+    flags: Entries
+    plain: np.ndarray  # The numbers that are not embedded.
+
+
+class Embeddings:
+    """A number's vector is interpolated between those of the knots around it. A flag's vector is a row of a table.
+
+    The knots' vectors are not the parameters themselves. They are a line through the knots plus a step between each
+    two, so that what one row teaches reaches all the values on its side of a step.
+    """
+
+    def __init__(self, architecture: Architecture, columns: Sequence[Column]) -> None:
+        self._size, embedded = architecture.embedding_size, embedded_numbers(columns)
+        self._is_flag = flag_mask(columns)
+        self._flags, plain = np.flatnonzero(self._is_flag), np.setdiff1d(np.flatnonzero(~self._is_flag), embedded)
+        self._numbers = np.concatenate([embedded, plain])
+        self._places = np.empty(len(self._is_flag), np.int64)  # Of each feature, among the flags or the numbers.
+        self._places[self._flags] = np.arange(len(self._flags))
+        self._places[self._numbers] = np.arange(len(self._numbers))
+        self._vector_of_flag, self._vectors = vectors_of_flags(columns)
+        self._left_out = (_HALF_KNOWN / (_HALF_KNOWN + architecture.counts)).astype(np.float32)
+        self.width = self._vectors * self._size + len(plain)
+
+        knots = architecture.knots.astype(np.float64)
+        self._basis = _basis(knots, architecture.masses, architecture.step_height)
+        self._least, self._most = knots[:, 0], knots[:, -1]
+        self._stretch = 1 / np.where(self._most > self._least, self._most - self._least, 1)
+        is_own = np.diff(knots, prepend=-np.inf) > 0
+        self._line, self._positions = self._on_one_line(knots.T).T[is_own], np.flatnonzero(is_own).astype(float)
+        self._own_knots = is_own.sum(axis=1)
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {
+            "number_embeddings": (*self._basis.shape[:2], self._size),
+            "flag_embeddings": (len(self._flags), self._size),
+        }
+
+    def initialize(self, parameters: Parameters, random: np.random.Generator) -> None:
+        numbers, flags = parameters["number_embeddings"], parameters["flag_embeddings"]
+        numbers[:, 0] = random.normal(size=numbers[:, 0].shape)
+        flags[:] = random.normal(0, 0.3, flags.shape) * (1 - self._left_out[:, None])
+
+    def look_up(self, features: Matrix, random: np.random.Generator | None) -> Lookup:
+        """In training, a flag is left out by chance, the more often the rarer it is. So "unknown" is learned too."""
+        numbers, rows, flags, values = self._parts(features)
+        if random is not None:
+            is_kept = random.random(len(flags), np.float32) >= self._left_out[flags]
+            rows, flags, values = rows[is_kept], flags[is_kept], values[is_kept]
+        of_flags = Entries(rows * self._vectors + self._vector_of_flag[flags], flags, values)
+        embedded, plain = numbers[:, : len(self._basis)], numbers[:, len(self._basis) :]
+        return Lookup(self._between_knots(embedded, random), of_flags, plain)
+
+    def forward(self, parameters: Parameters, lookup: Lookup) -> np.ndarray:
+        table, rows = self._basis @ parameters["number_embeddings"], len(lookup.plain)
+        vectors = np.zeros((rows * self._vectors, self._size), table.dtype)
+        for own, each in (
+            (table.reshape(-1, self._size), lookup.numbers),
+            (parameters["flag_embeddings"], lookup.flags),
+        ):
+            _add_rows(vectors, each.vectors, own, each.rows, each.weights)
+        joined = vectors.reshape(rows, self._vectors * self._size)
+        return np.hstack([joined, lookup.plain]) if lookup.plain.shape[1] else joined
+
+    def backward(self, gradients: Parameters, lookup: Lookup, delta: np.ndarray) -> None:
+        """``delta`` is the gradient by what ``forward`` gave."""
+        of_vectors = np.ascontiguousarray(delta[:, : self._vectors * self._size]).reshape(-1, self._size)
+        of_table, of_flags = np.zeros_like(gradients["number_embeddings"]), gradients["flag_embeddings"]
+        of_flags.fill(0)
+        for own, each in ((of_table.reshape(-1, self._size), lookup.numbers), (of_flags, lookup.flags)):
+            _add_rows(own, each.rows, of_vectors, each.vectors, each.weights)
+        np.matmul(self._basis.transpose(0, 2, 1), of_table, out=gradients["number_embeddings"])
+
+    def _parts(self, x: Matrix) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """The numbers, the embedded ones first. Then the row, the place and the value of each flag that is set."""
+        if x.shape[1] != len(self._places):
+            raise ValueError(f"The rows have {x.shape[1]} features, but the model takes {len(self._places)}.")
+        if isinstance(x, np.ndarray):
+            values = x.take(self._flags, axis=1).ravel()
+            found = np.flatnonzero(values != 0)
+            rows, flags = np.divmod(found, len(self._flags) or 1)
+            return x.take(self._numbers, axis=1), rows, flags, values[found]
+        x = x.tocsr()
+        rows, places = np.repeat(np.arange(x.shape[0]), np.diff(x.indptr)), self._places[x.indices]
+        is_flag, numbers = self._is_flag[x.indices], np.zeros((x.shape[0], x.shape[1] - len(self._flags)), x.dtype)
+        numbers[rows[~is_flag], places[~is_flag]] = x.data[~is_flag]
+        return numbers, rows[is_flag], places[is_flag], x.data[is_flag]
+
+    def _on_one_line(self, numbers: np.ndarray) -> np.ndarray:
+        """Each number gets a stretch of its own, so that one search serves them all."""
+        return (np.clip(numbers, self._least, self._most) - self._least) * self._stretch + 2 * np.arange(
+            len(self._least)
+        )
+
+    def _between_knots(self, numbers: np.ndarray, random: np.random.Generator | None) -> Entries:
+        """A few glitches in training keep one odd value from making the network sure of a wrong answer."""
+        if not numbers.size:
+            return Entries(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0, numbers.dtype))
+        positions = np.interp(self._on_one_line(numbers), self._line, self._positions).ravel()
+        if random is not None:
+            glitches = np.flatnonzero(random.random(len(positions), np.float32) < _GLITCHES)
+            whose = glitches % numbers.shape[1]
+            positions[glitches] = whose * self._basis.shape[1] + random.integers(self._own_knots[whose])
+        below = np.fmax(positions, 0).astype(np.int64)  # A NaN that a hook left stays in the weights.
+        past = (positions - below).astype(numbers.dtype)
+        vectors = (np.arange(len(numbers))[:, None] * self._vectors + np.arange(numbers.shape[1])).ravel()
+        return Entries(*map(np.concatenate, ([vectors, vectors], [below, below + (past > 0)], [1 - past, past])))
+
+
+def _basis(knots: np.ndarray, masses: np.ndarray, step_height: float) -> np.ndarray:
+    """For each number, a matrix from its parameters to its knots: the line, and then the steps. All are centred."""
+    centred = knots - (masses * knots).sum(axis=1, keepdims=True)
+    spread = np.sqrt((masses * centred**2).sum(axis=1, keepdims=True))
+    scores, heights = centred / np.where(spread > 0, spread, 1), step_height * (np.diff(knots, prepend=np.inf) > 0)
+    basis = np.tri(knots.shape[1]) * heights[:, None, :]
+    basis[:, :, 0] = scores / np.sqrt(1 + scores**2 / 9)  # It levels off at three standard deviations.
+    return (basis - masses[:, None, :] @ basis).astype(np.float32)
+
+
+def _add_rows(
+    sums: np.ndarray, targets: np.ndarray, table: np.ndarray, sources: np.ndarray, weights: np.ndarray
+) -> None:
+    if not kernels.add_rows(sums, targets, table, sources, weights):
+        places = targets[:, None] * sums.shape[1] + np.arange(sums.shape[1])
+        np.add.at(sums.reshape(-1), places.ravel(), (table[sources] * weights[:, None]).ravel())

@@ -1,0 +1,217 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse, special
+from support import ROOT, Crash, blobs, wrapper
+
+import sparktrain as st
+from sparktrain.data.encoding.objectives import Objective
+from sparktrain.data.shards.survey import Survey
+from sparktrain.models.signature import Column, Field, Signature
+
+SMALL = {"hidden_layer_sizes": [5, 4], "embedding_size": 3, "ensemble_size": 2}
+# A number with a flag, a category, a date's numbers, and a vector that is too wide to embed.
+FIELDS = [Field("features", "numbers", 264, [Column(1, 1), Column(0, 3), Column(2, 0), Column(257, 0)])]
+HEADS = {
+    "two classes": (Signature(FIELDS, classes=2), lambda random: random.integers(2, size=9)),
+    "classes": (Signature(FIELDS, classes=3), lambda random: random.integers(3, size=9)),
+    "labels": (Signature(FIELDS, multi_labels=2), lambda random: random.integers(2, size=(9, 2))),
+    "targets": (Signature(FIELDS, target_units=np.ones(2)), lambda random: random.normal(size=(9, 2))),
+    "counts": (
+        Signature(FIELDS, target_units=np.ones(1), objective=Objective(loss="poisson")),
+        lambda random: random.integers(1, 4, size=(9, 2)).astype(float),
+    ),
+}
+
+
+def table(rows=600, seed=0):
+    """The amount matters only in a narrow band, and the city only with the plan."""
+    random = np.random.default_rng(seed)
+    amount, city, plan = random.lognormal(size=rows), random.choice(list("abcd"), rows), random.choice(["x", "y"], rows)
+    label = ((amount > 0.9) & (amount < 1.5)) ^ ((city < "c") & (plan == "x"))
+    age = np.where(random.random(rows) < 0.1, np.nan, random.normal(size=rows))
+    return pd.DataFrame({"amount": amount, "city": city, "plan": plan, "age": age, "label": label.astype(int)})
+
+
+def fit(model=None, rows=None, options=None, **arguments):
+    trainer = wrapper(**{"batch_size": "auto", "threads_per_worker": 1, **(options or {})})
+    return trainer.fit(model or st.TabularClassifier(**SMALL), table() if rows is None else rows, **arguments)
+
+
+def network_and_rows(head, **changes):
+    random, (signature, labels) = np.random.default_rng(0), HEADS[head]
+    x = random.normal(size=(9, 264))
+    x[:, 1:5] = np.c_[random.integers(2, size=9), np.eye(3)[random.integers(3, size=9)]]
+    rows, model = st.DataSet(x, labels(random), random.random(9) * 2), st.TabularClassifier(**SMALL, dropout=0.2)
+    model = model.surveyed(signature, Survey.of(rows[:6], model.features_to_sample(signature)))
+    model = replace(model, architecture=replace(model.architecture, **changes))
+    network = model.build(signature, dtype=np.float64)
+    network.flat_parameters = random.normal(0, 0.3, len(network.flat_parameters))
+    return network, rows, model.architecture
+
+
+def loss_and_gradient(network, rows):
+    network.start_round(np.random.default_rng(1))
+    loss, gradient = network.loss_and_gradient(rows)
+    return loss, gradient.copy()
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_the_gradient_matches_finite_differences_on_dense_and_sparse_rows(head):
+    network, rows, _ = network_and_rows(head, label_smoothing=0.0)
+    gradient, random, start = loss_and_gradient(network, rows)[1], np.random.default_rng(2), 0
+    for name, view in network.named_parameters.items():
+        step, losses = random.normal(0, 1e-6, view.shape), []
+        for sign in (1, -1):
+            view += sign * step
+            losses.append(loss_and_gradient(network, rows)[0])
+            view -= sign * step
+        found, start = gradient[start : start + view.size] @ step.ravel(), start + view.size
+        assert found == pytest.approx((losses[0] - losses[1]) / 2, rel=1e-5) and found, name
+    as_sparse = replace(rows, features=sparse.csr_array(rows.features))
+    np.testing.assert_allclose(loss_and_gradient(network, as_sparse)[1], gradient)
+
+
+@pytest.mark.parametrize("head", ["two classes", "classes", "labels"])
+def test_smoothing_gives_the_gradient_of_the_spread_labels(head):
+    (plain, rows, _), smoothed = (network_and_rows(head, label_smoothing=each) for each in (0.0, 0.1))
+    classes = range(3 if head == "classes" else 2)
+    spread = [loss_and_gradient(plain, replace(rows, labels=np.full_like(rows.labels, each)))[1] for each in classes]
+    expected = 0.9 * loss_and_gradient(plain, rows)[1] + 0.1 * np.mean(spread, axis=0)
+    np.testing.assert_allclose(loss_and_gradient(smoothed[0], rows)[1], expected, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("head", "link"),
+    [
+        ("two classes", special.expit),
+        ("labels", special.expit),
+        ("classes", lambda outputs: special.softmax(outputs, axis=-1)),
+        ("targets", np.asarray),
+        ("counts", np.exp),
+    ],
+)
+def test_a_prediction_is_the_mean_of_the_members_as_the_manual_describes_them(head, link):
+    network, rows, shape = network_and_rows(head)
+    named, x, vectors = network.named_parameters, rows.features, []
+    for values, knots, masses, own in zip(
+        x.T[[0, 5, 6]], shape.knots, shape.masses, named["number_embeddings"], strict=True
+    ):
+        scores = (knots - masses @ knots) / np.sqrt(masses @ (knots - masses @ knots) ** 2)
+        at_knots = np.outer(scores / np.sqrt(1 + scores**2 / 9), own[0]) + shape.step_height * own.cumsum(axis=0)
+        vectors.append(np.stack([np.interp(values, knots, each - masses @ each) for each in at_knots.T], axis=1))
+    flags = named["flag_embeddings"]
+    inputs, members = np.hstack([vectors[0] + x[:, 1:2] @ flags[:1], *vectors[1:], x[:, 2:5] @ flags[1:], x[:, 7:]]), []
+    for member in range(2):
+        hidden = inputs
+        for layer in range(3):
+            products = hidden @ named[f"weights_{layer}"] * 6 / np.sqrt(hidden.shape[1]) if layer else hidden
+            gains, biases, scales = named[f"members_{layer}"][:, member]
+            rise = np.clip((products * gains + biases + 2) / 4, 0, 1)
+            hidden = (products * gains + biases) * (3 * rise**2 - 2 * rise**3) * scales
+        members.append(link(hidden @ named["output_weights"][member] * 4 / np.sqrt(4) + named["output_bias"]))
+    np.testing.assert_allclose(link(network.forward(x)), np.mean(members, axis=0), atol=1e-5)
+
+
+def test_the_defaults_learn_a_band_and_an_interaction_from_a_small_table():
+    fitted, test = fit(st.TabularClassifier(), table(1000), {"num_workers": "auto"}), table(seed=1)
+    assert fitted.evaluate(test)["accuracy"] > 0.97
+    assert [fitted.config[name] for name in ("hidden_layer_sizes", "ensemble_size")] == [[128, 128], 8]
+    odd = test[:4].assign(amount=[1e30, -5, None, 1], city=["new", None, "a", "b"])
+    assert np.isfinite(fitted.predict_proba(odd)).all() and fitted.predict_proba(test[:0]).shape == (0, 2)
+
+
+def test_it_holds_out_a_tenth_and_keeps_the_best_epoch_unless_told_otherwise():
+    noise = table().assign(label=np.random.default_rng(0).integers(2, size=600))
+    model = st.TabularClassifier(hidden_layer_sizes=[32], ensemble_size=1, dropout=0)
+    own, given = fit(model, noise, epochs=12), fit(model, noise, epochs=12, validation=noise[:50].assign(age=1.0))
+    for fitted, rows in ((own, 540), (given, 600)):
+        losses = [each["val_loss"] for each in fitted.history]
+        assert fitted.best_epoch == np.argmin(losses) + 1 and fitted.history[0]["examples"] == pytest.approx(
+            rows, abs=1
+        )
+    assert own.best_epoch < 12
+    assert given.evaluate(noise[:50].assign(age=1.0))["loss"] == pytest.approx(min(losses), rel=1e-5)
+    whole = fit(model, noise, epochs=2, validation=0)
+    assert whole.best_epoch is None and whole.history[0]["examples"] == 600
+    stopped = fit(model, noise, {"callbacks": [st.EarlyStopping(monitor="loss")]}, epochs=12)
+    assert stopped.best_epoch > own.best_epoch
+
+
+def test_dropout_rises_with_the_noise():
+    def dropout(rows):
+        fitted = fit(st.TabularRegressor(**{**SMALL, "hidden_layer_sizes": [16]}), rows, epochs=25, validation=0)
+        return fitted.state.network(fitted.model, fitted.signature).dropout
+
+    rows = table()[["amount"]]
+    assert dropout(rows.assign(label=np.log(rows.amount))) == 0
+    assert dropout(rows.assign(label=np.random.default_rng(1).normal(size=600))) > 0.2
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        table(3).assign(label=[0, 1, 1]),
+        table()[["city", "label"]],
+        table().assign(amount=1.0, age=np.nan),
+        table().assign(city=np.arange(600).astype(str), at=pd.date_range("2024-01-01", periods=600, freq="7h")),
+        blobs(60, width=300),
+        (sparse.csr_array(sparse.eye(60, 900)), np.arange(60) % 2),
+    ],
+    ids=["three rows", "no numbers", "constants", "ids and times", "wide", "sparse"],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_every_sort_of_table_trains(rows):
+    fitted = fit(rows=rows, epochs=2)
+    assert fitted.predict_proba(rows[0] if isinstance(rows, tuple) else rows).sum(axis=1) == pytest.approx(1)
+
+
+def test_the_survey_counts_every_row_whatever_the_workers():
+    rows = table(900)
+    one, three = (fit(rows=rows, options={"num_workers": each}, epochs=1, validation=0) for each in (1, 3))
+    expected = [*rows.city.value_counts().sort_index(), *rows.plan.value_counts().sort_index(), rows.age.isna().sum()]
+    assert one.model.architecture.counts.tolist() == three.model.architecture.counts.tolist() == expected
+    np.testing.assert_allclose(one.model.architecture.knots, three.model.architecture.knots, atol=1e-5)
+
+
+def test_a_resumed_fit_gives_the_undisturbed_model_and_refuses_another(tmp_path):
+    def run(model=None, *callbacks, **arguments):
+        options = {"callbacks": callbacks, "checkpoint_every": 1, "averaging_frequency": 2}
+        return fit(model, options=options, epochs=3, checkpoint_dir=tmp_path / "run", **arguments)
+
+    with pytest.raises(SystemError):
+        run(None, Crash(6))
+    with pytest.raises(ValueError, match="ensemble_size was 2 and is 3"):
+        run(st.TabularClassifier(**{**SMALL, "ensemble_size": 3}), resume=True)
+    resumed, expected = run(resume=True), fit(options={"averaging_frequency": 2}, epochs=3)
+    assert resumed.flat_parameters.tobytes() == expected.flat_parameters.tobytes()
+    assert (resumed.history, resumed.best_epoch) == (expected.history, expected.best_epoch)
+
+
+def test_a_warm_start_keeps_the_knots_and_a_new_fit_finds_its_own():
+    first, doubled = fit(epochs=2), table(seed=1).eval("amount = amount ** 2")
+    warm, new = (fit(each, doubled, epochs=1).model.architecture.knots for each in (first, first.model))
+    assert np.array_equal(warm, first.model.architecture.knots) and not np.array_equal(new, warm)
+
+
+@pytest.mark.parametrize("name", ["classifier", "regressor"])
+def test_format_5_opens_whole(name):
+    """The fixtures are never written again."""
+    folder = ROOT / "tests/fixtures/format-5"
+    model, expected = st.load(folder / name), json.loads((folder / "expected.json").read_text())
+    predict = model.predict_proba if model.classes else model.predict
+    np.testing.assert_allclose(predict(expected["rows"]), expected[name], rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", [st.TabularClassifier, st.TabularRegressor])
+@pytest.mark.parametrize(
+    "options",
+    [{"hidden_layer_sizes": each} for each in ([], 64, "big", [0])]
+    + [{"embedding_size": 0}, {"ensemble_size": 1.5}, {"dropout": 1}, {"dropout": "high"}],
+)
+def test_a_bad_option_is_named(kind, options):
+    with pytest.raises((TypeError, ValueError), match=next(iter(options))):
+        kind(**options)
