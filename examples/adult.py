@@ -27,7 +27,9 @@ if __name__ == "__main__":
     spark = SparkSession.builder.config("spark.ui.showConsoleProgress", "false").getOrCreate()
     train, test = (read_adult(spark, f"{sys.argv[1]}/adult.{part}") for part in ("data", "test"))
 
-    fitted = st.ParameterAveragingTrainingMaster(num_workers=2).fit(st.MLPClassifier(), train, label="income")
+    fitted = st.ParameterAveragingTrainingMaster(num_workers=2).fit(
+        st.TabularClassifier(), train, label="income", epochs=6
+    )
 
     for column in fitted.describe_columns():
         print(f"{column['column']:16}{column['nulls']:5} nulls  {column['treatment']}")

@@ -4,44 +4,31 @@ from __future__ import annotations
 
 import logging
 import math
-import os
-import uuid
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from numbers import Real
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic
 
 import numpy as np
-import pyarrow as pa
 
-from sparktrain import checks
-from sparktrain.algorithms.base import A, Algorithm, AlgorithmOptions, Problem
-from sparktrain.api import warm_start
+from sparktrain.algorithms.base import A, Algorithm, Problem
+from sparktrain.api.backend import Backend
 from sparktrain.api.fitted_model import FittedModel
-from sparktrain.api.folders import open_folder
-from sparktrain.checks import Auto
+from sparktrain.api.request import Checked, Request, check
 from sparktrain.data.balance import class_balance
 from sparktrain.data.encoding import diagnostics
 from sparktrain.data.encoding.encoder import Encoder, Summary
 from sparktrain.data.encoding.labels import Targets
-from sparktrain.data.encoding.planning import plan_encoder
-from sparktrain.data.encoding.schema import ColumnOptions
 from sparktrain.data.loader.base import rows_in_a_pass
 from sparktrain.data.shards import survey
 from sparktrain.data.shards.chunks import SPLITS, Chunker, Contents
-from sparktrain.data.shards.shard import Shard
 from sparktrain.errors import DataError, DivergenceError, TrainingError
 from sparktrain.models.base import Model
 from sparktrain.models.signature import Signature
 from sparktrain.serialization import serialize
-from sparktrain.storage.checkpoints import Checkpoints
-from sparktrain.storage.resuming import Resumption
 from sparktrain.training import own_metrics
 from sparktrain.training.evaluation import row_sums
-from sparktrain.training.journal import Journal
 from sparktrain.training.loop import Exchange, Loop
 from sparktrain.training.observers.callbacks import (
     Callback,
@@ -50,76 +37,14 @@ from sparktrain.training.observers.callbacks import (
     KeepBest,
     require_validation_if_monitored,
 )
-from sparktrain.training.observers.routing import Routing
 from sparktrain.training.observers.stats import SparkTrainingStats
 from sparktrain.training.own_metrics import OwnMetrics
 from sparktrain.training.state import State
 from sparktrain.training.worker import Job
 
 logger = logging.getLogger("sparktrain")
-R = TypeVar("R")
-_OWN_HOLD_OUT = 0.1
 _FEWEST_ROWS_OF_A_WORKER = 1000  # Under "auto", so that it has a useful number of steps.
 _USERS_LINE = 4  # The stack level of a phase's warning.
-
-
-class Backend(Protocol):
-    """Where the rows live and the workers run: on Spark, or on this machine's threads."""
-
-    time_zone: str
-
-    def schema(self, columns: ColumnOptions) -> pa.Schema: ...
-
-    def add_validation(self, encoder: Encoder, table: Any, /) -> None: ...
-
-    def running(self, run_id: str, stats: SparkTrainingStats) -> AbstractContextManager[None]:
-        """Around all that follows. Leaving it removes the shards and closes the exchange."""
-
-    def prepare_workers(
-        self, model: Model, users_objects: Mapping[str, object], kernels: str
-    ) -> tuple[int, str | None]:
-        """Prove that the workers can load the objects. Gives how many can run at once, and any obstacle to kernels."""
-
-    def ingest(self, chunker: Chunker) -> tuple[Summary, int]:
-        """Deal the rows. Gives the summary of the training rows, and the number of shards."""
-
-    def check_model(self, model: Model) -> None: ...
-
-    def fill(self, encoder: Encoder, workers: int) -> list[Contents]: ...
-
-    def aggregate(self, task: Callable[[int, Mapping[str, Shard]], R], merge: Callable[[R, R], R], empty: R) -> R:
-        """Run the task on each worker's shards, and merge what it returns."""
-
-
-@dataclass(frozen=True)
-class Request(Generic[A]):
-    """The user's options, and the arguments of ``fit``."""
-
-    options: AlgorithmOptions[A]
-    model: Model | FittedModel
-    columns: ColumnOptions
-    validation: object
-    epochs: int | Auto
-    checkpoint_dir: str | os.PathLike[str] | None
-    resume: bool
-    metrics: object = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Checked(Generic[A]):
-    options: AlgorithmOptions[A]
-    model: Model
-    earlier: FittedModel | None  # For a warm start.
-    columns: ColumnOptions
-    encoder: Encoder  # Ready to read rows.
-    held_out: float
-    needs_validation_rows: bool
-    metrics: OwnMetrics
-    epochs: int | Auto
-    run_id: str
-    journal: Journal
-    checkpoints: Checkpoints
-    resumption: Resumption
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,7 +73,7 @@ class _Planned(Generic[A]):
 
 
 def fit(request: Request[A], backend: Backend, make_exchange: Callable[[Job, A], Exchange]) -> FittedModel:
-    checked = _check(request, backend)
+    checked = check(request, backend)
     stats = checked.journal.stats
     with stats.timed("fit"), backend.running(checked.run_id, stats):
         prepared = _prepare(checked, backend)
@@ -163,60 +88,7 @@ def fit(request: Request[A], backend: Backend, make_exchange: Callable[[Job, A],
     return _finish(checked, planned, state)
 
 
-def _check(request: Request[A], backend: Backend) -> _Checked[A]:
-    """Refuse all that can be known to be wrong before any row is read."""
-    options, earlier = request.options, request.model if isinstance(request.model, FittedModel) else None
-    example = "a model, such as st.MLPClassifier()"
-    model = earlier.model if earlier else checks.instance("The model", request.model, Model, example)
-    needs = options.needs_for(model, earlier)
-    columns = warm_start.columns(earlier, request.columns) if earlier else request.columns
-    epochs = checks.whole_number("epochs", request.epochs, auto=True)
-    has_table = not isinstance(request.validation, Real | None)
-    held_out = (
-        checks.number("validation", request.validation, "[0, 1)") if isinstance(request.validation, Real) else 0.0
-    )
-    if is_hold_out_own := request.validation is None and model.is_tabular:
-        held_out = _OWN_HOLD_OUT
-    validates = has_table or held_out > 0
-    require_validation_if_monitored(options.callbacks, validates=validates)
-
-    run_id, journal = uuid.uuid4().hex, Journal(routing=Routing(options.router))
-    checkpoints = Checkpoints(request.checkpoint_dir, open_folder, options, journal, request.resume, run_id)
-    resumption = Resumption(checkpoints.latest)
-    if checkpoints.path is not None:
-        start = earlier and (earlier.weight_table.values if earlier.state.tables else earlier.state.parameters)
-        arguments = {"epochs": epochs, "validation": "a table" if has_table else held_out or None}
-        resumption.check_options(options, {**vars(columns), **arguments, "the warm start": start})
-
-    schema = backend.schema(columns)
-    if earlier:
-        encoder = warm_start.encoder(earlier, schema, columns)
-    else:
-        encoder = plan_encoder(schema, columns, needs, backend.time_zone)
-    encoder = resumption.reader(encoder, schema)
-    if has_table:
-        backend.add_validation(encoder, request.validation)
-    metrics = own_metrics.checked(request.metrics, encoder)
-    if metrics and not validates:
-        raise ValueError("metrics are scored on validation rows, and there are none. Pass validation=0.1 or a table.")
-    return _Checked(
-        metrics=metrics,
-        options=options,
-        model=model,
-        earlier=earlier,
-        columns=columns,
-        encoder=encoder,
-        held_out=held_out,
-        needs_validation_rows=validates and not is_hold_out_own,
-        epochs=epochs,
-        run_id=run_id,
-        journal=journal,
-        checkpoints=checkpoints,
-        resumption=resumption,
-    )
-
-
-def _prepare(checked: _Checked[A], backend: Backend) -> _Prepared:
+def _prepare(checked: Checked[A], backend: Backend) -> _Prepared:
     """Prove that the workers can run the fit, and settle whether they compile its loops."""
     options = checked.options
     objects = {"The model": checked.model, **options.users_objects(), **own_metrics.users_objects(checked.metrics)}
@@ -229,7 +101,7 @@ def _prepare(checked: _Checked[A], backend: Backend) -> _Prepared:
     return _Prepared(slots=slots, kernels={"kernels": "numpy", "kernels_obstacle": obstacle})
 
 
-def _ingest(checked: _Checked[A], prepared: _Prepared, backend: Backend) -> _Ingested:
+def _ingest(checked: Checked[A], prepared: _Prepared, backend: Backend) -> _Ingested:
     """Read the rows once, deal them to the shards, and fit the encoder to what they showed."""
     options, resumption, encoder, stored = checked.options, checked.resumption, checked.encoder, None
     wanted = prepared.slots if options.num_workers == "auto" else options.num_workers
@@ -274,7 +146,7 @@ def _try_metrics(metrics: OwnMetrics, encoder: Encoder, summary: Summary) -> Non
         row_sums(part, outputs, labels, np.ones(rows), 0.0, None, metrics)
 
 
-def _survey(checked: _Checked[A], ingested: _Ingested, contents: Sequence[Contents], backend: Backend) -> _Ingested:
+def _survey(checked: Checked[A], ingested: _Ingested, contents: Sequence[Contents], backend: Backend) -> _Ingested:
     """Shape the model to the rows, if it asks for that. A warm start and a checkpoint keep the shape that they have."""
     signature = Signature.of(ingested.encoder)
     if checked.earlier or (chosen := ingested.model.features_to_sample(signature)) is None:
@@ -292,13 +164,14 @@ def _survey(checked: _Checked[A], ingested: _Ingested, contents: Sequence[Conten
     return replace(ingested, model=model, stored_model=model.stored())
 
 
-def _plan(checked: _Checked[A], prepared: _Prepared, ingested: _Ingested, contents: Sequence[Contents]) -> _Planned[A]:
+def _plan(checked: Checked[A], prepared: _Prepared, ingested: _Ingested, contents: Sequence[Contents]) -> _Planned[A]:
     """Settle each ``"auto"`` from the sizes of the shards."""
     encoder, model = ingested.encoder, ingested.model
     rows = {split: np.stack([each.rows[split] for each in contents]) for split in SPLITS}
     if checked.needs_validation_rows and not rows["validation"].any():
         raise DataError("The validation data is empty. Give it rows or a larger fraction, or leave validation out.")
     counts = {split: each.sum(axis=0) for split, each in rows.items() if each.any()}
+    require_validation_if_monitored(checked.options.callbacks, validates="validation" in counts)
     balance = class_balance(encoder.class_labels.values, counts) if encoder.class_labels else {}
     options, epochs = checked.resumption.settled(checked.options, checked.epochs)
     shard_rows = [each for each in rows["train"].sum(axis=1).tolist() if each]
@@ -337,7 +210,7 @@ def _plan(checked: _Checked[A], prepared: _Prepared, ingested: _Ingested, conten
     )
 
 
-def _warn_of_shards(checked: _Checked[A], planned: _Planned[A], contents: Sequence[Contents]) -> bool:
+def _warn_of_shards(checked: Checked[A], planned: _Planned[A], contents: Sequence[Contents]) -> bool:
     if checked.options.repartition:
         return False
     counts = np.stack([each.rows["train"] for each in contents])
@@ -346,7 +219,7 @@ def _warn_of_shards(checked: _Checked[A], planned: _Planned[A], contents: Sequen
     return bool(doubt)
 
 
-def _callbacks(checked: _Checked[A], planned: _Planned[A]) -> Sequence[Callback]:
+def _callbacks(checked: Checked[A], planned: _Planned[A]) -> Sequence[Callback]:
     """A loss on counts hardly shows an error of some percent in their total, which later epochs get right."""
     given = checked.options.callbacks
     if not (planned.validates and checked.model.is_tabular) or any(isinstance(each, EarlyStopping) for each in given):
@@ -354,7 +227,7 @@ def _callbacks(checked: _Checked[A], planned: _Planned[A]) -> Sequence[Callback]
     return [KeepBest(0.003 if planned.problem.signature.objective.variance_power else 0.0), *given]
 
 
-def _run_rounds(checked: _Checked[A], planned: _Planned[A], exchange: Exchange) -> State:
+def _run_rounds(checked: Checked[A], planned: _Planned[A], exchange: Exchange) -> State:
     def checkpoint() -> tuple[dict[str, object], dict[str, object]]:
         so_far = replace(_finish(checked, planned, exchange.state), state=exchange.state)
         parts, notes = so_far.stored_contents(planned.stored_model)
@@ -382,7 +255,7 @@ def _run_rounds(checked: _Checked[A], planned: _Planned[A], exchange: Exchange) 
     return checked.journal.best_state or exchange.state
 
 
-def _finish(checked: _Checked[A], planned: _Planned[A], state: State) -> FittedModel:
+def _finish(checked: Checked[A], planned: _Planned[A], state: State) -> FittedModel:
     journal = checked.journal
     epoch = journal.best_epoch if state is journal.best_state else len(journal.history)
     return replace(
@@ -397,7 +270,7 @@ def _finish(checked: _Checked[A], planned: _Planned[A], state: State) -> FittedM
     )
 
 
-def _config(checked: _Checked[A], encoder: Encoder, algorithm: Algorithm, workers: int) -> dict[str, Any]:
+def _config(checked: Checked[A], encoder: Encoder, algorithm: Algorithm, workers: int) -> dict[str, Any]:
     columns, targets = checked.columns, [each for each in encoder.labels if isinstance(each, Targets)]
     choices = {name: getattr(columns, name) for name in ("categorical", "hash_features")}
     config = {

@@ -14,11 +14,12 @@ from sparktrain.algorithms.averaging import auto
 from sparktrain.algorithms.averaging.algorithm import Averaging
 from sparktrain.algorithms.averaging.allreduce import Allreduce
 from sparktrain.algorithms.averaging.options import AveragingOptions
-from sparktrain.algorithms.base import A, AlgorithmOptions, Problem
+from sparktrain.algorithms.base import A, AlgorithmOptions
 from sparktrain.algorithms.parameter_server.algorithm import ParameterServer
 from sparktrain.algorithms.parameter_server.options import ServerOptions
-from sparktrain.api.fit import Request, fit
+from sparktrain.api.fit import fit
 from sparktrain.api.fitted_model import FittedModel
+from sparktrain.api.request import Request
 from sparktrain.checks import Auto
 from sparktrain.data.encoding.encoder import ClassWeight
 from sparktrain.data.encoding.schema import ColumnOptions, HashFeatures, NamedColumns, Names
@@ -162,11 +163,11 @@ class ParameterAveragingTrainingMaster(SparkMaster[Averaging], AveragingOptions)
             raise ValueError(Message("transfer_dtype is for ", _ALLREDUCE, ". Choose that exchange, or leave it out."))
         self.aggregation_depth = checks.whole_number("aggregation_depth", self.aggregation_depth)
 
-    def auto_frequency(self, problem: Problem, steps: int, epochs: int, batch_size: int) -> int:
+    def auto_frequency(self, workers: int, steps: int, epochs: int, batch_size: int, is_sparse: bool) -> int:
         # Sparse steps are cheap beside a round, which sends every weight.
-        if self.exchange != "allreduce" or problem.signature.is_sparse:
-            return super().auto_frequency(problem, steps, epochs, batch_size)
-        return auto.cheap_averaging_frequency(problem, steps, epochs, batch_size)
+        if self.exchange != "allreduce" or is_sparse:
+            return super().auto_frequency(workers, steps, epochs, batch_size, is_sparse)
+        return auto.cheap_averaging_frequency(workers, steps, epochs, batch_size)
 
     def _barrier(self) -> SlotRequirement | None:
         return SlotRequirement(_ALLREDUCE, option("exchange", "tree")) if self.exchange == "allreduce" else None

@@ -12,8 +12,9 @@ from typing import Any
 from sparktrain import checks
 from sparktrain.algorithms.averaging.algorithm import Averaging
 from sparktrain.algorithms.averaging.options import AveragingOptions
-from sparktrain.api.fit import Request, fit
+from sparktrain.api.fit import fit
 from sparktrain.api.fitted_model import FittedModel
+from sparktrain.api.request import Request
 from sparktrain.checks import Auto
 from sparktrain.data.encoding.schema import ColumnOptions, NamedColumns, Names
 from sparktrain.models.base import Model
@@ -36,7 +37,8 @@ class ParallelWrapper(AveragingOptions):
         num_workers: By default one for each GPU that the model would use, or else for each core.
         threads_per_worker: BLAS and torch threads for each replica. By default the cores are shared out.
         training_mode: ``"averaging"``, or ``"shared_gradients"`` for ``SharedUpdateTrainer``.
-        threshold: With shared gradients, the size of each entry that is sent.
+        threshold: With shared gradients, the size of each entry that is sent. A network for tables takes larger
+            steps, and sends ten times that.
         trainer: Your own subclass of ``Trainer``, or a function of the replica and the id that makes one.
 
     Attributes:
@@ -101,7 +103,8 @@ class ParallelWrapper(AveragingOptions):
         def exchange(job: Job, algorithm: Averaging) -> ThreadExchange:
             trainer = options.trainer or Trainer
             if options.training_mode == "shared_gradients":
-                trainer = partial(SharedUpdateTrainer, updates=SharedUpdates(backend.active_workers, options.threshold))
+                threshold = options.threshold * (10 if job.model.is_tabular else 1)
+                trainer = partial(SharedUpdateTrainer, updates=SharedUpdates(backend.active_workers, threshold))
             made = backend.exchange(job, algorithm, trainer, options.threads_per_worker, self._stop)
             self.trainers = made.trainers
             return made

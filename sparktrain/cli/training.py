@@ -48,8 +48,8 @@ def train(args: Namespace) -> None:
     results.check_report(args)
     if args.resume and not args.checkpoint_dir:
         raise ValueError("--resume needs --checkpoint-dir, the folder of the earlier run's checkpoints.")
-    if args.patience and not args.validation and not any(each.is_tabular for each in models.values()):
-        raise ValueError("--patience watches the validation loss. Pass --validation, such as --validation 0.1.")
+    if not args.init_from:
+        _require_validation(args, *models.values())
     if not is_uri(args.out):
         results.require_writable("--out", args.out)
         _require_free(args)
@@ -59,6 +59,7 @@ def train(args: Namespace) -> None:
         if args.resume and not args.model and _has_mlp_checkpoint(args.checkpoint_dir):
             models = _models(Namespace(**{**vars(args), "model": None if args.init_from else "mlp"}))
         model, frame, columns = _for_warm_start(spark, args) if args.init_from else _for_new_model(spark, args, models)
+        _require_validation(args, model.model if isinstance(model, FittedModel) else model)
         fitted = master.fit(
             model,
             frame,
@@ -72,6 +73,11 @@ def train(args: Namespace) -> None:
     if args.report:
         fitted.report(args.report)
     results.show({"out": args.out, "model": repr(fitted.model), **fitted.kept_record}, as_json=args.json)
+
+
+def _require_validation(args: Namespace, *models: Model) -> None:
+    if args.patience and not args.validation and not any(each.is_tabular for each in models):
+        raise ValueError("--patience watches the validation loss. Pass --validation, such as --validation 0.1.")
 
 
 def _has_mlp_checkpoint(path: str) -> bool:

@@ -19,7 +19,7 @@ from sparktrain.serialization import deserialize, serialize
 from sparktrain.storage import identity
 from sparktrain.storage.checkpoints import Checkpoint
 from sparktrain.training.journal import Journal
-from sparktrain.training.observers.callbacks import state_keys
+from sparktrain.training.observers.callbacks import OWN_KEY, state_keys
 from sparktrain.training.observers.stats import Event
 from sparktrain.training.options import FitOptions, Options
 from sparktrain.training.schedule import Schedule
@@ -43,7 +43,7 @@ class Resumption:
             before, chosen = self._before["options"], self._checkpoint.notes["config"]
             now |= {name: "auto" for name in now if before.get(name) == "auto" and chosen.get(name) == now[name]}
             for key, state in self._checkpoint.parts["resume"]["callback_states"].items():
-                if state and key not in state_keys(options.callbacks):
+                if state and key not in (OWN_KEY, *state_keys(options.callbacks)):
                     raise ValueError(
                         f"The checkpoint {self._checkpoint.path} holds the state of the callback {key}, which this "
                         "fit lacks. Resume with the same callbacks."

@@ -70,15 +70,16 @@ def check_gradient(model: Model, minibatch: Rows, *, tolerance: float = 0.02, se
     replica, rows = _replica(model, minibatch, AveragingOptions(seed=seed))
     network, random = replica.network, np.random.default_rng(seed)
     start = network.flat_parameters + random.normal(0, 0.02, len(network.flat_parameters)).astype(np.float32)
+    buffers = network.export().buffers.copy()
 
     def at(parameters: np.ndarray) -> tuple[float, np.ndarray]:
-        network.flat_parameters = parameters
+        network.load(network.export()._replace(parameters=parameters, buffers=buffers))
         network.start_round(generator(seed, "worker"))  # The same dropout each time.
         loss, gradient = network.loss_and_gradient(rows)
         return loss + network.penalty(), _dense(gradient, len(parameters))
 
     (loss, gradient), errors, first = at(start), {}, 0
-    for name, view in network.named_parameters.items():
+    for name, view in [(name, view) for name, view in network.named_parameters.items() if view.size]:
         own, first = slice(first, first + view.size), first + view.size
         size, direction = np.linalg.norm(gradient[own]), np.zeros(len(start))
         direction[own] = random.normal(size=view.size) / np.sqrt(view.size) + gradient[own] / (size or 1)

@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from sparktrain.errors import DataError
 from sparktrain.training.evaluation import Evaluation
 from sparktrain.training.journal import Journal
 from sparktrain.training.observers.callbacks import Callbacks
@@ -118,7 +119,13 @@ class Loop:
         record: dict[str, float] = {"epoch": epoch, "examples": rows, "loss": loss_sum / max(rows, 1)}
         if self.validates:
             with journal.stats.timed("validate", round.number):
-                metrics = self.exchange.validate().details(_MOST_CLASSES_KEPT)
+                evaluation = self.exchange.validate()
+            if evaluation.rows and not evaluation.weight:
+                raise DataError(
+                    "The validation rows have only weights of zero. Check the weights, or pass validation=0 or a "
+                    "table with some positive ones."
+                )
+            metrics = evaluation.details(_MOST_CLASSES_KEPT)
             journal.evaluations = {**journal.best_evaluation, str(epoch): metrics}
             record |= {f"val_{name}": value for name, value in metrics.items() if isinstance(value, int | float)}
         journal.history.append(record)

@@ -55,6 +55,14 @@ def test_counts_with_an_exposure_and_quantiles_are_trained_and_predicted(run):
     assert st.load("counts").feature_names == ["a"] and len(predicted[0]) == 2
 
 
+@pytest.mark.ecosystem
+def test_the_default_is_the_network_for_tables_but_an_mlps_checkpoint_resumes(run):
+    TABLE.to_csv("rows.csv", index=False)
+    line = "train ./rows.csv --label kind --epochs 1 --out model --overwrite --json --resume --checkpoint-dir"
+    assert json.loads(run(f"{line} new --patience 2"))["model"].startswith("TabularClassifier")
+    assert json.loads(run(f"{line} old --model mlp")) == json.loads(run(f"{line} old"))
+
+
 def test_evaluate_agrees_with_the_library_whatever_the_spelling(run, model, tmp_path):
     TABLE.assign(kind=TABLE.kind.str.upper() + ".").rename(columns=str.upper).to_csv("rows.csv", sep=";", index=False)
     printed = json.loads(run(f"evaluate {model} ./rows.csv --json --report r.html"))
@@ -110,6 +118,7 @@ def test_a_config_file_sets_flags_and_options_and_flags_win(run, tmp_path):
         ("./rows.csv --label kind --drop code --task regression --out new", "'kind' .*'@no'"),
         ("./rows.csv --out rows.csv/model", "cannot be written"),
         ("./rows.csv --out .", "--overwrite"),
+        ("./rows.csv --out new --model tabular --l2 1", "--l2 is not for --model tabular"),
         ("./rows.csv --out new --resume", "--checkpoint-dir"),
         ("./rows.csv --out new --config typo.json", "Did you mean 'epochs'"),
         ("./rows.csv --out new --report hdfs:/r.html", "local file"),
@@ -142,7 +151,11 @@ def test_every_flag_has_help():
 @pytest.mark.parametrize(
     ("columns", "flags", "advice"),
     [
-        ({"x": [f"v{at}" for at in range(10_001)]}, "", "pass --hash-features 'x'. If it is a row id, leave it"),
+        (
+            {"x": [f"v{at}" for at in range(10_001)]},
+            "--model mlp",
+            "pass --hash-features 'x'. If it is a row id, leave it",
+        ),
         ({"x": [["a"], ["b"]]}, "", "Pass --hash-features 'x', or leave it out with --drop."),
         ({"x": ["a" * 10_001, "b"]}, "", "pass --hash-features 'x', or filter out such rows."),
         ({"x": 1, "label": range(2_001)}, "--task classification", "pass --task regression; otherwise"),

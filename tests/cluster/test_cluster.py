@@ -169,6 +169,28 @@ def test_allreduce_gives_the_same_model_when_an_executor_is_killed(cluster, undi
     assert fitted.history == [pytest.approx(each) for each in undisturbed.history]
 
 
+def test_a_network_for_tables_is_the_same_on_threads_and_on_each_exchange_despite_a_lost_executor(cluster, tmp_path):
+    fired, frame = tmp_path / "fired", frame_of(cluster, X, Y)
+
+    class Kill(st.TrainingListener):
+        def on_step(self, context):
+            if context.round == 2 and context.worker == 1:
+                kill_own_executor(fired)
+
+    model = st.TabularClassifier(hidden_layer_sizes=[8], embedding_size=4)
+    options = {"num_workers": 2, "batch_size": 20, "averaging_frequency": 5, "repartition": False, "progress": False}
+    expected = st.ParallelWrapper(**options).fit(model, [(X[:200], Y[:200]), (X[200:], Y[200:])], epochs=2)
+    for exchange in ("allreduce", "tree"):
+        wait_for_executors(cluster)
+        fitted = master(**options, exchange=exchange, listeners=[Kill()] * (exchange == "tree")).fit(
+            model, frame, epochs=2
+        )
+        np.testing.assert_allclose(fitted.flat_parameters, expected.flat_parameters, atol=1e-5)
+        assert fitted.best_epoch == expected.best_epoch
+    assert fired.exists()
+    wait_for_executors(cluster)
+
+
 def test_the_parameter_server_gives_the_same_model_when_a_servers_executor_is_killed(cluster, tmp_path):
     class Kill(FTRL):
         def handle_push(self, keys, values):

@@ -76,7 +76,9 @@ def test_fit_transform_and_evaluate_match_and_leave_nothing(frame, undisturbed, 
 
 @pytest.mark.parametrize("options", [{"num_workers": 9}, {"repartition": False}])
 def test_a_tree_of_merges_and_the_frames_own_partitions(frame, options):
-    model = TorchModel(torch.nn.Linear(4, 3)) if "repartition" in options else MLP
+    model = (
+        TorchModel(torch.nn.Linear(4, 3)) if "repartition" in options else st.TabularClassifier(hidden_layer_sizes=[4])
+    )
     fitted = master(**OPTIONS, **options).fit(model, frame, validation=frame.limit(30), epochs=1)
     expected = wrapper(**OPTIONS, **options).fit(model, partitions(frame), validation=(X[:30], Y[:30]), epochs=1)
     np.testing.assert_allclose(fitted.flat_parameters, expected.flat_parameters, atol=1e-6)

@@ -62,8 +62,8 @@ def test_the_default_network_for_tables_beats_tuned_trees_on_bikes():
 
 def test_the_adult_example(spark):
     scores = printed_scores("adult.py", "adult")
-    assert scores["accuracy"] >= 0.85
-    assert scores["AUC"] >= 0.90
+    assert scores["accuracy"] >= 0.865
+    assert scores["AUC"] >= 0.92
 
 
 def test_the_housing_example(spark):

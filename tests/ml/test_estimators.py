@@ -145,6 +145,17 @@ def test_a_weighted_regression_on_the_parameter_server_in_a_train_validation_spl
     assert tuned.bestModel.summary.config["sample_weight"] == "w"
 
 
+@pytest.mark.ecosystem
+def test_a_network_for_tables_is_saved_before_and_after_its_fit(spark, tmp_path):
+    frame, network = table(spark), st.TabularClassifier(hidden_layer_sizes=[8], dropout=0.1)
+    SparkTrainClassifier(model=network, featuresCols=COLUMNS, **QUICK).save(str(tmp_path / "estimator"))
+    fitted = SparkTrainClassifier.load(str(tmp_path / "estimator")).fit(frame)
+    fitted.save(str(tmp_path / "model"))
+    loaded = type(fitted).load(str(tmp_path / "model"))
+    assert loaded.to_local().model == network and loaded.to_local().best_epoch
+    assert loaded.transform(frame).where("prediction = label").count() > 160
+
+
 @pytest.mark.parametrize("ansi", ["true", "false"])
 def test_raw_columns_and_text_labels_with_ansi_mode_on_and_off(spark, ansi):
     before = spark.conf.get("spark.sql.ansi.enabled")

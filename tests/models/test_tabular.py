@@ -11,6 +11,7 @@ import sparktrain as st
 from sparktrain.data.encoding.objectives import Objective
 from sparktrain.data.shards.survey import Survey
 from sparktrain.models.signature import Column, Field, Signature
+from sparktrain.testing import check_gradient
 
 SMALL = {"hidden_layer_sizes": [5, 4], "embedding_size": 3, "ensemble_size": 2}
 # A number with a flag, a category, a date's numbers, and a vector that is too wide to embed.
@@ -139,6 +140,43 @@ def test_it_holds_out_a_tenth_and_keeps_the_best_epoch_unless_told_otherwise():
     assert whole.best_epoch is None and whole.history[0]["examples"] == 600
     stopped = fit(model, noise, {"callbacks": [st.EarlyStopping(monitor="loss")]}, epochs=12)
     assert stopped.best_epoch > own.best_epoch
+
+
+def test_the_epoch_that_a_users_callback_marks_is_returned_also_after_a_resume(tmp_path):
+    class MarkFirst(st.Callback):
+        def on_epoch_end(self, context):
+            if context.epoch == 1:
+                context.mark_best()
+
+    def run(*callbacks, **arguments):
+        options = {"callbacks": [MarkFirst(), *callbacks], "checkpoint_every": 1, "averaging_frequency": 100}
+        return fit(options=options, epochs=5, checkpoint_dir=tmp_path / "run", **arguments)
+
+    with pytest.raises(SystemError):
+        run(Crash(3))
+    fitted = run(resume=True)
+    assert fitted.best_epoch == 1 and fitted.history[-1]["val_loss"] < fitted.history[0]["val_loss"]
+
+
+def test_one_huge_value_leaves_the_other_knots_apart():
+    rows = table().assign(amount=lambda each: np.r_[1e18, -1e18, each.amount[2:]])
+    fitted = fit(st.TabularClassifier(), rows, {"num_workers": 1}, normalize="none", validation=0, epochs=20)
+    assert fitted.evaluate(table(seed=1))["accuracy"] > 0.9
+
+
+@pytest.mark.parametrize("model", [st.TabularClassifier(), st.TabularRegressor()])
+def test_the_users_check_of_gradients_passes(model):
+    assert check_gradient(model, st.DataSet(*blobs(12))) < 0.02
+
+
+def test_shared_gradients_send_enough_for_its_large_steps():
+    fitted = fit(st.TabularClassifier(), options={"training_mode": "shared_gradients"}, epochs=8)
+    assert fitted.evaluate(table(seed=1))["loss"] < 0.2
+
+
+def test_validation_rows_without_weight_are_named():
+    with pytest.raises(st.DataError, match=r"validation rows have only weights of zero.*validation=0"):
+        fit(rows=table().assign(w=1.0), validation=table(9).assign(w=0.0), sample_weight="w", epochs=1)
 
 
 def test_dropout_rises_with_the_noise():

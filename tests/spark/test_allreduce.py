@@ -9,8 +9,6 @@ from pyspark import TaskContext
 from support import Crash, Ruin, blobs, frame_of, listening, master, press_ctrl_c
 
 import sparktrain as st
-from sparktrain.algorithms.base import Problem
-from sparktrain.models.signature import Signature
 
 X, Y = blobs(240, classes=3)
 
@@ -270,6 +268,5 @@ def test_bad_options_are_named(options, words):
 
 
 def test_auto_averages_more_often_when_rounds_are_cheap():
-    problem = Problem(model=st.MLPClassifier(), signature=Signature.of_numbers(4, 2), rows=60_000, workers=2)
-    frequencies = [master(exchange=each).auto_frequency(problem, 469, 10, 64) for each in ("tree", "allreduce")]
+    frequencies = [master(exchange=each).auto_frequency(2, 469, 10, 64, False) for each in ("tree", "allreduce")]
     assert frequencies == [469, 47]

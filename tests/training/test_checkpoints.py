@@ -315,7 +315,7 @@ def test_the_checkpoints_encoder_stays_when_a_new_fit_would_choose_another(tmp_p
         return plan_encoder(schema, replace(columns, hash_features=["c"], categorical=["a"]), *others)
 
     crash(tmp_path, 5)
-    monkeypatch.setattr("sparktrain.api.fit.plan_encoder", plan_otherwise)
+    monkeypatch.setattr("sparktrain.api.request.plan_encoder", plan_otherwise)
     assert resumes_from(tmp_path, undisturbed) == 4
 
 

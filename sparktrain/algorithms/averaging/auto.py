@@ -23,8 +23,8 @@ def batch_size(problem: Problem) -> int:
     """
     model = problem.model
     steps = 100 if model.is_tabular or _dense_width(problem) >= 512 else 200
-    least, most = 64 if model.is_tabular else 8, 1024 if model.is_linear else 256
-    return _clamp(2 ** round(math.log2(problem.rows / problem.workers / steps)), least, most)
+    least = _clamp(_power_of_two(problem.rows / 16), 8, 64) if model.is_tabular else 8
+    return _clamp(_power_of_two(problem.rows / problem.workers / steps), least, 1024 if model.is_linear else 256)
 
 
 def epochs(problem: Problem, steps_per_epoch: int, batch_size: int) -> int:
@@ -43,22 +43,25 @@ def epochs(problem: Problem, steps_per_epoch: int, batch_size: int) -> int:
     return usual if flags < 256 else _clamp(rows / flags / 10, 2 if rows < 50_000 else 1, usual)
 
 
-def averaging_frequency(problem: Problem, steps_per_epoch: int, epochs: int) -> int:
+def workers_for_rounds(problem: Problem) -> int:
+    """A network for tables gains from Muon even on two workers, and so takes the rounds of at least six."""
+    return max(problem.workers, 6) if problem.model.is_tabular and problem.workers > 1 else problem.workers
+
+
+def averaging_frequency(workers: int, steps_per_epoch: int, epochs: int) -> int:
     """A round costs a Spark job, so take few: more with more workers, since their models drift apart sooner."""
-    fewest = 40 if problem.model.is_tabular and problem.workers > 1 else 1
-    rounds = _clamp(round(10 * math.log2(problem.workers) ** 1.4), fewest, 100)
+    rounds = _clamp(round(10 * math.log2(workers) ** 1.4), 1, 100)
     return math.ceil(steps_per_epoch / math.ceil(rounds / epochs))
 
 
-def cheap_averaging_frequency(problem: Problem, steps_per_epoch: int, epochs: int, batch_size: int) -> int:
+def cheap_averaging_frequency(workers: int, steps_per_epoch: int, epochs: int, batch_size: int) -> int:
     """Among the workers, a round costs about as much as training on 300 dense rows, whatever the model's size.
 
     Muon's step adds up to 900.
     """
-    workers = problem.workers
-    rows = 12_800 if problem.model.is_tabular or workers >= _FEWEST_WORKERS_FOR_MUON else 3200
+    rows = 12_800 if workers >= _FEWEST_WORKERS_FOR_MUON else 3200
     cheap = math.ceil(steps_per_epoch / math.ceil(steps_per_epoch * batch_size / rows))
-    return min(averaging_frequency(problem, steps_per_epoch, epochs), cheap if workers > 1 else steps_per_epoch)
+    return min(averaging_frequency(workers, steps_per_epoch, epochs), cheap if workers > 1 else steps_per_epoch)
 
 
 def outer_optimizer(problem: Problem, schedule: Schedule) -> Optimizer:
@@ -120,6 +123,10 @@ def _dense_width(problem: Problem) -> int:
     model, signature = problem.model, problem.signature
     is_other = model.is_linear or model.is_users_code or signature.is_sparse
     return 0 if is_other else max(signature.inputs - problem.flags, 0)
+
+
+def _power_of_two(value: float) -> float:
+    return 2 ** round(math.log2(value))
 
 
 def _two_digits(value: float) -> float:

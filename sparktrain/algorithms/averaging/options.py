@@ -53,7 +53,8 @@ class AveragingOptions(AlgorithmOptions[Averaging]):
         epochs = auto.epochs(problem, steps, batch_size) if problem.epochs == "auto" else problem.epochs
         frequency, optimizer, outer = self.averaging_frequency, self.optimizer, self.outer_optimizer
         if frequency == "auto":
-            frequency = self.auto_frequency(problem, steps, epochs, batch_size)
+            workers, is_sparse = auto.workers_for_rounds(problem), problem.signature.is_sparse
+            frequency = self.auto_frequency(workers, steps, epochs, batch_size, is_sparse)
         schedule = problem.schedule(self, batch_size, epochs, frequency)
         if outer == "auto":  # The user's own rate and momentum may leave no room for more.
             outer = auto.outer_optimizer(problem, schedule) if optimizer == "auto" else PLAIN_AVERAGING
@@ -70,6 +71,6 @@ class AveragingOptions(AlgorithmOptions[Averaging]):
             matrices=problem.hidden_matrices if isinstance(outer, Muon) else Matrices(),
         )
 
-    def auto_frequency(self, problem: Problem, steps: int, epochs: int, batch_size: int) -> int:
+    def auto_frequency(self, workers: int, steps: int, epochs: int, batch_size: int, is_sparse: bool) -> int:
         """It depends on what a round costs, and so on the exchange."""
-        return auto.averaging_frequency(problem, steps, epochs)
+        return auto.averaging_frequency(workers, steps, epochs)

@@ -17,6 +17,7 @@ from sparktrain.algorithms.parameter_server.updater import ModelUpdater
 from sparktrain.algorithms.parameter_server.warm_start import had_same
 from sparktrain.checks import Auto
 from sparktrain.data.encoding.schema import Needs
+from sparktrain.errors import Advice, Message
 from sparktrain.inference.trained_model import TrainedModel
 from sparktrain.models.base import Model
 from sparktrain.models.linear import LinearModel
@@ -51,10 +52,10 @@ class ServerOptions(AlgorithmOptions[ParameterServer]):
 
     def needs_for(self, model: Model, earlier: TrainedModel | None) -> Needs:
         if not isinstance(model, LinearModel):
-            raise TypeError(
-                f"The parameter server trains LogisticRegression, LinearRegression and LinearSVC, but the model is "
-                f"{model!r:.80}. Train that with ParameterAveragingTrainingMaster."
-            )
+            cause = "The parameter server trains LogisticRegression, LinearRegression and LinearSVC, but the model is "
+            other = Advice("ParameterAveragingTrainingMaster", "--exchange tree")
+            name = type(model).__name__
+            raise TypeError(Message(cause, f"{name}. Train that with ", other, "."))
         updater = self._updater(earlier, rows=1)
         if (model.l1 or model.l2) and not isinstance(updater, FTRL):
             raise ValueError(

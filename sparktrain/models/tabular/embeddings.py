@@ -50,12 +50,12 @@ class Embeddings:
         self._left_out = (_HALF_KNOWN / (_HALF_KNOWN + architecture.counts)).astype(np.float32)
         self.width = self._vectors * self._size + len(plain)
 
-        knots = architecture.knots.astype(np.float64)
-        self._basis = _basis(knots, architecture.masses, architecture.step_height)
+        knots = architecture.knots
+        self._basis = _basis(knots.astype(np.float64), architecture.masses, architecture.step_height)
         self._least, self._most = knots[:, 0], knots[:, -1]
-        self._stretch = 1 / np.where(self._most > self._least, self._most - self._least, 1)
-        is_own = np.diff(knots, prepend=-np.inf) > 0
-        self._line, self._positions = self._on_one_line(knots.T).T[is_own], np.flatnonzero(is_own).astype(float)
+        is_own, gaps = np.diff(knots, prepend=-np.inf) > 0, np.diff(knots.astype(np.float64), append=-np.inf)
+        self._keys, self._own_places = _ordered_keys(knots.T).T[is_own], np.flatnonzero(is_own)
+        self._knots, self._gaps = knots.astype(np.float64).ravel(), np.where(gaps > 0, gaps, 1).ravel()
         self._own_knots = is_own.sum(axis=1)
 
     @property
@@ -115,25 +115,25 @@ class Embeddings:
         numbers[rows[~is_flag], places[~is_flag]] = x.data[~is_flag]
         return numbers, rows[is_flag], places[is_flag], x.data[is_flag]
 
-    def _on_one_line(self, numbers: np.ndarray) -> np.ndarray:
-        """Each number gets a stretch of its own, so that one search serves them all."""
-        return (np.clip(numbers, self._least, self._most) - self._least) * self._stretch + 2 * np.arange(
-            len(self._least)
-        )
-
     def _between_knots(self, numbers: np.ndarray, random: np.random.Generator | None) -> Entries:
         """A few glitches in training keep one odd value from making the network sure of a wrong answer."""
         if not numbers.size:
             return Entries(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0, numbers.dtype))
-        positions = np.interp(self._on_one_line(numbers), self._line, self._positions).ravel()
+        within = np.clip(numbers.astype(np.float32, copy=False), self._least, self._most)
+        below = self._own_places[np.searchsorted(self._keys, _ordered_keys(within).ravel(), side="right") - 1]
+        past = ((within.ravel() - self._knots[below]) / self._gaps[below]).astype(numbers.dtype)  # A NaN stays.
         if random is not None:
-            glitches = np.flatnonzero(random.random(len(positions), np.float32) < _GLITCHES)
+            glitches = np.flatnonzero(random.random(len(below), np.float32) < _GLITCHES)
             whose = glitches % numbers.shape[1]
-            positions[glitches] = whose * self._basis.shape[1] + random.integers(self._own_knots[whose])
-        below = np.fmax(positions, 0).astype(np.int64)  # A NaN that a hook left stays in the weights.
-        past = (positions - below).astype(numbers.dtype)
+            below[glitches], past[glitches] = whose * self._basis.shape[1] + random.integers(self._own_knots[whose]), 0
         vectors = (np.arange(len(numbers))[:, None] * self._vectors + np.arange(numbers.shape[1])).ravel()
         return Entries(*map(np.concatenate, ([vectors, vectors], [below, below + (past > 0)], [1 - past, past])))
+
+
+def _ordered_keys(numbers: np.ndarray) -> np.ndarray:
+    """Whole numbers in the order of the columns and then of the float32 values, so that one search serves them all."""
+    bits = (numbers + np.float32(0)).view(np.int32)  # The sum turns -0.0 into 0.0.
+    return (bits ^ (bits >> 31) & 0x7FFFFFFF) + (np.arange(numbers.shape[1]) << 32)
 
 
 def _basis(knots: np.ndarray, masses: np.ndarray, step_height: float) -> np.ndarray:

@@ -30,6 +30,8 @@ class TabularNetwork(NumPyNetwork):
     share of the prior's. With no ``dropout`` given, the rate follows it.
     """
 
+    _smoothing_loss = 0.0
+
     def __init__(
         self, architecture: Architecture, signature: Signature, dropout: float | None, dtype: type = np.float32
     ) -> None:
@@ -115,14 +117,20 @@ class TabularNetwork(NumPyNetwork):
         """The mean of the members' losses, and its gradient by their outputs. The noise takes note of it."""
         labels, architecture = np.concatenate([minibatch.labels] * self._members), self._architecture
         losses, delta = self._loss(outputs.reshape(len(labels), -1), labels)
-        if architecture.label_smoothing:
-            delta += architecture.label_smoothing * smoothing_derivatives(delta, labels)
         shares = np.reshape(1 if minibatch.weights is None else minibatch.weights, (-1, 1)) / len(labels)
+        if architecture.label_smoothing:
+            spread = architecture.label_smoothing * smoothing_derivatives(delta, labels)
+            self._smoothing_loss = float((spread.reshape(outputs.shape) * outputs * shares).sum())
+            delta += spread
         loss, delta = float((losses.reshape(self._members, -1) * shares.T).sum()), delta.reshape(outputs.shape)
         delta *= shares
         if architecture.prior_loss > 0 and math.isfinite(loss):
             self._noise += 0.02 * (min(loss / architecture.prior_loss, 4) - self._noise)
         return loss, delta
+
+    def penalty(self) -> float:
+        """What smoothing the labels added to the latest minibatch's loss."""
+        return self._smoothing_loss
 
     def _pass(
         self, features: Matrix, random: np.random.Generator | None

@@ -15,6 +15,7 @@ from sparktrain.training.state import State
 
 _BETTER_WHEN_HIGHER = ("accuracy", "auc", "f1", "precision", "recall", "r2")
 _BETTER_WHEN_LOWER = ("loss", "rmse", "mae", "deviance")
+OWN_KEY = "KeepBest"  # Of the state of the one callback that a fit adds itself.
 
 
 class CallbackContext:
@@ -68,6 +69,8 @@ class CallbackContext:
         """Make this epoch ``fitted.best_epoch`` and, with ``restore``, have ``fit`` return the model as it stands."""
         self._journal.best_epoch = self.epoch
         self._journal.best_state = self.model().state if restore else None
+        if self._key != OWN_KEY and OWN_KEY in self._journal.callback_states:
+            self._journal.callback_states[OWN_KEY]["is_overruled"] = True
 
 
 class Callback:
@@ -150,12 +153,19 @@ class EarlyStopping(Callback):
 
 @dataclass(frozen=True)
 class KeepBest(Callback):
-    """Has the fit return the last epoch whose validation loss is within a share ``tolerance`` of the lowest."""
+    """Has the fit return the last epoch whose validation loss is within a share ``tolerance`` of the lowest.
+
+    It stands down once another callback has marked an epoch.
+    """
 
     tolerance: float = 0.0
 
+    def on_fit_start(self, context: CallbackContext) -> None:
+        context.state.setdefault("is_overruled", False)
+
     def on_epoch_end(self, context: CallbackContext) -> None:
-        if context.metrics["val_loss"] <= min(each["val_loss"] for each in context.history) * (1 + self.tolerance):
+        lowest = min(each["val_loss"] for each in context.history)
+        if context.metrics["val_loss"] <= lowest * (1 + self.tolerance) and not context.state["is_overruled"]:
             context.mark_best()
 
 

@@ -1,0 +1,46 @@
+"""What a fit needs of the place where it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, TypeVar
+
+import pyarrow as pa
+
+from sparktrain.data.encoding.encoder import Encoder, Summary
+from sparktrain.data.encoding.schema import ColumnOptions
+from sparktrain.data.shards.chunks import Chunker, Contents
+from sparktrain.data.shards.shard import Shard
+from sparktrain.models.base import Model
+from sparktrain.training.observers.stats import SparkTrainingStats
+
+R = TypeVar("R")
+
+
+class Backend(Protocol):
+    """Where the rows live and the workers run: on Spark, or on this machine's threads."""
+
+    time_zone: str
+
+    def schema(self, columns: ColumnOptions) -> pa.Schema: ...
+
+    def add_validation(self, encoder: Encoder, table: Any, /) -> None: ...
+
+    def running(self, run_id: str, stats: SparkTrainingStats) -> AbstractContextManager[None]:
+        """Around all that follows. Leaving it removes the shards and closes the exchange."""
+
+    def prepare_workers(
+        self, model: Model, users_objects: Mapping[str, object], kernels: str
+    ) -> tuple[int, str | None]:
+        """Prove that the workers can load the objects. Gives how many can run at once, and any obstacle to kernels."""
+
+    def ingest(self, chunker: Chunker) -> tuple[Summary, int]:
+        """Deal the rows. Gives the summary of the training rows, and the number of shards."""
+
+    def check_model(self, model: Model) -> None: ...
+
+    def fill(self, encoder: Encoder, workers: int) -> list[Contents]: ...
+
+    def aggregate(self, task: Callable[[int, Mapping[str, Shard]], R], merge: Callable[[R, R], R], empty: R) -> R:
+        """Run the task on each worker's shards, and merge what it returns."""

@@ -1,0 +1,116 @@
+"""What the user asks of a fit, and the checks of it that need no rows."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from dataclasses import dataclass
+from numbers import Real
+from typing import Generic
+
+from sparktrain import checks
+from sparktrain.algorithms.base import A, AlgorithmOptions
+from sparktrain.api import warm_start
+from sparktrain.api.backend import Backend
+from sparktrain.api.fitted_model import FittedModel
+from sparktrain.api.folders import open_folder
+from sparktrain.checks import Auto
+from sparktrain.data.encoding.encoder import Encoder
+from sparktrain.data.encoding.planning import plan_encoder
+from sparktrain.data.encoding.schema import ColumnOptions
+from sparktrain.models.base import Model
+from sparktrain.storage.checkpoints import Checkpoints
+from sparktrain.storage.resuming import Resumption
+from sparktrain.training import own_metrics
+from sparktrain.training.journal import Journal
+from sparktrain.training.observers.callbacks import (
+    require_validation_if_monitored,
+)
+from sparktrain.training.observers.routing import Routing
+from sparktrain.training.own_metrics import OwnMetrics
+
+_OWN_HOLD_OUT = 0.1
+
+
+@dataclass(frozen=True)
+class Request(Generic[A]):
+    """The user's options, and the arguments of ``fit``."""
+
+    options: AlgorithmOptions[A]
+    model: Model | FittedModel
+    columns: ColumnOptions
+    validation: object
+    epochs: int | Auto
+    checkpoint_dir: str | os.PathLike[str] | None
+    resume: bool
+    metrics: object = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checked(Generic[A]):
+    options: AlgorithmOptions[A]
+    model: Model
+    earlier: FittedModel | None  # For a warm start.
+    columns: ColumnOptions
+    encoder: Encoder  # Ready to read rows.
+    held_out: float
+    needs_validation_rows: bool
+    metrics: OwnMetrics
+    epochs: int | Auto
+    run_id: str
+    journal: Journal
+    checkpoints: Checkpoints
+    resumption: Resumption
+
+
+def check(request: Request[A], backend: Backend) -> Checked[A]:
+    """Refuse all that can be known to be wrong before any row is read."""
+    options, earlier = request.options, request.model if isinstance(request.model, FittedModel) else None
+    example = "a model, such as st.MLPClassifier()"
+    model = earlier.model if earlier else checks.instance("The model", request.model, Model, example)
+    needs = options.needs_for(model, earlier)
+    columns = warm_start.columns(earlier, request.columns) if earlier else request.columns
+    epochs = checks.whole_number("epochs", request.epochs, auto=True)
+    has_table = not isinstance(request.validation, Real | None)
+    held_out = (
+        checks.number("validation", request.validation, "[0, 1)") if isinstance(request.validation, Real) else 0.0
+    )
+    if is_hold_out_own := request.validation is None and model.is_tabular:
+        held_out = _OWN_HOLD_OUT
+    validates = has_table or held_out > 0
+    require_validation_if_monitored(options.callbacks, validates=validates)
+
+    run_id, journal = uuid.uuid4().hex, Journal(routing=Routing(options.router))
+    checkpoints = Checkpoints(request.checkpoint_dir, open_folder, options, journal, request.resume, run_id)
+    resumption = Resumption(checkpoints.latest)
+    if checkpoints.path is not None:
+        start = earlier and (earlier.weight_table.values if earlier.state.tables else earlier.state.parameters)
+        arguments = {"epochs": epochs, "validation": "a table" if has_table else held_out or None}
+        resumption.check_options(options, {**vars(columns), **arguments, "the warm start": start})
+
+    schema = backend.schema(columns)
+    if earlier:
+        encoder = warm_start.encoder(earlier, schema, columns)
+    else:
+        encoder = plan_encoder(schema, columns, needs, backend.time_zone)
+    encoder = resumption.reader(encoder, schema)
+    if has_table:
+        backend.add_validation(encoder, request.validation)
+    metrics = own_metrics.checked(request.metrics, encoder)
+    if metrics and not validates:
+        raise ValueError("metrics are scored on validation rows, and there are none. Pass validation=0.1 or a table.")
+    return Checked(
+        metrics=metrics,
+        options=options,
+        model=model,
+        earlier=earlier,
+        columns=columns,
+        encoder=encoder,
+        held_out=held_out,
+        needs_validation_rows=validates and not is_hold_out_own,
+        epochs=epochs,
+        run_id=run_id,
+        journal=journal,
+        checkpoints=checkpoints,
+        resumption=resumption,
+    )
