@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Any
 from sparktrain.api.fitted_model import FittedModel
 from sparktrain.api.loading import load
 from sparktrain.api.parallel_wrapper import ParallelWrapper
+from sparktrain.api.streaming import StreamLearner
 from sparktrain.data.dataset import DataSet, MultiDataSet
 from sparktrain.data.loader.base import Loader
 from sparktrain.data.loader.full_batch import FullBatchLoader, LoaderMSEMixin
 from sparktrain.data.normalize import Normalizer
 from sparktrain.errors import DataError, DivergenceError, TrainingError, needing
+from sparktrain.models.factorization import MatrixFactorization
 from sparktrain.models.linear import LinearRegression, LinearSVC, LogisticRegression
 from sparktrain.models.mlp import MLPClassifier, MLPRegressor
 from sparktrain.models.tabular.model import TabularClassifier, TabularRegressor
@@ -60,6 +62,7 @@ __all__ = [
     "MLPClassifier",
     "MLPRegressor",
     "MLflowCallback",
+    "MatrixFactorization",
     "MultiDataSet",
     "Muon",
     "Normalizer",
@@ -76,6 +79,7 @@ __all__ = [
     "StatsStorageRouter",
     "StepDecay",
     "StorageMetaData",
+    "StreamLearner",
     "TabularClassifier",
     "TabularRegressor",
     "TensorBoardCallback",

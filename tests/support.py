@@ -107,6 +107,16 @@ def blobs(rows, width=4, classes=2, seed=0):
     return (centres[y] + random.normal(size=(rows, width))).astype(np.float32), y
 
 
+def ratings(rows=4000, users=120, items=60, seed=0):
+    """Users and items of two kinds, who like their own. Neither has a bias, so only their product tells."""
+    import pandas as pd
+
+    random = np.random.default_rng(seed)
+    user, item = random.integers(users, size=rows), random.integers(items, size=rows)
+    rating = 2.0 + 2 * (user % 2 == item % 2) + random.normal(0, 0.1, rows)
+    return pd.DataFrame({"user": [f"u{each}" for each in user], "item": item.astype(np.int32), "label": rating})
+
+
 def rare_positives():
     """200,000 rows, of which about one in a thousand is positive."""
     random = np.random.default_rng(0)

@@ -20,6 +20,7 @@ from sparktrain.models.losses import logits_of
 from sparktrain.models.signature import Signature
 from sparktrain.optim.base import Optimizer
 from sparktrain.optim.matrices import Matrices
+from sparktrain.optim.rows import RowAdaGrad
 from sparktrain.training.observers.hooks import TrainingHook
 from sparktrain.training.observers.listeners import TrainingListener
 from sparktrain.training.options import FitOptions
@@ -71,6 +72,7 @@ class Algorithm(ABC):
     schedule: Schedule
     optimizer: Optimizer | None = None  # The workers' own. Without one, they hand their gradients on.
     average_optimizer_state: bool = False
+    row_optimizer: RowAdaGrad | None = None
 
     def job(
         self,
@@ -89,6 +91,7 @@ class Algorithm(ABC):
             schedule=self.schedule,
             optimizer=self.optimizer,
             sends_optimizer_state=self.average_optimizer_state,
+            row_optimizer=self.row_optimizer,
             hooks=hooks,
             listeners=listeners,
         )

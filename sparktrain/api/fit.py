@@ -91,7 +91,8 @@ def fit(request: Request[A], backend: Backend, make_exchange: Callable[[Job, A],
 def _prepare(checked: Checked[A], backend: Backend) -> _Prepared:
     """Prove that the workers can run the fit, and settle whether they compile its loops."""
     options = checked.options
-    objects = {"The model": checked.model, **options.users_objects(), **own_metrics.users_objects(checked.metrics)}
+    objects = {"The model": checked.model.without_weights(), **options.users_objects()}
+    objects |= own_metrics.users_objects(checked.metrics)
     slots, obstacle = backend.prepare_workers(checked.model, objects, options.kernels)
     if obstacle is None:
         return _Prepared(slots=slots, kernels={"kernels": "numpy" if options.kernels == "numpy" else "numba"})
@@ -115,8 +116,11 @@ def _ingest(checked: Checked[A], prepared: _Prepared, backend: Backend) -> _Inge
     with checked.journal.stats.timed("ingest"):
         summary, workers = backend.ingest(chunker)
         resumption.check_summary(encoder, summary, is_warm=checked.earlier is not None)
-        if checked.checkpoints.latest is None:
-            encoder = (encoder.refit if checked.earlier else encoder.fit)(summary, checked.columns.class_weight)
+        if checked.checkpoints.latest is None and checked.earlier:
+            growing = () if checked.needs.is_keyed else checked.model.growing_inputs
+            encoder = encoder.refit(summary, checked.columns.class_weight, growing)
+        elif checked.checkpoints.latest is None:
+            encoder = encoder.fit(summary, checked.columns.class_weight)
         model = checked.model.bind(
             Signature.of(encoder), encoder.encode(summary.sample, for_training=True), options.seed
         )
@@ -147,20 +151,21 @@ def _try_metrics(metrics: OwnMetrics, encoder: Encoder, summary: Summary) -> Non
 
 
 def _survey(checked: Checked[A], ingested: _Ingested, contents: Sequence[Contents], backend: Backend) -> _Ingested:
-    """Shape the model to the rows, if it asks for that. A warm start and a checkpoint keep the shape that they have."""
-    signature = Signature.of(ingested.encoder)
-    if checked.earlier or (chosen := ingested.model.features_to_sample(signature)) is None:
+    """Shape the model to the rows, if it asks for that. A checkpoint keeps its shape, and a warm start adds flags."""
+    signature, before = Signature.of(ingested.encoder), checked.earlier and checked.earlier.signature
+    if (chosen := ingested.model.features_to_sample(signature)) is None:
         return ingested
     if latest := checked.checkpoints.latest:
         model = latest.parts["model"]
+    elif before and ingested.model.rows_by_column(before) == ingested.model.rows_by_column(signature):
+        return ingested
     else:
-        task = partial(
-            survey.of_shard, chosen, signature.inputs, int(sum(each.rows["train"].sum() for each in contents))
-        )
+        rows = int(sum(each.rows["train"].sum() for each in contents))
         with checked.journal.stats.timed("survey"):
+            task = partial(survey.of_shard, chosen, signature.ids, signature.inputs, rows)
             found = backend.aggregate(task, survey.merged, None)
         assert found
-        model = ingested.model.surveyed(signature, found)
+        model = ingested.model.grown(before, signature, found) if before else ingested.model.surveyed(signature, found)
     return replace(ingested, model=model, stored_model=model.stored())
 
 

@@ -18,6 +18,7 @@ from sparktrain.data.encoding.local_tables import is_spark_frame, local_batches
 from sparktrain.inference import decisions, importance
 from sparktrain.inference.decisions import MERITS
 from sparktrain.inference.predictor import Predictor, Task, Totalling
+from sparktrain.inference.recommending import Recommender
 from sparktrain.inference.trained_model import TrainedModel
 from sparktrain.storage import model_format
 from sparktrain.storage.folders import is_uri
@@ -94,6 +95,31 @@ class FittedModel(TrainedModel):
         scores = self.predictor.scores(local_batches(data, self.encoder, self.encoder.feature_columns), ["explanation"])
         table = pa.table({name: each for (_, name), each in scores.items()}).to_pandas()
         return table.set_axis(data.index) if isinstance(data, type(table)) else table
+
+    def recommend(self, users: Any, k: int = 10, *, exclude: Any = None) -> Any:
+        """A ``MatrixFactorization``'s ``k`` best items for each user: a frame of user, item, ``rank`` and ``score``.
+
+        An unknown user gets the items that training saw most, scored by their share of its rows.
+
+        Args:
+            users: A Spark DataFrame with the users' column. A local table, a list of ids or one id gives pandas.
+            exclude: Pairs of a user and an item that are not to be recommended, such as the training rows.
+        """
+        recommender = Recommender(self.predictor, k)
+        if not _are_on_spark(users, exclude):
+            return recommender.locally(users, exclude).to_pandas()
+        from sparktrain.spark import recommending
+
+        return recommending.recommend(recommender, users, exclude)
+
+    def evaluate_ranking(self, test: Any, k: int = 10, *, exclude: Any = None) -> dict[str, float]:
+        """The ``ndcg``, ``recall`` and ``map`` of ``recommend``, as means over the ``users`` in ``test``."""
+        recommender = Recommender(self.predictor, k)
+        if not _are_on_spark(test, exclude):
+            return recommender.evaluate_locally(test, exclude)
+        from sparktrain.spark import recommending
+
+        return recommending.evaluate(recommender, test, exclude)
 
     def calibrate(self, data: object, *, sample_weight: str | None = None) -> FittedModel:
         """A new classifier whose probabilities match the classes' rates in ``data``, which it was not trained on."""
@@ -183,3 +209,12 @@ class FittedModel(TrainedModel):
         notes = {name: getattr(self, name) for name in NOTES}
         parts = {"model": stored_model, "encoder": self.encoder, "state": self.state, "calibration": self.calibration}
         return parts, {**notes, "stats": self.stats.events}
+
+
+def _are_on_spark(rows: object, exclude: object) -> bool:
+    if exclude is not None and is_spark_frame(rows) != is_spark_frame(exclude):
+        raise TypeError(
+            "Only one of the users and exclude is a Spark DataFrame. Make both so with spark.createDataFrame, or "
+            "filter exclude to these users and call toPandas."
+        )
+    return is_spark_frame(rows)

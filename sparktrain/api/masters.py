@@ -56,7 +56,7 @@ class SparkMaster(MeshOptions, AlgorithmOptions[A]):
         df: DataFrame,
         *,
         features: Names | NamedColumns | None = None,
-        label: Names | NamedColumns = "label",
+        label: Names | NamedColumns | None = "label",
         sample_weight: str | None = None,
         class_weight: ClassWeight = None,
         validation: DataFrame | float | None = None,
@@ -73,10 +73,12 @@ class SparkMaster(MeshOptions, AlgorithmOptions[A]):
         """Train ``model`` on ``df``, whose query runs once.
 
         Args:
-            model: What to train. A fitted model is trained further, with its own columns and encoding.
+            model: What to train. A fitted model is trained further, with its own columns and encoding, to
+                which new categories and ids are added.
             features: A column or a list of them. By default, all but the label and the weights. For a
                 ``TorchModel``, a dict from input names to columns gives tensors that keep their types and shapes.
             label: The column to predict. A regression may have several, and a ``TorchModel`` a dict by output.
+                Implicit pairs have ``None``.
             sample_weight: A column of weights that are not negative.
             class_weight: ``"balanced"``, or a dict from label to weight. It multiplies the sample weights.
             validation: A frame, or the fraction of each class to hold out. It is scored after each epoch. By
@@ -127,6 +129,7 @@ class ParameterAveragingTrainingMaster(SparkMaster[Averaging], AveragingOptions)
         optimizer: The workers' optimizer.
         outer_optimizer: Applied to each round's mean change. ``SGD(learning_rate=1.0)`` is plain averaging.
         average_optimizer_state: Average the workers' optimizer state too. ``False`` restarts it in each round.
+        row_learning_rate: The rate of the AdaGrad that trains row tables, such as embeddings of ids.
         shuffle_limit: How many epochs shuffle each shard anew. 0 keeps the rows' order.
         train_ratio: The fraction of its shuffled rows that a worker uses in each epoch.
         seed: With the same input partitions and number of workers, it reproduces the model.

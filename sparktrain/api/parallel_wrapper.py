@@ -76,7 +76,7 @@ class ParallelWrapper(AveragingOptions):
         data: object,
         *,
         features: Names | NamedColumns | None = None,
-        label: Names | NamedColumns = "label",
+        label: Names | NamedColumns | None = "label",
         validation: object = None,
         epochs: int | Auto = "auto",
         metrics: OwnMetrics | None = None,

@@ -17,7 +17,7 @@ from sparktrain.api.folders import open_folder
 from sparktrain.checks import Auto
 from sparktrain.data.encoding.encoder import Encoder
 from sparktrain.data.encoding.planning import plan_encoder
-from sparktrain.data.encoding.schema import ColumnOptions
+from sparktrain.data.encoding.schema import ColumnOptions, Needs
 from sparktrain.models.base import Model
 from sparktrain.storage.checkpoints import Checkpoints
 from sparktrain.storage.resuming import Resumption
@@ -50,6 +50,7 @@ class Request(Generic[A]):
 class Checked(Generic[A]):
     options: AlgorithmOptions[A]
     model: Model
+    needs: Needs
     earlier: FittedModel | None  # For a warm start.
     columns: ColumnOptions
     encoder: Encoder  # Ready to read rows.
@@ -84,13 +85,13 @@ def check(request: Request[A], backend: Backend) -> Checked[A]:
     checkpoints = Checkpoints(request.checkpoint_dir, open_folder, options, journal, request.resume, run_id)
     resumption = Resumption(checkpoints.latest)
     if checkpoints.path is not None:
-        start = earlier and (earlier.weight_table.values if earlier.state.tables else earlier.state.parameters)
+        start = earlier and (earlier.state.tables[0].values if earlier.state.tables else earlier.state.parameters)
         arguments = {"epochs": epochs, "validation": "a table" if has_table else held_out or None}
         resumption.check_options(options, {**vars(columns), **arguments, "the warm start": start})
 
     schema = backend.schema(columns)
     if earlier:
-        encoder = warm_start.encoder(earlier, schema, columns)
+        encoder = warm_start.encoder(earlier, schema, columns, needs)
     else:
         encoder = plan_encoder(schema, columns, needs, backend.time_zone)
     encoder = resumption.reader(encoder, schema)
@@ -102,7 +103,8 @@ def check(request: Request[A], backend: Backend) -> Checked[A]:
     return Checked(
         metrics=metrics,
         options=options,
-        model=model,
+        model=resumption.model(model),
+        needs=needs,
         earlier=earlier,
         columns=columns,
         encoder=encoder,

@@ -9,8 +9,11 @@ import pyarrow as pa
 
 from sparktrain.api.fitted_model import FittedModel
 from sparktrain.data.encoding.encoder import Encoder
+from sparktrain.data.encoding.features.base import Feature
+from sparktrain.data.encoding.features.categories import CategoryFeature
+from sparktrain.data.encoding.features.ids import IdFeature
 from sparktrain.data.encoding.planning import check_class_weight
-from sparktrain.data.encoding.schema import ColumnOptions, require_like_training
+from sparktrain.data.encoding.schema import ColumnOptions, Needs, require_like_training
 from sparktrain.serialization import serialize
 
 _DEFAULTS = ColumnOptions(features=None, label="label")
@@ -23,7 +26,8 @@ def columns(fitted: FittedModel, given: ColumnOptions) -> ColumnOptions:
     encoder = fitted.encoder
     earlier = {**fitted.config, "features": encoder.feature_columns, "label": encoder.label_columns}
     for name in _FIXED:
-        if (value := getattr(given, name)) is getattr(_DEFAULTS, name) or _names(value) == [getattr(_DEFAULTS, name)]:
+        value = getattr(given, name)
+        if value is None or value is getattr(_DEFAULTS, name) or _names(value) == [getattr(_DEFAULTS, name)]:
             continue
         if _names(getattr(value, "name", value) if name.startswith("normalize") else value) != _names(
             earlier.get(name)
@@ -32,7 +36,9 @@ def columns(fitted: FittedModel, given: ColumnOptions) -> ColumnOptions:
                 f"A warm start keeps the fitted model's encoding, whose {name} is {earlier.get(name)!r:.200} and not "
                 f"{value!r:.200}. Leave {name} out, and give the new data the earlier column names."
             )
-    return replace(given, features=encoder.feature_columns, label=encoder.label_columns, exposure=encoder.exposure)
+    return replace(
+        given, features=encoder.feature_columns, label=encoder.label_columns or None, exposure=encoder.exposure
+    )
 
 
 def _names(option: Any) -> list[Any]:
@@ -44,10 +50,20 @@ def _names(option: Any) -> list[Any]:
     return list(option)
 
 
-def encoder(fitted: FittedModel, schema: pa.Schema, given: ColumnOptions) -> Encoder:
+def encoder(fitted: FittedModel, schema: pa.Schema, given: ColumnOptions, needs: Needs) -> Encoder:
     """Weights belong to the data, so they are those of this fit."""
     kept = replace(fitted.encoder, weight_column=given.sample_weight)
     require_like_training(kept, schema, "the training data", labelled=True)
     if given.class_weight is not None:
         check_class_weight(given.class_weight, list(kept.labels))
-    return kept
+    return replace(
+        kept, inputs=[replace(part, features=[_reader(each, needs) for each in part.features]) for part in kept.inputs]
+    )
+
+
+def _reader(feature: Feature, needs: Needs) -> Feature:
+    """New rows may bring so many categories that they become ids."""
+    if not (isinstance(feature, CategoryFeature) and needs.ids and needs.ids.most_flags):
+        return feature
+    limits = {"min_count": needs.ids.min_count, "most_flags": max(needs.ids.most_flags, feature.width)}
+    return IdFeature(column=feature.column, missing=feature.missing, reader=feature, **limits)  # type: ignore[arg-type]

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from sparktrain.kernels import keys as key_kernels
+from sparktrain.kernels import members as member_kernels
 from sparktrain.kernels import rows as row_kernels
 from sparktrain.kernels.kernel import are_on
 
@@ -15,6 +16,13 @@ from sparktrain.kernels.kernel import are_on
 def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """``arange(start, start + length)`` for each pair, joined."""
     return np.arange(lengths.sum()) + np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
+
+
+def origins(before: Sequence[int], now: Sequence[int]) -> np.ndarray:
+    """For runs that had the lengths ``before`` and changed at their ends: each place's earlier one, or -1."""
+    lengths = np.array(now, np.int64)
+    within = ranges(np.zeros_like(lengths), lengths)
+    return np.where(within < np.repeat(before, now), within + np.repeat(np.cumsum(before) - before, now), -1)
 
 
 def take_runs(source: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
@@ -26,6 +34,15 @@ def take_runs(source: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np
         if row_kernels.take_runs(given, starts * words, lengths * words, into):
             return taken
     return source.take(ranges(starts, lengths), axis=0)
+
+
+def add_rows(
+    sums: np.ndarray, targets: np.ndarray, table: np.ndarray, sources: np.ndarray, weights: np.ndarray
+) -> None:
+    """``sums[target] += table[source] * weight`` for each entry in turn."""
+    if not member_kernels.add_rows(sums, targets, table, sources, weights):
+        places = targets[:, None] * sums.shape[1] + np.arange(sums.shape[1])
+        np.add.at(sums.reshape(-1), places.ravel(), (table[sources] * weights[:, None]).ravel())
 
 
 def distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

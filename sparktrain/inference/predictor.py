@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from sparktrain.data import arrow
 from sparktrain.data.encoding.encoder import Encoder
+from sparktrain.data.encoding.features.ids import IdFeature
 from sparktrain.data.encoding.features.tensors import Sequences
 from sparktrain.data.encoding.labels import ClassLabels, Labels, Targets, TensorLabels
 from sparktrain.data.encoding.multi_label import MultiLabels
+from sparktrain.data.vocabulary import UNKNOWN
 from sparktrain.errors import DataError
 from sparktrain.inference import shapley
 from sparktrain.inference.calibration import CalibratedNetwork, Calibration
@@ -51,6 +54,7 @@ class Predictor:
     thresholds: Sequence[float] | None = None
     calibration: Calibration | None = None
     metrics: OwnMetrics | None = None
+    scores_unknown_ids: bool = True  # Otherwise a row with one gets null.
     _networks: dict[int | None, Network] = field(default_factory=dict)
 
     def network(self, gpu: int | None = None) -> Network:
@@ -61,7 +65,7 @@ class Predictor:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Without the networks, whose views pickle as copies."""
-        return Predictor, (self.model, self.encoder, self.state, self.thresholds, self.calibration, self.metrics)
+        return Predictor, tuple(getattr(self, each.name) for each in fields(self) if each.name != "_networks")
 
     def weighted_by(self, column: str | None) -> Predictor:
         return replace(self, encoder=replace(self.encoder, weight_column=column))
@@ -86,8 +90,12 @@ class Predictor:
             inputs, is_explained = self.encoder.encode_inputs(batch), ("explanation", BASE_VALUE) in types
             columns = self._explained(inputs, gpu) if is_explained else self._scored(batch, inputs, types, gpu)
             for found, column in zip(parts.values(), columns, strict=True):
-                found.append(column)
+                found.append(column if self.scores_unknown_ids else pc.if_else(self._are_known(batch), column, None))
         return {score: pa.chunked_array(parts[score], kind).combine_chunks() for score, kind in types.items()}
+
+    def _are_known(self, batch: pa.RecordBatch) -> np.ndarray:
+        features = [each for each in self.encoder.features if isinstance(each, IdFeature)]
+        return np.all([each.rows_of(each.read(batch[each.column])) != UNKNOWN for each in features], axis=0)
 
     def _scored(
         self, batch: pa.RecordBatch, inputs: Any, scores: Iterable[Score], gpu: int | None

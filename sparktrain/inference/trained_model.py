@@ -7,10 +7,13 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pyarrow as pa
 from scipy import sparse
 
+from sparktrain import checks
 from sparktrain.data import arrow
 from sparktrain.data.encoding.encoder import Encoder
+from sparktrain.data.encoding.features.ids import IdFeature
 from sparktrain.data.encoding.labels import ClassLabels
 from sparktrain.data.encoding.local_tables import local_batches
 from sparktrain.data.encoding.multi_label import MultiLabels
@@ -74,7 +77,7 @@ class TrainedModel:
     @property
     def dense_state(self) -> State:
         """The state with every parameter in the flat vector."""
-        if not self.state.tables:
+        if not (self.state.tables and self.model.is_linear):
             return self.state
         weights = self.weight_table.dense(self.signature.inputs + self.model.needs.has_intercept)
         return replace(self.state, parameters=weights.ravel(), tables=())
@@ -82,11 +85,14 @@ class TrainedModel:
     @property
     def flat_parameters(self) -> np.ndarray:
         """A copy of all parameters. A linear model's are the encoded features' weights in order, then any intercept."""
+        if self.dense_state.tables:
+            return np.concatenate([each.ravel() for each in self.named_parameters.values()])
         return self.dense_state.parameters.copy()
 
     @property
     def named_parameters(self) -> dict[str, np.ndarray]:
-        return dict(self.dense_state.network(self.model.on_cpu(), self.signature).named_parameters)
+        state = replace(self.dense_state, tables=[replace(t, values=t.values.copy()) for t in self.dense_state.tables])
+        return dict(state.network(self.model.on_cpu(), self.signature).named_parameters)
 
     @property
     def sparse_parameters(self) -> dict[str, Any]:
@@ -123,6 +129,17 @@ class TrainedModel:
         """For each feature column: its ``kind``, ``width``, ``nulls`` in training, and ``treatment`` in words."""
         return self.encoder.describe()
 
+    def embeddings(self, column: str) -> pa.Table:
+        """A table of each ``id`` of that column with its ``vector``, in the order of their rows."""
+        found = {each.column: each for each in self.encoder.features if isinstance(each, IdFeature)}
+        if column not in found or (name := self.model.table_of(column)) is None:
+            embedded = checks.listing([each for each in found if self.model.table_of(each)]) or "none"
+            raise ValueError(f"Column {column!r} is not one of the model's embedded ids, which are {embedded}.")
+        tables = {each.name: each.values for each in self.state.tables}
+        ids = found[column].ids_of()
+        vectors = self.model.vectors(tables[name] if name in tables else self.named_parameters[name])[1 : 1 + len(ids)]
+        return pa.table({"id": ids, "vector": pa.FixedSizeListArray.from_arrays(vectors.flatten(), vectors.shape[1])})
+
     def predict(self, data: object) -> Any:
         """Each row's label or targets, in the label column's own values.
 
@@ -158,7 +175,7 @@ class TrainedModel:
         """A ``TorchModel``'s trained module: a new one, on the CPU and in eval mode. It takes what ``encode`` gives."""
         if not hasattr(self.model, "trained_module"):
             raise TypeError(f"{self.model!r} is not a TorchModel. Its weights are in named_parameters.")
-        return self.model.trained_module(self.signature, self.state.values)
+        return self.model.trained_module(self.state.network(self.model.on_cpu(), self.signature))
 
     @property
     def kept_record(self) -> dict[str, Any]:

@@ -5,10 +5,13 @@ from sparktrain.errors import needing
 with needing("pyspark", "Training"):
     from sparktrain.ml.estimators import SparkTrainClassifier, SparkTrainRegressor
     from sparktrain.ml.models import SparkTrainClassifierModel, SparkTrainRegressorModel, TrainingSummary
+    from sparktrain.ml.recommender import SparkTrainRecommender, SparkTrainRecommenderModel
 
 __all__ = [
     "SparkTrainClassifier",
     "SparkTrainClassifierModel",
+    "SparkTrainRecommender",
+    "SparkTrainRecommenderModel",
     "SparkTrainRegressor",
     "SparkTrainRegressorModel",
     "TrainingSummary",

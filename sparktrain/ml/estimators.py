@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from abc import abstractmethod
 from typing import Any, ClassVar
 
 from pyspark.ml.classification import ProbabilisticClassifier
@@ -30,9 +31,8 @@ _OF_FIT = (
 _EITHER = [("model", "hiddenLayers"), ("validationIndicatorCol", "validationFraction")]
 
 
-class _Estimator(TrainParams, Writable, DefaultParamsReadable):
-    _TASK: ClassVar[str]
-    _KINDS: ClassVar[tuple[type, type, type]]  # The linear model, the network, and the fitted transformer.
+class EstimatorBase(TrainParams, Writable, DefaultParamsReadable):
+    _FITTED: ClassVar[type]  # The transformer that a fit gives.
 
     def __init__(self, **params: object) -> None:
         super().__init__()
@@ -45,19 +45,17 @@ class _Estimator(TrainParams, Writable, DefaultParamsReadable):
                 raise ValueError(f"Both {one} and {other} are set. Clear one of them.")
         options = {re.sub("[A-Z]", r"_\g<0>", name).lower(): value for name, value in given.items()}
         master = self._master({**options, "seed": self.getSeed()})
-        model = self._model(given.get("model"), given.get("hiddenLayers"))
+        model, dataset, arguments = self._task(dataset, given)
         train, validation = self._split(dataset, given.get("validationIndicatorCol"))
-        is_warm = isinstance(model, FittedModel) and not (self.isSet("featuresCol") or "featuresCols" in given)
-        fitted = master.fit(
-            model,
-            train,
-            features=None if is_warm else given.get("featuresCols") or self.getFeaturesCol(),
-            label=self.getLabelCol(),
-            sample_weight=given.get("weightCol") or None,
-            validation=given.get("validationFraction") if validation is None else validation,
-            **{name: options[name] for name in _OF_FIT.split() if name in options},
-        )
-        return self._copyValues(self._KINDS[2](fitted))._resetUid(self.uid)
+        usual = {name: options[name] for name in _OF_FIT.split() if name in options}
+        usual["sample_weight"] = given.get("weightCol") or None
+        usual["validation"] = given.get("validationFraction") if validation is None else validation
+        fitted = master.fit(model, train, **{**usual, **arguments})
+        return self._copyValues(self._FITTED(fitted))._resetUid(self.uid)
+
+    @abstractmethod
+    def _task(self, dataset: DataFrame, given: dict[str, Any]) -> tuple[Any, DataFrame, dict[str, Any]]:
+        """The model, its rows, and the arguments of ``fit`` that name their columns."""
 
     def _master(self, options: dict[str, object]) -> SparkMaster:
         has_servers = "updater" in options or "num_servers" in options
@@ -71,18 +69,6 @@ class _Estimator(TrainParams, Writable, DefaultParamsReadable):
 
         return make_master(options, has_servers=has_servers, misplaced=misplaced)
 
-    def _model(self, model: Model | FittedModel | None, layers: list[int] | None) -> Model | FittedModel:
-        linear, network, _ = self._KINDS
-        if model is None:
-            return network() if layers is None else network(hidden_layer_sizes=layers) if layers else linear()
-        task = getattr(model.model if isinstance(model, FittedModel) else model, "task", self._TASK)
-        if task != self._TASK:
-            raise ValueError(
-                f"{type(self).__name__} is for {self._TASK}, but the model {model!r:.80} is for {task}. "
-                "Use the other estimator, or another model."
-            )
-        return model
-
     def _split(self, dataset: DataFrame, indicator: str | None) -> tuple[DataFrame, DataFrame | None]:
         if not indicator:
             return dataset, None
@@ -93,11 +79,34 @@ class _Estimator(TrainParams, Writable, DefaultParamsReadable):
         return dataset.where(~is_held), dataset.where(is_held)
 
 
+class _Estimator(EstimatorBase):
+    _TASK: ClassVar[str]
+    _KINDS: ClassVar[tuple[type, type]]  # The linear model and the network.
+
+    def _task(self, dataset: DataFrame, given: dict[str, Any]) -> tuple[Any, DataFrame, dict[str, Any]]:
+        model = self._model(given.get("model"), given.get("hiddenLayers"))
+        is_warm = isinstance(model, FittedModel) and not (self.isSet("featuresCol") or "featuresCols" in given)
+        features = None if is_warm else given.get("featuresCols") or self.getFeaturesCol()
+        return model, dataset, {"features": features, "label": self.getLabelCol()}
+
+    def _model(self, model: Model | FittedModel | None, layers: list[int] | None) -> Model | FittedModel:
+        linear, network = self._KINDS
+        if model is None:
+            return network() if layers is None else network(hidden_layer_sizes=layers) if layers else linear()
+        task = getattr(model.model if isinstance(model, FittedModel) else model, "task", self._TASK)
+        if task != self._TASK:
+            raise ValueError(
+                f"{type(self).__name__} is for {self._TASK}, but the model {model!r:.80} is for {task}. "
+                "Use the other estimator, or another model."
+            )
+        return model
+
+
 @with_accessors
 class SparkTrainClassifier(_Estimator, ProbabilisticClassifier):
     """Trains a classifier. Its Params are keyword arguments: the masters' options and ``fit``'s, in camel case."""
 
-    _TASK, _KINDS = "classification", (LogisticRegression, MLPClassifier, SparkTrainClassifierModel)
+    _TASK, _KINDS, _FITTED = "classification", (LogisticRegression, MLPClassifier), SparkTrainClassifierModel
 
     def _fit(self, dataset: DataFrame) -> SparkTrainClassifierModel:
         warn_unless_indexed(model := super()._fit(dataset))
@@ -108,4 +117,4 @@ class SparkTrainClassifier(_Estimator, ProbabilisticClassifier):
 class SparkTrainRegressor(_Estimator, Regressor):
     """Trains a regression. Its Params are keyword arguments: the masters' options and ``fit``'s, in camel case."""
 
-    _TASK, _KINDS = "regression", (LinearRegression, MLPRegressor, SparkTrainRegressorModel)
+    _TASK, _KINDS, _FITTED = "regression", (LinearRegression, MLPRegressor), SparkTrainRegressorModel

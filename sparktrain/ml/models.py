@@ -49,7 +49,7 @@ class TrainingSummary:
         return len(self.history)
 
 
-class _Model(TrainParams, Writable, ReadableModel):
+class ModelBase(TrainParams, Writable, ReadableModel):
     hasSummary = True
 
     def __init__(self, fitted: FittedModel) -> None:
@@ -77,11 +77,13 @@ class _Model(TrainParams, Writable, ReadableModel):
         fitted = replace(self.to_local(), encoder=self._predictor().encoder)
         return fitted.evaluate(dataset, sample_weight=weight if weight in dataset.columns else None)
 
+    def _feature_columns(self) -> list[str]:
+        names = self.getOrDefault("featuresCols") if self.isSet("featuresCols") else None
+        return names or ([self.getFeaturesCol()] if self.isSet("featuresCol") else self._fitted.encoder.feature_columns)
+
     def _predictor(self) -> Predictor:
         """For the feature columns that the Params name now, which may not be those of training."""
-        predictor, encoder = self.to_local().predictor, self._fitted.encoder
-        names = self.getOrDefault("featuresCols") if self.isSet("featuresCols") else None
-        names = names or ([self.getFeaturesCol()] if self.isSet("featuresCol") else encoder.feature_columns)
+        predictor, encoder, names = self.to_local().predictor, self._fitted.encoder, self._feature_columns()
         if names == encoder.feature_columns:
             return predictor
         if len(names) != len(encoder.features):
@@ -92,7 +94,7 @@ class _Model(TrainParams, Writable, ReadableModel):
         inputs = [replace(encoder.inputs[0], features=features)]
         return replace(predictor, encoder=replace(encoder, inputs=inputs, layouts=layouts))
 
-    def _scored(self, dataset: DataFrame, params: dict[str, str]) -> DataFrame:
+    def _scored(self, dataset: DataFrame, params: dict[str, str], predictor: Predictor | None = None) -> DataFrame:
         """``params`` has, for each kind of score, the Param that names its column. An empty name leaves it out."""
         names = {kind: self.getOrDefault(param) for kind, param in params.items() if self.getOrDefault(param)}
         taken = [name.lower() for name in [*dataset.columns, *names.values()]]
@@ -100,7 +102,7 @@ class _Model(TrainParams, Writable, ReadableModel):
             if taken.count(name.lower()) > 1:
                 raise DataError(f"The frame already has a column {name!r}. Drop it, or set another {params[kind]}.")
         temporary = {kind: f"{kind}_{uuid.uuid4().hex}" for kind in params}
-        scored = scoring.transform(self._predictor(), dataset, temporary)
+        scored = scoring.transform(predictor or self._predictor(), dataset, temporary)
         columns = {kind: F.col(name) for kind, name in temporary.items()}
         if isinstance(scored.schema[temporary["prediction"]].dataType, NumericType | BooleanType):
             columns["prediction"] = columns["prediction"].cast("double")
@@ -126,13 +128,13 @@ class _Model(TrainParams, Writable, ReadableModel):
 
 
 @with_accessors
-class SparkTrainRegressorModel(_Model, RegressionModel):
+class SparkTrainRegressorModel(ModelBase, RegressionModel):
     def _transform(self, dataset: DataFrame) -> DataFrame:
         return self._scored(dataset, {"prediction": "predictionCol"})
 
 
 @with_accessors
-class SparkTrainClassifierModel(_Model, ProbabilisticClassificationModel):
+class SparkTrainClassifierModel(ModelBase, ProbabilisticClassificationModel):
     """``rawPrediction`` and ``probability`` are Vectors in the order of ``classes``."""
 
     @property

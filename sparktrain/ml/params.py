@@ -23,61 +23,62 @@ P = TypeVar("P", bound="TrainParams")
 _To = TypeConverters
 
 
-def _param(name: str, doc: str, converter: Callable[[object], object] = packed) -> Param[Any]:
+def param(name: str, doc: str, converter: Callable[[object], object] = packed) -> Param[Any]:
     return Param(Params._dummy(), name, doc, typeConverter=converter)
 
 
 class TrainParams(HasLabelCol, HasFeaturesCol, HasPredictionCol, HasWeightCol, HasValidationIndicatorCol, HasSeed):
-    model = _param("model", "the sparktrain model to train, or a fitted one to train further")
-    hiddenLayers = _param(
+    model = param("model", "the sparktrain model to train, or a fitted one to train further")
+    hiddenLayers = param(
         "hiddenLayers", "an MLP's hidden layer sizes, in place of model; none gives a linear model", _To.toListInt
     )
-    featuresCols = _param("featuresCols", "raw feature columns, in place of featuresCol", _To.toListString)
-    epochs = _param("epochs", "passes over the training rows")
-    batchSize = _param("batchSize", "rows in a worker's minibatch")
-    learningRate = _param(
+    featuresCols = param("featuresCols", "raw feature columns, in place of featuresCol", _To.toListString)
+    epochs = param("epochs", "passes over the training rows")
+    batchSize = param("batchSize", "rows in a worker's minibatch")
+    learningRate = param(
         "learningRate", "a constant rate for the optimizer, which is Adam unless one is set", _To.toFloat
     )
-    numWorkers = _param("numWorkers", "how many shards are trained")
-    averagingFrequency = _param("averagingFrequency", "minibatches that each worker takes in a round")
-    optimizer = _param("optimizer", "the workers' optimizer")
-    outerOptimizer = _param("outerOptimizer", "applied to each round's mean change")
-    averageOptimizerState = _param(
+    numWorkers = param("numWorkers", "how many shards are trained")
+    averagingFrequency = param("averagingFrequency", "minibatches that each worker takes in a round")
+    optimizer = param("optimizer", "the workers' optimizer")
+    outerOptimizer = param("outerOptimizer", "applied to each round's mean change")
+    averageOptimizerState = param(
         "averageOptimizerState", "whether the optimizer's state is averaged too", _To.toBoolean
     )
-    exchange = _param("exchange", "how a round travels: tree or allreduce", _To.toString)
-    aggregationDepth = _param("aggregationDepth", "the depth of the tree that merges results", _To.toInt)
-    transferDtype = _param("transferDtype", "float32, or bfloat16 to halve allreduce's traffic", _To.toString)
-    updater = _param("updater", "a ModelUpdater, or auto; setting it trains through a parameter server")
-    numServers = _param("numServers", "how many parameter servers; setting it trains through them")
-    sharding = _param("sharding", "how keys are divided among the servers: hash or range", _To.toString)
-    stepsPerRound = _param("stepsPerRound", "the parameter server's steps between callbacks", _To.toInt)
-    bindAddress = _param("bindAddress", "the subnet or address on which workers listen", _To.toString)
-    portRange = _param("portRange", "the first and last port on which workers listen", _To.toListInt)
-    timeout = _param("timeout", "seconds of silence after which a worker is lost", _To.toFloat)
-    maxRestarts = _param("maxRestarts", "restarts of the workers in a row", _To.toInt)
-    repartition = _param("repartition", "whether rows are dealt evenly to the workers", _To.toBoolean)
-    shuffleLimit = _param("shuffleLimit", "how many epochs shuffle anew", _To.toInt)
-    trainRatio = _param("trainRatio", "the fraction of its rows that a worker uses in an epoch", _To.toFloat)
-    validationFraction = _param(
+    rowLearningRate = param("rowLearningRate", "the rate that trains row tables, such as embeddings of ids")
+    exchange = param("exchange", "how a round travels: tree or allreduce", _To.toString)
+    aggregationDepth = param("aggregationDepth", "the depth of the tree that merges results", _To.toInt)
+    transferDtype = param("transferDtype", "float32, or bfloat16 to halve allreduce's traffic", _To.toString)
+    updater = param("updater", "a ModelUpdater, or auto; setting it trains through a parameter server")
+    numServers = param("numServers", "how many parameter servers; setting it trains through them")
+    sharding = param("sharding", "how keys are divided among the servers: hash or range", _To.toString)
+    stepsPerRound = param("stepsPerRound", "the parameter server's steps between callbacks", _To.toInt)
+    bindAddress = param("bindAddress", "the subnet or address on which workers listen", _To.toString)
+    portRange = param("portRange", "the first and last port on which workers listen", _To.toListInt)
+    timeout = param("timeout", "seconds of silence after which a worker is lost", _To.toFloat)
+    maxRestarts = param("maxRestarts", "restarts of the workers in a row", _To.toInt)
+    repartition = param("repartition", "whether rows are dealt evenly to the workers", _To.toBoolean)
+    shuffleLimit = param("shuffleLimit", "how many epochs shuffle anew", _To.toInt)
+    trainRatio = param("trainRatio", "the fraction of its rows that a worker uses in an epoch", _To.toFloat)
+    validationFraction = param(
         "validationFraction", "the fraction of rows to hold out, in place of validationIndicatorCol", _To.toFloat
     )
-    normalize = _param("normalize", "how numbers are scaled")
-    normalizeTarget = _param("normalizeTarget", "how a regression's targets are scaled")
-    categorical = _param("categorical", "columns whose numbers are codes", _To.toListString)
-    hashFeatures = _param("hashFeatures", "columns to hash, or their buckets")
-    classWeight = _param("classWeight", "balanced, or a dict from label to weight")
-    exposure = _param("exposure", "a column that a Poisson, gamma or Tweedie mean is in proportion to", _To.toString)
-    metrics = _param("metrics", "your own, by name, for the validation rows")
-    hooks = _param("hooks", "TrainingHooks, which run around each step")
-    listeners = _param("listeners", "TrainingListeners")
-    callbacks = _param("callbacks", "Callbacks, such as EarlyStopping")
-    checkpointDir = _param("checkpointDir", "a folder for this one fit's checkpoints", _To.toString)
-    resume = _param("resume", "whether to go on from the latest checkpoint", _To.toBoolean)
-    checkpointEvery = _param("checkpointEvery", "rounds or a timedelta between checkpoints")
-    keepCheckpoints = _param("keepCheckpoints", "how many checkpoints are kept", _To.toInt)
-    collectTrainingStats = _param("collectTrainingStats", "whether timings are kept", _To.toBoolean)
-    progress = _param("progress", "whether progress is shown", _To.toBoolean)
+    normalize = param("normalize", "how numbers are scaled")
+    normalizeTarget = param("normalizeTarget", "how a regression's targets are scaled")
+    categorical = param("categorical", "columns whose numbers are codes", _To.toListString)
+    hashFeatures = param("hashFeatures", "columns to hash, or their buckets")
+    classWeight = param("classWeight", "balanced, or a dict from label to weight")
+    exposure = param("exposure", "a column that a Poisson, gamma or Tweedie mean is in proportion to", _To.toString)
+    metrics = param("metrics", "your own, by name, for the validation rows")
+    hooks = param("hooks", "TrainingHooks, which run around each step")
+    listeners = param("listeners", "TrainingListeners")
+    callbacks = param("callbacks", "Callbacks, such as EarlyStopping")
+    checkpointDir = param("checkpointDir", "a folder for this one fit's checkpoints", _To.toString)
+    resume = param("resume", "whether to go on from the latest checkpoint", _To.toBoolean)
+    checkpointEvery = param("checkpointEvery", "rounds or a timedelta between checkpoints")
+    keepCheckpoints = param("keepCheckpoints", "how many checkpoints are kept", _To.toInt)
+    collectTrainingStats = param("collectTrainingStats", "whether timings are kept", _To.toBoolean)
+    progress = param("progress", "whether progress is shown", _To.toBoolean)
 
     def __init__(self) -> None:
         super().__init__()
@@ -108,10 +109,10 @@ class TrainParams(HasLabelCol, HasFeaturesCol, HasPredictionCol, HasWeightCol, H
 def with_accessors(cls: C) -> C:
     """Give each Param its ``getX`` and ``setX``, and have saved pipelines name the class by its public path."""
     for name in dir(cls):
-        if isinstance(param := getattr(cls, name, None), Param):
+        if isinstance(own := getattr(cls, name, None), Param):
             for verb, method in _accessors(name).items():
                 method.__name__ = f"{verb}{name[0].upper()}{name[1:]}"
-                method.__doc__ = f"{verb.title()}s {name}: {param.doc}"
+                method.__doc__ = f"{verb.title()}s {name}: {own.doc}"
                 if not hasattr(cls, method.__name__):
                     setattr(cls, method.__name__, method)
     cls.__module__ = "sparktrain.ml"

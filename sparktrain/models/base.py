@@ -7,6 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from sparktrain.models.row_table import RowTable
 from sparktrain.models.signature import Signature
 from sparktrain.optim.base import Optimizer, Updater
 from sparktrain.optim.matrices import Matrices
+from sparktrain.optim.rows import RowAdaGrad, RowGradient
 
 Shapes = Mapping[str, tuple[int, ...]]
 Outputs = Any  # An array with a row for each example or, for named labels, a dict of them.
@@ -36,7 +38,7 @@ class Network(ABC):
     """A live model, as hooks and listeners see it.
 
     Attributes:
-        named_parameters: Writable views of ``flat_parameters``, by name.
+        named_parameters: Writable views of ``flat_parameters``, and any row tables, by name.
         random: A generator that derives from the seed, the round and the worker, for noise that a retry repeats.
     """
 
@@ -44,10 +46,11 @@ class Network(ABC):
     random: np.random.Generator
     _flat: np.ndarray
     hidden_matrices = Matrices()  # All but embeddings and the output layer.
+    row_gradients: Mapping[str, RowGradient] = MappingProxyType({})  # By table, from the latest ``loss_and_gradient``.
 
     @property
     def flat_parameters(self) -> np.ndarray:
-        """All trained parameters as one vector. Assigning to it copies into it, so that the views stay valid."""
+        """All trained parameters but row tables. Assigning to it copies into it, so that the views stay valid."""
         return self._flat
 
     @flat_parameters.setter
@@ -63,6 +66,17 @@ class Network(ABC):
     def export(self) -> Values:
         """The present values, which may be views of the live ones."""
         return Values(self._flat, np.zeros(0, np.float32), np.zeros(0, np.int64))
+
+    def first_tables(self, random: np.random.Generator) -> dict[str, np.ndarray]:
+        """The row tables that training starts from."""
+        return {}
+
+    def attach(self, tables: Mapping[str, np.ndarray]) -> None:
+        """Read those row tables from now on. They stay the caller's, who changes them in place."""
+        self.named_parameters = MappingProxyType({**self.named_parameters, **tables})
+
+    def rows_changed(self, name: str, keys: np.ndarray) -> None:  # noqa: B027
+        """For a network that keeps a copy of a table on its device."""
 
     def start_round(self, random: np.random.Generator) -> None:
         self.random = random
@@ -114,6 +128,11 @@ class Model(ABC):
     scoring_rows: ClassVar[int] = 8192  # How many rows to predict at once.
 
     @property
+    def row_optimizer(self) -> RowAdaGrad | None:
+        """What ``"auto"`` trains any row tables with."""
+        return None
+
+    @property
     def is_linear(self) -> bool:
         return False
 
@@ -136,6 +155,40 @@ class Model(ABC):
 
     def bind(self, signature: Signature, sample: Rows, seed: int) -> Model:
         """The model that the workers get, once the data is known and before the first round."""
+        return self
+
+    def with_dense_embeddings(self) -> Model:
+        """For a module whose embeddings must stay in the dense vector, as they are in an earlier checkpoint."""
+        return self
+
+    def without_weights(self) -> Model:
+        """A copy that may lack large weights, to prove that its code reaches the executors."""
+        return self
+
+    def table_of(self, column: str) -> str | None:
+        """The parameter with a row for each of that column's ids."""
+        return column
+
+    @property
+    def table_sizes(self) -> dict[str, int]:
+        """The rows of each row table, unless each is a column's, with its name and a row for each id."""
+        return {}
+
+    def vectors(self, table: np.ndarray) -> np.ndarray:
+        """What ``embeddings`` gives of its rows."""
+        return table
+
+    @property
+    def growing_inputs(self) -> Sequence[str]:
+        """The fields to which a warm start may add categories and ids."""
+        return ["features"]
+
+    def rows_by_column(self, signature: Signature) -> tuple[str, list[int]] | None:
+        """The dense parameter that gains a row with each new flag, and how many each column has in it."""
+        return "weights_0", [each.numbers + each.flags for each in signature.fields[0].columns]
+
+    def grown(self, before: Signature, signature: Signature, survey: Survey) -> Model:
+        """The surveyed model, for a warm start whose rows brought new flags."""
         return self
 
     def features_to_sample(self, signature: Signature) -> np.ndarray | None:
@@ -162,7 +215,7 @@ class Model(ABC):
         """A network that is ready for ``initialize`` or ``load``. ``gpu`` is the one that this worker was given."""
 
     def build_on_tables(self, signature: Signature, tables: Sequence[RowTable]) -> Network:
-        """A network for scoring, whose weights are in row tables."""
+        """A linear model's network for scoring, whose weights are in a parameter server's table."""
         raise TypeError(f"{self!r} keeps no weights in row tables.")
 
     def require_trainable(self) -> None:  # noqa: B027

@@ -21,7 +21,13 @@ class RowTable:
     name: str = "weights"
     keys: np.ndarray
     values: np.ndarray
-    optimizer_states: Sequence[Any] = ()  # One for each server, in the form that its updater chose.
+    optimizer_states: Sequence[Any] = ()  # One for each server. Under averaging, the one is each row's sum of squares.
+
+    @classmethod
+    def whole(cls, name: str, values: np.ndarray, squares: np.ndarray | None = None) -> RowTable:
+        """With every row, as averaging trains it."""
+        squares = np.zeros(len(values), np.float32) if squares is None else squares
+        return cls(name=name, keys=np.arange(len(values), dtype=np.int32), values=values, optimizer_states=[squares])
 
     @classmethod
     def of_dense(cls, values: np.ndarray) -> RowTable:

@@ -9,25 +9,29 @@ from typing import NamedTuple
 import numpy as np
 
 from sparktrain.data.encoding.encoder import Encoder
+from sparktrain.data.encoding.features.ids import IdFeature
 from sparktrain.data.encoding.inputs import FieldKind, Input
 from sparktrain.data.encoding.labels import ClassLabels, Labels, Targets
 from sparktrain.data.encoding.multi_label import MultiLabels
+from sparktrain.data.encoding.no_labels import NoLabels
 from sparktrain.data.encoding.objectives import SQUARED, Objective
+from sparktrain.data.ids import Ids
 from sparktrain.models.losses import Loss, cross_entropy, of_objective
 
 
 class Column(NamedTuple):
-    """One raw column's features: first its numbers, and then its flags, which are mostly zero."""
+    """One raw column's features: first its numbers, and then its flags, which are mostly zero. Or its ids."""
 
     numbers: int
     flags: int
+    ids: Ids | None = None
 
 
 class Field(NamedTuple):
     name: str
     kind: FieldKind
     size: int
-    columns: Sequence[Column] = ()  # Of an encoded matrix.
+    columns: Sequence[Column] = ()  # Of an encoded matrix, or of a tensor of ids.
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +55,8 @@ class Signature:
                 return cls(fields, target_units=labels.normalizer.units, objective=labels.objective)
             if isinstance(labels, MultiLabels):
                 return cls(fields, multi_labels=len(labels.columns))
+            if isinstance(labels, NoLabels):
+                return cls(fields, target_units=np.ones(1, np.float32))
             return cls(fields, classes=len(labels.values) if isinstance(labels, ClassLabels) else 0)
 
         if encoder.label_names is None:
@@ -64,6 +70,10 @@ class Signature:
     @property
     def inputs(self) -> int:
         return sum(field.size for field in self.fields)
+
+    @property
+    def ids(self) -> list[Ids]:
+        return [column.ids for field in self.fields for column in field.columns if column.ids]
 
     @property
     def is_sparse(self) -> bool:
@@ -81,5 +91,11 @@ class Signature:
 
 
 def _columns(encoded: Input) -> list[Column]:
-    features = () if encoded.kind == "tensor" else encoded.features
-    return [Column(each.number_count, each.width - each.number_count) for each in features]
+    columns, start = [], 0
+    for each in encoded.features:
+        if isinstance(each, IdFeature) and each.vocabulary:
+            columns.append(Column(0, 0, Ids(each.table, start, each.vocabulary.counts)))
+        elif encoded.kind != "tensor":
+            columns.append(Column(each.number_count, each.width - each.number_count))
+        start += each.width
+    return columns

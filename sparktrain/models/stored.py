@@ -25,3 +25,8 @@ class StoredTorchModel:
     frozen: Sequence[Any]  # The name and values of each parameter that is not trained.
     pickled: np.ndarray | None  # The module without its tensors, and the loss and output; None if they do not pickle.
     ignores_masks: bool | None = None  # True if the module takes masks, but was trained without them.
+    row_tables: Sequence[str] = ()  # Those of the trained parameters that are not in the flat vector.
+    row_rate: float = 0.0
+    id_inputs: Sequence[
+        Any
+    ] = ()  # For each: its name and column, the embeddings that it indexes, and if they can grow.

@@ -15,6 +15,7 @@ from sparktrain.data.encoding.encoder import Encoder, Summary
 from sparktrain.data.encoding.schema import require_like_training
 from sparktrain.data.shards.chunks import Contents
 from sparktrain.errors import DataError
+from sparktrain.models.base import Model
 from sparktrain.serialization import deserialize, serialize
 from sparktrain.storage import identity
 from sparktrain.storage.checkpoints import Checkpoint
@@ -41,6 +42,9 @@ class Resumption:
         self._now["hooks"] = [type(hook).__name__ for hook in options.hooks]
         if self._checkpoint:
             before, chosen = self._before["options"], self._checkpoint.notes["config"]
+            before |= {
+                name: "auto" for name in options.SETTLED if name not in before
+            }  # Its release had no such option.
             now |= {name: "auto" for name in now if before.get(name) == "auto" and chosen.get(name) == now[name]}
             for key, state in self._checkpoint.parts["resume"]["callback_states"].items():
                 if state and key not in (OWN_KEY, *state_keys(options.callbacks)):
@@ -86,6 +90,11 @@ class Resumption:
                 before["the classes"] = now["the classes"]
             identity.require_same(self._checkpoint.path, before, now)
 
+    def model(self, given: Model) -> Model:
+        return (
+            given.with_dense_embeddings() if self._checkpoint and not self._checkpoint.parts["state"].tables else given
+        )
+
     def check_model(self, stored: object, encoder: Encoder) -> None:
         serialize({"The model": stored, "The encoder": encoder}, {})  # What cannot be saved fails before any round.
         if self._checkpoint:
@@ -98,7 +107,9 @@ class Resumption:
             return options, epochs
         config = self._checkpoint.notes["config"]
         chosen = {
-            name: deserialize(config[name], {}) for name in options.SETTLED if checks.is_auto(getattr(options, name))
+            name: deserialize(config.get(name, "auto"), {})
+            for name in options.SETTLED
+            if checks.is_auto(getattr(options, name))
         }
         return replace(options, **chosen), config["epochs"]
 

@@ -122,7 +122,7 @@ def _replica(model: Model | None, minibatch: Rows, options: AveragingOptions) ->
         signature = Signature.of_numbers(rows.features.shape[1], int(classes), units)
     else:
         signature = Signature([], heads={name: Signature([]) for name in rows.labels})
-    model = checks.instance("model", model, Model, "a TorchModel for a MultiDataSet").on_cpu()
+    model = checks.instance("model", model, Model, "a TorchModel for a MultiDataSet").on_cpu().with_dense_embeddings()
     rows.position, model = Position(0, "train", 0), model.bind(signature, copy.deepcopy(rows), options.seed)
     if isinstance(rows, DataSet) and (chosen := model.features_to_sample(signature)) is not None:
         model = model.surveyed(signature, Survey.of(rows, chosen))

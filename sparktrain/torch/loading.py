@@ -13,7 +13,7 @@ from sparktrain import checks, unpickling
 from sparktrain.errors import Message, option
 from sparktrain.models.signature import Signature
 from sparktrain.models.stored import StoredTorchModel
-from sparktrain.torch import copying, modules, wrappers
+from sparktrain.torch import copying, modules, tables, wrappers
 from sparktrain.torch.model import TorchModel
 
 
@@ -47,6 +47,9 @@ def restore(stored: StoredTorchModel, signature: Signature, module: Any, *, trus
     # In format 1, a module that was compiled as a whole has its wrapper's name, and was trained without masks.
     model.ignores_masks = bool(stored.ignores_masks) or stored.class_name == "OptimizedModule"
     model = model.with_own_module(signature)
+    model.row_tables, model.id_inputs = list(stored.row_tables), list(stored.id_inputs)
+    model.row_rate = stored.row_rate
+    tables.take_out(model.module, {name: shape[0] for name, shape in stored.trained if name in stored.row_tables})
     _fill(_with_uncompiled_names(stored), model.module)
     if copying.refers_to_another(model.code, model.module):
         warnings.warn(

@@ -6,6 +6,7 @@ import copy
 import inspect
 import re
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
@@ -18,19 +19,21 @@ from torch import nn
 
 from sparktrain import checks
 from sparktrain.data.dataset import Matrix, MultiDataSet, Rows
-from sparktrain.data.encoding.schema import Needs, by_name
+from sparktrain.data.encoding.schema import IdNeeds, Needs, by_name
 from sparktrain.errors import DataError
-from sparktrain.models.base import Model, Network, Values
+from sparktrain.models.base import Model, Network
 from sparktrain.models.signature import Signature
 from sparktrain.models.stored import StoredTorchModel
+from sparktrain.optim.rows import RowAdaGrad
 from sparktrain.randomness import generator
-from sparktrain.torch import calling, copying, losses, modules, wrappers
+from sparktrain.torch import calling, copying, losses, modules, tables, wrappers
 from sparktrain.torch.devices import RandomStream, choose_device
 from sparktrain.torch.network import TorchNetwork, inputs_of
 from sparktrain.torch.references import References
 
 T = TypeVar("T")
 _CPU = torch.device("cpu")
+_SIZES = "vocabulary_sizes"
 _TASKS = ("classification", "regression")
 _FROZEN: WeakKeyDictionary[nn.Module, dict[torch.device, dict[str, torch.Tensor]]] = WeakKeyDictionary()
 
@@ -40,7 +43,8 @@ class TorchModel(Model):
 
     Args:
         module: A module, or a function that builds one and is called under the fit's seed. A function with two
-            required parameters gets the width of the encoded features and the number of classes or targets.
+            required parameters gets the width of the encoded features and the number of classes or targets. One with
+            a parameter ``vocabulary_sizes``, or with just one, gets a dict of how many indices each input of ids has.
         loss: A function of the outputs and the labels; by default cross-entropy or mean squared error. For named
             labels: a dict of such functions, whose results are added, or one function of the two dicts.
         task: ``"classification"`` or ``"regression"``; for named labels, also a dict of them. By default it is
@@ -87,6 +91,10 @@ class TorchModel(Model):
         self.autocast = None if autocast is None else checks.one_of("autocast", dtype, ["bfloat16"])
         self.readings: dict[str | None, list[str]] = {}  # How each output is read, once the module has been tried.
         self.hidden_matrices: list[str] = []  # Their names, once it has been tried.
+        self.row_tables: list[str] | None = None  # The same. The module then holds only stand-ins for them.
+        self.row_rate = 0.0  # The automatic one for them.
+        self.id_inputs: list[Any] = []  # As in StoredTorchModel.
+        self.first_rows: dict[str, np.ndarray] = {}  # The row tables as the module came. They are never pickled.
         self.has_lost_its_loss = False  # It was loaded without the loss that it was trained with.
         self.ignores_masks = False  # It was trained without them.
         self.attachments: list[wrappers.Attachment] = []
@@ -106,7 +114,36 @@ class TorchModel(Model):
             kinds=("numbers", "sparse", "tensor"),
             is_task_a_guess=self._is_task_a_guess,
             may_scale_targets=scalable,
+            ids=IdNeeds(min_count=2),
         )
+
+    @property
+    def row_optimizer(self) -> RowAdaGrad | None:
+        return RowAdaGrad(learning_rate=self.row_rate, prior=1e-10) if self.row_tables else None
+
+    @property
+    def table_sizes(self) -> dict[str, int]:
+        return {name: len(self.module.get_parameter(name)) for name in self.row_tables or ()}
+
+    def table_of(self, column: str) -> str | None:
+        return next((names[0] for _, own, names, _ in self.id_inputs if own == column and names), None)
+
+    @property
+    def growing_inputs(self) -> list[str]:
+        return [name for name, _, _, can_grow in self.id_inputs if can_grow]
+
+    def rows_by_column(self, signature: Signature) -> None:
+        return None
+
+    def with_dense_embeddings(self) -> TorchModel:
+        model = copy.copy(self)
+        model.row_tables = self.row_tables or []
+        return model
+
+    def without_weights(self) -> TorchModel:
+        if not isinstance(self.module, nn.Module) or not (names := tables.sparse_names(self.module)):
+            return self
+        return self._with_clone(self.module, lambda name, each: tables.stand_in(*each.shape) if name in names else each)
 
     @property
     def local_gpus(self) -> int:
@@ -148,7 +185,7 @@ class TorchModel(Model):
         """The user's own module may not pickle, or its loss only by name, apart from it. A copy has neither fault."""
         if self._copies is not None:
             copying.require_no_nonlocal(self._copies)
-            return {**vars(self), "_copies": []}
+            return {**vars(self), "_copies": [], "first_rows": {}}
         if isinstance(self.module, nn.Module):
             return {**self._with_clone(self.module, lambda _, tensor: tensor).__getstate__(), "_copies": None}
         used = nn.ModuleList(References(self.module).of_type(nn.Module))
@@ -156,8 +193,11 @@ class TorchModel(Model):
 
     def __setstate__(self, state: dict[str, object]) -> None:
         copies = state.pop("_twins", None)  # Its name in the pickles of some saved pipelines.
+        lists: dict[str, list[object]] = {
+            name: [] for name in ("attachments", "hidden_matrices", "row_tables", "id_inputs")
+        }
         vars(self).update(
-            {"ignores_masks": False, "attachments": [], "hidden_matrices": [], "_copies": copies, **state}
+            {"ignores_masks": False, "first_rows": {}, "row_rate": 0.0, "_copies": copies, **lists, **state}
         )
 
     def on_cpu(self) -> TorchModel:
@@ -172,19 +212,53 @@ class TorchModel(Model):
     def with_own_module(self, signature: Signature) -> TorchModel:
         module = self.module
         if not isinstance(module, nn.Module):
-            required = [each for each in inspect.signature(module).parameters.values() if each.default is each.empty]
+            parameters = dict(inspect.signature(module).parameters)
+            named = {_SIZES: tables.vocabulary_sizes(signature)} if parameters.pop(_SIZES, None) else {}
+            required = [each for each in parameters.values() if each.default is each.empty]
             sizes = (signature.inputs, signature.classes or signature.outputs)
-            takes_sizes = sum(each.kind <= each.POSITIONAL_OR_KEYWORD for each in required) == 2
-            module = module(*sizes) if takes_sizes else module()
+            count = sum(each.kind <= each.POSITIONAL_OR_KEYWORD for each in required)
+            given = {0: (), 1: (tables.vocabulary_sizes(signature),), 2: sizes}.get(count, ())
+            module = module(*given, **named)
             checks.instance("What the module's function returns", module, nn.Module, "a torch.nn.Module")
         if isinstance(module, torch.jit.ScriptModule):
             raise TypeError(
                 "The module is TorchScript, which cannot be pickled. Pass the module that it was made from."
             )
         losses.require_no_parameters(by_name(self.loss).values(), module)
-        return self._with_clone(
-            module, lambda _, each: each.to(_CPU, torch.float32 if each.is_floating_point() else None, copy=True)
-        )
+        stand_ins = self.row_tables if module is self.module and self.row_tables else ()
+
+        def own(name: str, each: torch.Tensor) -> torch.Tensor:
+            dtype = torch.float32 if each.is_floating_point() else None
+            return each.to(_CPU, dtype, copy=name not in stand_ins)
+
+        return self._with_clone(module, own)
+
+    def _take_out_tables(self, signature: Signature) -> None:
+        """A module that was bound before gets rows for any ids that were added since."""
+        if self.row_tables is None:
+            self.row_tables = tables.sparse_names(self.module)
+            self.first_rows = tables.take_out(self.module, self.table_sizes)
+            self.row_rate = tables.rate_for(self.first_rows.values())
+        sizes = tables.vocabulary_sizes(signature)
+        grown = {
+            each: sizes[name] for name, _, fed, can_grow in self.id_inputs if can_grow and name in sizes for each in fed
+        }
+        tables.take_out(self.module, grown)
+
+    def _find_id_inputs(self, signature: Signature, network: TorchNetwork, features: Matrix | MultiDataSet) -> None:
+        """An input can grow if all that it indexes are row tables of just its size, and of no other input."""
+        if (sizes := tables.vocabulary_sizes(signature)) and isinstance(features, MultiDataSet):
+            fed, own = tables.fed_by_ids(network.module, network.forward, features, sizes), self.table_sizes
+            uses = Counter(each for names in fed.values() for each in names)
+            self.id_inputs = [
+                [
+                    name,
+                    ids.column,
+                    names,
+                    bool(names) and all(own.get(each) == sizes[name] and uses[each] == 1 for each in names),
+                ]
+                for (name, names), ids in zip(fed.items(), signature.ids, strict=True)
+            ]
 
     def bind(self, signature: Signature, sample: Rows, seed: int) -> TorchModel:
         """Build or copy the module, and try it on two rows, so that a mismatch shows before the first round."""
@@ -201,8 +275,10 @@ class TorchModel(Model):
                         calling.caller(bound.module.eval(), _CPU)(features)
                 if not modules.trained_parameters(bound.module):
                     raise DataError("The module has no parameter to train. Set requires_grad on at least one.")
+                bound._take_out_tables(signature)
                 network = TorchNetwork(bound, signature, _CPU)
                 network.initialize(generator(seed, "initialize"))
+                bound._find_id_inputs(signature, network, features)
                 bound.readings = network.readings(sample)
                 bound.hidden_matrices = network.find_hidden_matrices(sample)
                 outputs = network.forward(features)
@@ -233,10 +309,8 @@ class TorchModel(Model):
     def build(self, signature: Signature, *, gpu: int | None = None) -> Network:
         return TorchNetwork(self, signature, choose_device(self.device, gpu))
 
-    def trained_module(self, signature: Signature, values: Values) -> nn.Module:
-        """A module of its own with those values, on the CPU and in eval mode."""
-        network = TorchNetwork(self, signature, _CPU)
-        network.load(values)
+    def trained_module(self, network: TorchNetwork) -> nn.Module:
+        """A module of its own with the network's values, in eval mode."""
         return copying.clone(network.module, lambda name, tensor: tensor.clone()).module.eval()
 
     @contextmanager
@@ -275,6 +349,9 @@ class TorchModel(Model):
             frozen=[(name, each.detach().numpy().ravel()) for name, each in frozen.items()],
             pickled=copying.pickled_without_state(self.module, {**self.code, "attachments": hooks}),
             ignores_masks=self.ignores_masks or None,
+            row_tables=self.row_tables or (),
+            row_rate=self.row_rate,
+            id_inputs=self.id_inputs,
         )
 
     def __repr__(self) -> str:

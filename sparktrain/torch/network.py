@@ -6,6 +6,7 @@ import inspect
 import math
 from collections.abc import Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from itertools import groupby
 from types import MappingProxyType
 from typing import Any, Protocol, TypeVar
@@ -20,12 +21,13 @@ from sparktrain.models.base import Network, Outputs, Values, named_views
 from sparktrain.models.signature import Signature
 from sparktrain.optim.base import Optimizer, Updater
 from sparktrain.optim.matrices import Matrices
-from sparktrain.torch import calling, copying, losses, matrices, modules
+from sparktrain.torch import calling, copying, losses, matrices, modules, tables
 from sparktrain.torch.calling import ByHead
 from sparktrain.torch.devices import RandomStream, StagedRows, to_tensor, to_tensors
 from sparktrain.torch.updater import TorchGradient, TorchUpdater
 
 T = TypeVar("T")
+_FORGETTING = 0.01
 
 
 class BoundModel(Protocol):
@@ -37,6 +39,8 @@ class BoundModel(Protocol):
     readings: dict[str | None, list[str]]
     ignores_masks: bool
     hidden_matrices: list[str]
+    row_tables: list[str] | None
+    first_rows: dict[str, np.ndarray]
 
     @property
     def buffer_names(self) -> list[str]: ...
@@ -55,17 +59,22 @@ class TorchNetwork(Network):
     def __init__(self, model: BoundModel, signature: Signature, device: torch.device) -> None:
         self._model, self.device = model, device
         self._heads = None if signature.heads is None else list(signature.heads)
-        shapes = {name: tuple(each.shape) for name, each in modules.trained_parameters(model.module).items()}
+        trained, self._id_inputs = modules.trained_parameters(model.module), list(tables.vocabulary_sizes(signature))
+        self._tables = {
+            name: trained[name].detach()[:1].to(device).expand_as(trained[name]) for name in model.row_tables or ()
+        }
+        shapes = {name: tuple(each.shape) for name, each in trained.items() if name not in self._tables}
         self._tensor = torch.empty(sum(map(math.prod, shapes.values())), dtype=torch.float32, device=device)
         self._gradient = torch.empty_like(self._tensor)
         self._views = named_views(self._tensor, shapes)
-        placed = {**model.frozen_on(device), **self._views}
+        placed = {**model.frozen_on(device), **self._views, **self._tables}
         self.module, code, self._copies = copying.clone(
             model.module,
             lambda name, tensor: placed[name] if name in placed else tensor.to(device, copy=True),
             model.code,
         )
-        self._parameters = list(modules.trained_parameters(self.module).values())
+        self._trained = modules.trained_parameters(self.module)
+        self._parameters = [self._trained[name] for name in shapes]
         edges = np.cumsum([0, *(view.numel() for view in self._views.values())]).tolist()
         self._spans = list(zip(self._parameters, edges, edges[1:], strict=False))
         self._flat = self._tensor.numpy() if device.type == "cpu" else self._tensor  # type: ignore[assignment]
@@ -79,8 +88,28 @@ class TorchNetwork(Network):
         self._stream = RandomStream(device, 0)
 
     def initialize(self, random: np.random.Generator) -> None:
-        for name, parameter in modules.trained_parameters(self._model.module).items():
-            self._views[name].copy_(parameter.detach())
+        for name, view in self._views.items():
+            view.copy_(self._model.module.get_parameter(name).detach())
+
+    def first_tables(self, random: np.random.Generator) -> dict[str, np.ndarray]:
+        """A module that was saved or has grown no longer has the rows that it came with, and starts as torch would."""
+        given, shapes = self._model.first_rows, {name: each.shape for name, each in self._tables.items()}
+        return {
+            name: given[name]
+            if name in given and given[name].shape == shape
+            else random.standard_normal(shape, np.float32)
+            for name, shape in shapes.items()
+        }
+
+    def attach(self, tables: Mapping[str, np.ndarray]) -> None:
+        named = {**self.named_parameters, **tables}
+        self.named_parameters = MappingProxyType({name: named[name] for name in self._trained})
+        for name, values in tables.items():
+            self._trained[name].data = self._tables[name] = to_tensor(values, self.device)
+
+    def rows_changed(self, name: str, keys: np.ndarray) -> None:
+        if self.device.type != "cpu":
+            self._tables[name][to_tensor(keys, self.device)] = to_tensor(self.named_parameters[name][keys], self.device)
 
     def _assign(self, values: np.ndarray | torch.Tensor) -> None:
         self._retie()
@@ -110,8 +139,8 @@ class TorchNetwork(Network):
 
     def _retie(self) -> None:
         """Assigning to a parameter's ``data``, as hooks and cuDNN do, moves it out of the flat tensor. Move it back."""
-        for parameter, view in zip(self._parameters, self._views.values(), strict=True):
-            if parameter.data_ptr() != view.data_ptr():
+        for name, view in (self._views | self._tables).items():
+            if (parameter := self._trained[name]).data_ptr() != view.data_ptr():
                 parameter.data = view.copy_(parameter.detach())
 
     def start_round(self, random: np.random.Generator) -> None:
@@ -167,13 +196,17 @@ class TorchNetwork(Network):
         return modules.stray_parameters(loss, self.module)
 
     def loss_and_gradient(self, minibatch: Rows) -> tuple[float, TorchGradient]:
-        for parameter in self._parameters:
+        for parameter in self._trained.values():
             parameter.grad = None
+        if self._id_inputs and isinstance(minibatch, MultiDataSet):
+            minibatch = replace(minibatch, features=minibatch.features | self._with_unknown(minibatch.features))
         with torch.enable_grad():
             with self._stream.as_default():
                 loss = self._mean_loss(self._outputs(inputs_of(minibatch), is_training=True), minibatch)
             loss.backward()
         self._retie()
+        reached = [name for name in self._tables if self._trained[name].grad is not None]
+        self.row_gradients = {name: tables.gradient_of(self._trained[name]) for name in reached}
         slices = []
         for is_reached, group in groupby(self._spans, key=lambda span: span[0].grad is not None):
             if is_reached:
@@ -181,6 +214,13 @@ class TorchNetwork(Network):
                 slices.append(slice(starts[0], stops[-1]))
                 torch.cat([each.grad.to_dense().reshape(-1) for each in parameters], out=self._gradient[slices[-1]])
         return loss.item(), TorchGradient(self._gradient, slices)
+
+    def _with_unknown(self, inputs: Mapping[str, Matrix]) -> dict[str, torch.Tensor]:
+        """A few ids become 0, so that the unknown row is trained also where no id is rare."""
+        are_kept = {name: self.random.random(tuple(inputs[name].shape)) >= _FORGETTING for name in self._id_inputs}
+        return {
+            name: to_tensor(inputs[name], self.device) * to_tensor(each, self.device) for name, each in are_kept.items()
+        }
 
     def _outputs(self, features: Matrix | MultiDataSet, *, is_training: bool) -> ByHead:
         if self._is_training != is_training:

@@ -13,6 +13,7 @@ from sparktrain.data import arrow
 from sparktrain.data.dataset import MultiDataSet, Rows
 from sparktrain.data.encoding.labels import ClassLabels, Labels, Targets, TensorLabels
 from sparktrain.data.encoding.multi_label import MultiLabels
+from sparktrain.data.encoding.no_labels import NoLabels
 from sparktrain.errors import DataError
 from sparktrain.metrics.classification import ClassificationTotals, MultiLabelTotals
 from sparktrain.metrics.regression import RegressionTotals
@@ -52,7 +53,7 @@ class Evaluation:
                 is_multi, is_named = isinstance(batch, MultiDataSet), isinstance(outputs, dict)
                 labels = batch.labels[name] if is_multi else batch.labels
                 mask = getattr(batch, "labels_masks", {}).get(name)
-                if mask is None or mask.any():
+                if not isinstance(part, NoLabels) and (mask is None or mask.any()):
                     own = (outputs[name] if is_named else outputs).astype(np.float64)
                     totals[f"{name}_" if is_named else ""] = _totals(
                         part, own, labels, mask, weights, network.ignored_label(name), thresholds

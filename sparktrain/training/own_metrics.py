@@ -23,6 +23,8 @@ def checked(metrics: object, encoder: Encoder) -> OwnMetrics:
     labels = encoder.labels[0]
     if given and (encoder.label_names is not None or isinstance(labels, TensorLabels)):
         raise ValueError("metrics is for a model with one output, and this one has named outputs. Leave it out.")
+    if given and not labels.columns:
+        raise ValueError("metrics compares predictions with labels, and implicit pairs have none. Leave it out.")
     taken = [*_TAKEN.split(), "calibration", labels.objective.metric if isinstance(labels, Targets) else None]
     for name, function in given.items():
         if not (isinstance(name, str) and callable(function)):

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Sequence
+from functools import reduce
 
 import numpy as np
 
 from sparktrain.kernels import means as kernels
 from sparktrain.training.observers.records import Persistable
 from sparktrain.training.observers.stats import SparkTrainingStats
+from sparktrain.training.row_changes import RowChanges
 
 _BLOCK = 2**15
 _SCORES = ("score", "opening_score")
@@ -26,6 +28,7 @@ class ParameterAveragingTrainingResult:
         rows: The rows trained on.
         counters: The model's int64 counters, at their largest over the workers.
         diverged: For each worker that met NaN or infinity: the step, the worker, and what held it.
+        row_changes: For each row table, what the workers did to the rows that they touched.
         notes: What the round's entry in ``fitted.rounds`` says besides its place and its loss.
         training_stats: The workers' timings, or ``None``.
         listener_meta_data, listener_static_info, listener_updates: The listeners' records.
@@ -61,6 +64,7 @@ class ParameterAveragingTrainingResult:
         self._totals = {name: np.asarray(array) for name, array in arrays.items() if rows and array is not None}
         self._is_summed = False
         self.counters = counters
+        self.row_changes: dict[str, RowChanges] = {}
         self.notes: dict[str, float] = {}
         self.diverged = list(diverged)
         self.training_stats = training_stats
@@ -131,6 +135,10 @@ class ParameterAveragingTrainingResult:
             weights = [1 if each._is_summed else each.rows for each in trained]
             merged._totals = {name: _sum([each._totals[name] for each in trained], weights) for name in merged._totals}
             merged.rows, merged._is_summed = sum(each.rows for each in trained), True
+            merged.row_changes = {
+                name: reduce(RowChanges.merge, (each.row_changes[name] for each in trained))
+                for name in merged.row_changes
+            }
             if counters := [each.counters for each in trained if each.counters is not None]:
                 merged.counters = np.max(counters, axis=0)
         stats = [each.training_stats for each in results if each.training_stats]

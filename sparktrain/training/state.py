@@ -43,7 +43,8 @@ class State:
     @classmethod
     def initial(cls, network: Network, seed: int) -> State:
         network.initialize(generator(seed, "initialize"))
-        return cls(**network.export()._asdict())
+        tables = [RowTable.whole(*each) for each in network.first_tables(generator(seed, "tables")).items()]
+        return cls(**network.export()._asdict(), tables=tables)
 
     @staticmethod
     def of_tables(*tables: RowTable) -> State:
@@ -58,10 +59,12 @@ class State:
         return replace(self.for_workers(), updater_state=None, updater_steps=0, tables=tables, guard=None)
 
     def network(self, model: Model, signature: Signature, gpu: int | None = None) -> Network:
-        if self.tables:
+        if self.tables and model.is_linear:
             return model.build_on_tables(signature, self.tables)
         network = model.build(signature, gpu=gpu)
         network.load(self.values)
+        if self.tables:
+            network.attach({each.name: each.values for each in self.tables})
         return network
 
     @property

@@ -20,6 +20,7 @@ from sparktrain.data.shards.shard import Shard
 from sparktrain.models.base import Model, Network
 from sparktrain.models.signature import Signature
 from sparktrain.optim.base import Optimizer
+from sparktrain.optim.rows import RowAdaGrad
 from sparktrain.optim.schedules import rate_at
 from sparktrain.randomness import generator
 from sparktrain.training.evaluation import Evaluation
@@ -31,6 +32,7 @@ from sparktrain.training.own_metrics import OwnMetrics
 from sparktrain.training.result import ParameterAveragingTrainingResult
 from sparktrain.training.schedule import Round, Schedule
 from sparktrain.training.state import State
+from sparktrain.training.tables import Tables, WorkerTables
 
 AroundUpdate = Callable[[Network], AbstractContextManager[object]]
 
@@ -46,6 +48,7 @@ class Job:
     schedule: Schedule
     optimizer: Optimizer | None  # Without one, the algorithm gives each replica its updater.
     sends_optimizer_state: bool
+    row_optimizer: RowAdaGrad | None = None
     hooks: Sequence[TrainingHook] = ()
     listeners: Sequence[TrainingListener] = ()
     metrics: OwnMetrics = field(default_factory=dict)
@@ -65,6 +68,7 @@ class Replica:
         self.network = network or job.model.build(job.signature, gpu=gpu)
         self._steps_before_state = 0  # Those taken before the optimizer's state began.
         self._rate_scale = 1.0
+        self._tables: WorkerTables | None = None
         self._thread: int | None = None  # The one that trains, which need not be the one that ends the round.
 
     def loader(self, shards: Mapping[str, Shard]) -> Loader:
@@ -84,6 +88,10 @@ class Replica:
             worker=self.worker,
         )
 
+    def follow(self, tables: Tables) -> None:
+        """Start each round and each validation from those row tables as they then stand."""
+        self._tables = WorkerTables(tables, self.network) if tables.arrays else None
+
     def load(self, state: State, round: Round) -> None:
         self.network.load(state.values)
         self.set_updater_state(state.updater_state)
@@ -96,6 +104,8 @@ class Replica:
 
     def begin(self, round: Round) -> None:
         job, self._round, self._records = self.job, round, StatsStorage()
+        if self._tables:
+            self._tables.catch_up()
         self.hooks, self._listeners = self.network.own_copy((job.hooks, job.listeners))
         self.network.start_round(
             generator(job.schedule.seed, "worker", epoch=round.epoch, round=round.number, worker=self.worker)
@@ -134,6 +144,9 @@ class Replica:
                     job.optimizer.learning_rate if job.optimizer else 0, context.step, job.schedule.total_steps
                 )
                 self.updater.step(gradient, rate * self._rate_scale, context.step + 1 - self._steps_before_state)
+                if self._tables and job.row_optimizer:
+                    left = 1 - context.step / job.schedule.total_steps if job.row_optimizer.decays else 1
+                    self._tables.step(job.row_optimizer, len(minibatch), self._rate_scale * left)
         updated = time.perf_counter()
         self._opening_loss = self._opening_loss if self._rows else loss
         self._rows, self._loss_sum = self._rows + size, self._loss_sum + loss * size
@@ -161,7 +174,10 @@ class Replica:
         for name, array in (("parameters", values.parameters), ("optimizer state", state)):
             if not (self._diverged or array is None or np.isfinite(array).all()):
                 self._diverged = [(self._context.step, self.worker, name)]
-        return ParameterAveragingTrainingResult(
+        changes = self._tables.changes(compares_all=bool(self.hooks)) if self._tables and self._rows else {}
+        if not (self._diverged or all(each.total.is_finite for each in changes.values())):
+            self._diverged = [(self._context.step, self.worker, "embeddings")]
+        result = ParameterAveragingTrainingResult(
             rows=self._rows,
             parameters=values.parameters if self._rows else None,
             updater_state=state,
@@ -175,6 +191,8 @@ class Replica:
             listener_static_info=self._records.static_info,
             listener_updates=self._records.updates,
         )
+        result.row_changes = changes
+        return result
 
     def train(self, round: Round, loader: Loader) -> ParameterAveragingTrainingResult:
         """A whole round, from the state that was loaded."""
@@ -186,12 +204,20 @@ class Replica:
     def validate(self, state: State, shards: Mapping[str, Shard]) -> Evaluation:
         """Score ``state`` on this worker's validation rows."""
         self.network.load(state.values)
+        if self._tables:
+            self._tables.catch_up()
         loader = ShardLoader(shards, batch_size=self.job.model.scoring_rows)
         return Evaluation.of(self.network, self.job.labels, loader.minibatches("validation"), metrics=self.job.metrics)
 
 
 def train_round(
-    job: Job, state: State, round: Round, worker: int, shards: Mapping[str, Shard], gpu: int | None = None
+    job: Job,
+    state: State,
+    round: Round,
+    worker: int,
+    shards: Mapping[str, Shard],
+    gpu: int | None = None,
+    tables: Tables | None = None,
 ) -> ParameterAveragingTrainingResult:
     """A whole round on a new replica."""
     if not len(shards["train"]):
@@ -199,6 +225,7 @@ def train_round(
     stats = SparkTrainingStats()
     with stats.timed("model_init", round.number, worker):
         replica = Replica(job, worker, gpu)
+        replica.follow(tables or Tables.of(state.tables))
         replica.load(state, round)
         loader = replica.loader(shards)
     return replica.train(round, loader).merge(ParameterAveragingTrainingResult(training_stats=stats))

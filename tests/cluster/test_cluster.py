@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 import pytest
 from sessions import own_session
-from support import blobs, frame_of, kill_own_executor, master, server_master, wait_for_executors
+from support import blobs, frame_of, kill_own_executor, master, ratings, server_master, wait_for_executors
 
 import sparktrain as st
 from sparktrain.paramserver import FTRL
@@ -188,6 +188,28 @@ def test_a_network_for_tables_is_the_same_on_threads_and_on_each_exchange_despit
         np.testing.assert_allclose(fitted.flat_parameters, expected.flat_parameters, atol=1e-5)
         assert fitted.best_epoch == expected.best_epoch
     assert fired.exists()
+    wait_for_executors(cluster)
+
+
+@pytest.mark.parametrize("exchange", ["tree", "allreduce"])
+def test_row_tables_give_the_undisturbed_model_when_an_executor_is_killed(cluster, tmp_path, exchange):
+    fired, rows, model = tmp_path / "fired", ratings(1200), st.MatrixFactorization(rank=4)
+
+    class Kill(st.TrainingListener):
+        def on_step(self, context):
+            if context.round == 3 and context.worker == 1:
+                kill_own_executor(fired)
+
+    options = {"num_workers": 2, "batch_size": 50, "averaging_frequency": 3, "progress": False}
+    expected, frame = (
+        st.ParallelWrapper(**options).fit(model, rows, epochs=1),
+        cluster.createDataFrame(rows).coalesce(1),
+    )
+    wait_for_executors(cluster)
+    fitted = master(**options, exchange=exchange, listeners=[Kill()]).fit(model, frame, epochs=1)
+    np.testing.assert_allclose(fitted.flat_parameters, expected.flat_parameters, atol=1e-5)
+    assert fired.exists()
+    assert fitted.evaluate_ranking(frame) == pytest.approx(fitted.evaluate_ranking(rows))
     wait_for_executors(cluster)
 
 

@@ -34,6 +34,11 @@ def test_the_example_with_two_outputs_learns_both():
     assert [float(score) > 0.9 for score in scores] == [True, True]
 
 
+def test_the_two_towers_learn_tastes_and_serve_new_users_from_their_facts():
+    known, new = map(float, re.findall(r": ([\d.]+)", run_example("two_towers.py")))
+    assert known > 0.95 and 0.7 < new < known
+
+
 def test_the_reference_is_up_to_date():
     """Run ``make reference`` after changing a public docstring, signature or flag."""
     assert run_python(ROOT / "docs/make_reference.py").stdout == (ROOT / "docs/reference.md").read_text()

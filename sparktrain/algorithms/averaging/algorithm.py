@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from sparktrain.algorithms.averaging import rollback, unlike_shards, warm_start
+from sparktrain.algorithms.averaging import growth, rollback, unlike_shards, warm_start
 from sparktrain.algorithms.base import Algorithm, Problem
 from sparktrain.errors import DivergenceError
 from sparktrain.optim.base import Optimizer, Updater
@@ -43,7 +43,10 @@ class Averaging(Algorithm):
 
     @np.errstate(all="ignore")
     def commit(self, state: State, result: Result, round: Round) -> State:
-        """Apply the outer optimizer, whose gradient is the way back from the workers' mean to where they started."""
+        """Apply the outer optimizer, whose gradient is the way back from the workers' mean to where they started.
+
+        The state has no row tables. Once this has succeeded, the exchange commits the result's changes to its own.
+        """
         parameters, buffers, merged = map(result.rounded, ("parameters", "buffers", "updater_state"))
         steps = state.updater_steps + round.stop - round.start if self.average_optimizer_state else 0
         if parameters is None or buffers is None or result.counters is None:
@@ -69,7 +72,8 @@ class Averaging(Algorithm):
         )
         changed = committed.buffers[committed.buffers != state.buffers]  # A constant mask may well hold infinities.
         arrays = (result.score, committed.parameters, changed, committed.updater_state)
-        if not all(array is None or np.isfinite(array).all() for array in arrays):
+        are_rows_finite = all(each.total.is_finite for each in result.row_changes.values())
+        if not (are_rows_finite and all(array is None or np.isfinite(array).all() for array in arrays)):
             raise _divergence(result, round)
         return committed
 
@@ -77,6 +81,7 @@ class Averaging(Algorithm):
         guard = rollback.first_guard(problem.earlier) if self.is_guarded else None
         if problem.earlier:
             state = warm_start.state(problem.earlier, self.optimizer if self.average_optimizer_state else None)
+            state = growth.grown(state, problem.earlier, problem, self.optimizer)
             return replace(state, guard=guard)
         state = State.initial(problem.model.on_cpu().build(problem.signature), self.schedule.seed)
         if self.starts_at_prior and (bias := problem.prior_bias) is not None:
@@ -86,7 +91,7 @@ class Averaging(Algorithm):
     def settings(self) -> dict[str, object]:
         settings = {**vars(self.schedule), "optimizer": self.optimizer, "outer_optimizer": self.outer_optimizer}
         settings["averaging_frequency"] = settings.pop("steps_per_round")
-        return settings
+        return settings | ({"row_learning_rate": self.row_optimizer.learning_rate} if self.row_optimizer else {})
 
     def round_settings(self, round: Round) -> dict[str, float]:
         step, steps = self.schedule.steps_before(round), self.schedule.total_steps
@@ -102,7 +107,8 @@ def _divergence(result: Result, round: Round) -> DivergenceError:
         step, worker, what = min(result.diverged)
         others = f", and {len(result.diverged) - 1} more workers diverged" if len(result.diverged) > 1 else ""
         where = f"worker {worker}'s {what} became NaN or infinite by step {step:,} of the fit{others}"
-        remedy = 'Lower the optimizer\'s learning_rate, set its clip_norm, use normalize="auto", or check the hooks'
+        rate = "row_learning_rate or the " if what == "embeddings" else "the "
+        remedy = f'Lower {rate}optimizer\'s learning_rate, set its clip_norm, use normalize="auto", or check the hooks'
     else:
         where = "the workers' losses and parameters were finite, but the outer optimizer's step or the buffers were not"
         remedy = "Lower the outer_optimizer's learning_rate or momentum, or check the model's buffers"

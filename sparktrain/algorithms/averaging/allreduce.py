@@ -13,15 +13,17 @@ import numpy as np
 
 from sparktrain.algorithms.averaging.algorithm import Averaging
 from sparktrain.algorithms.averaging.bfloat16 import from_bfloat16, to_bfloat16
-from sparktrain.algorithms.averaging.slices import SlicedMatrices, joined, sliced
+from sparktrain.algorithms.averaging.slices import SlicedMatrices, bounds, joined, joined_tables, sliced, sliced_tables
 from sparktrain.algorithms.peers import Means, Peer, PeerAlgorithm, PeerContext
 from sparktrain.errors import DivergenceError
 from sparktrain.mesh.wire import message
 from sparktrain.training.evaluation import Evaluation
 from sparktrain.training.observers.stats import SparkTrainingStats
 from sparktrain.training.result import ParameterAveragingTrainingResult as Result
+from sparktrain.training.row_changes import ChangedRows, RowChanges
 from sparktrain.training.schedule import Round
 from sparktrain.training.state import State
+from sparktrain.training.tables import Tables
 from sparktrain.training.worker import Replica
 
 _SLICED = ("parameters", "updater_state", "buffers")
@@ -41,6 +43,7 @@ class ResultSlice:
     counters: np.ndarray | None
     diverged: Sequence[tuple[int, int, str]]
     arrays: dict[str, np.ndarray]
+    changed_rows: dict[str, ChangedRows]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,13 +61,16 @@ class Allreduce(PeerAlgorithm[State]):
 
     def split(self, state: State, size: int) -> list[State]:
         arrays = {name: sliced(getattr(state, name), size) for name in _OWNED}
+        arrays["tables"] = sliced_tables(state.tables, size)
         return [replace(state, **{name: each[rank] for name, each in arrays.items()}) for rank in range(size)]
 
     def join(self, parts: Sequence[State]) -> State:
-        return replace(parts[0], **{name: joined([getattr(part, name) for part in parts]) for name in _OWNED})
+        arrays = {name: joined([getattr(part, name) for part in parts]) for name in _OWNED}
+        return replace(parts[0], **arrays, tables=joined_tables([part.tables for part in parts]))
 
     def largest_message(self, state: State) -> int:
-        return 64 * state.parameters.size + 8 * (state.buffers.size + state.counters.size)
+        tables = sum(each.values.nbytes + 16 * len(each.keys) for each in state.tables)
+        return tables + 64 * state.parameters.size + 8 * (state.buffers.size + state.counters.size)
 
     def complete(self, result: Result, means: Sequence[Means]) -> Result:
         if not (self.reports_means and result.rows):
@@ -82,13 +88,16 @@ class _Reducer(Peer[State]):
     """``_own`` is this worker's slice of the true state, and ``_shared`` is the whole as every worker knows it.
 
     They differ only with 16-bit transfer. Each side then sends what the other still lacks, so no error builds up.
+    Every worker has the whole row tables. It merges the changes to its own range of rows, and shares those rows.
     """
 
     def __init__(self, allreduce: Allreduce, context: PeerContext, own: State) -> None:
-        self._allreduce, self._context, self._own = allreduce, context, own
+        self._allreduce, self._context, self._own = allreduce, context, replace(own, tables=())
         self._replica = Replica(context.job, context.worker, context.gpu)
         self._loader = self._replica.loader(context.shards) if len(context.shards["train"]) else None
-        self._shared = allreduce.join(context.node.share(own.for_workers(), context.size))
+        whole = allreduce.join(context.node.share(own.for_workers(), context.size))
+        self._shared, self._tables = replace(whole, tables=()), Tables.of(whole.tables)
+        self._replica.follow(self._tables)
         matrices = SlicedMatrices(allreduce.averaging.matrices, context, len(self._shared.parameters))
         self._averaging = replace(allreduce.averaging, matrices=matrices)
         self._unsent: np.ndarray | None = None  # What rounding has so far cut from this worker's changes.
@@ -104,6 +113,9 @@ class _Reducer(Peer[State]):
                 own = str(error)
         with stats.timed("all_gather", round.number, context.worker):
             self._gather(own, self._is_exact(round))
+            if self._tables.arrays:
+                rows = context.node.share(self._tables.moved(merged.row_changes), context.size)
+                self._tables.commit([table for each in rows for table in each])
         stats.add("total", began, time.time() - began, round.number, context.worker)
         means = (
             {name: getattr(merged, name) for name in (*_SLICED, "counters")} if self._allreduce.reports_means else {}
@@ -141,7 +153,12 @@ class _Reducer(Peer[State]):
         slices = {name: sliced(array, self._context.size) for name, array in arrays.items()}
         owned = ({name: each[rank] for name, each in slices.items()} for rank in range(self._context.size))
         scores = result.score, result.opening_score
-        return [ResultSlice(result.rows, *scores, result.counters, result.diverged, each) for each in owned]
+        changed: list[dict[str, ChangedRows]] = [{} for _ in range(self._context.size)]
+        for name, each in result.row_changes.items():
+            for own, span in zip(changed, bounds(len(self._tables.arrays[name][0]), len(changed)), strict=True):
+                own[name] = each.total.between(*span)
+        common = result.rows, *scores, result.counters, result.diverged
+        return [ResultSlice(*common, *each) for each in zip(owned, changed, strict=True)]
 
     def _as_changes(self, arrays: dict[str, np.ndarray], is_exact: bool) -> dict[str, np.ndarray]:
         change = arrays["parameters"] - self._shared.parameters
@@ -161,7 +178,7 @@ class _Reducer(Peer[State]):
             parameters = self._own.parameters + (from_bfloat16(parameters) if _is_narrow(parameters) else parameters)
             if _is_narrow(state):
                 state = self._mergeable(self._own_slice(self._shared.updater_state)) + from_bfloat16(state)
-        return Result(
+        result = Result(
             rows=sent.rows,
             score=sent.score,
             opening_score=sent.opening_score,
@@ -171,6 +188,8 @@ class _Reducer(Peer[State]):
             counters=sent.counters,
             diverged=((step, worker, what) for step, worker, what in sent.diverged),
         )
+        result.row_changes = {name: RowChanges([each]) for name, each in sent.changed_rows.items()}
+        return result
 
     def _for_slice(self, merged: Result) -> Averaging:
         """The outer optimizer's ``clip_norm`` is for the whole change, so each slice gets its share of it."""
@@ -210,7 +229,8 @@ class _Reducer(Peer[State]):
         return self._replica.validate(self._shared, self._context.shards)
 
     def snapshot(self) -> State:
-        return self._own
+        own = sliced_tables(self._tables.snapshot(), self._context.size)[self._context.node.rank]
+        return replace(self._own, tables=own)
 
 
 def _is_narrow(array: np.ndarray | None) -> TypeGuard[np.ndarray]:

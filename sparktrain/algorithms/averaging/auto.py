@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from sparktrain.algorithms.base import Problem
+from sparktrain.models.factorization import MatrixFactorization
 from sparktrain.optim.adaptive import Adam, AdamW
 from sparktrain.optim.base import Optimizer
 from sparktrain.optim.muon import Muon
+from sparktrain.optim.rows import RowAdaGrad
 from sparktrain.optim.schedules import CosineDecay, LinearDecay, WarmUp
 from sparktrain.optim.sgd import SGD
 from sparktrain.training.schedule import Schedule
@@ -22,6 +25,8 @@ def batch_size(problem: Problem) -> int:
     Wide rows make a large model, whose updates cost much, and so get half as many.
     """
     model = problem.model
+    if isinstance(model, MatrixFactorization):  # Its rows hardly share weights, so large minibatches lose little.
+        return _clamp(_power_of_two(problem.rows / problem.workers / 50), 32, 1024 if model.implicit else 4096)
     steps = 100 if model.is_tabular or _dense_width(problem) >= 512 else 200
     least = _clamp(_power_of_two(problem.rows / 16), 8, 64) if model.is_tabular else 8
     return _clamp(_power_of_two(problem.rows / problem.workers / steps), least, 1024 if model.is_linear else 256)
@@ -33,6 +38,8 @@ def epochs(problem: Problem, steps_per_epoch: int, batch_size: int) -> int:
     A network memorizes an id or a word once its rows come again. So the fewer rows a flag has, the fewer passes.
     """
     rows, flags = problem.rows, problem.flags
+    if isinstance(problem.model, MatrixFactorization):
+        return _clamp((225 if problem.model.implicit else 150) / rows**0.25, 3, 20)
     if problem.model.is_tabular:  # It has its own guards against memorizing.
         return _clamp(max(800_000 / rows, 700 / steps_per_epoch), 4, 30)
     if problem.model.is_linear:
@@ -44,8 +51,14 @@ def epochs(problem: Problem, steps_per_epoch: int, batch_size: int) -> int:
 
 
 def workers_for_rounds(problem: Problem) -> int:
-    """A network for tables gains from Muon even on two workers, and so takes the rounds of at least six."""
-    return max(problem.workers, 6) if problem.model.is_tabular and problem.workers > 1 else problem.workers
+    """Networks for tables and implicit pairs gain from short rounds even on two workers, and take those of six.
+
+    Changes to row tables are not averaged away, so ratings need no more rounds than three workers take.
+    """
+    model, workers = problem.model, problem.workers
+    if isinstance(model, MatrixFactorization) and not model.implicit:
+        return min(workers, 3)
+    return max(workers, 6) if workers > 1 and (model.is_tabular or isinstance(model, MatrixFactorization)) else workers
 
 
 def averaging_frequency(workers: int, steps_per_epoch: int, epochs: int) -> int:
@@ -70,6 +83,8 @@ def outer_optimizer(problem: Problem, schedule: Schedule) -> Optimizer:
     It shortens the directions that the workers disagree on the most, and Muon restores those. A round that is much of
     the whole fit has gone as far as it should in each direction, and is left as it is.
     """
+    if isinstance(problem.model, MatrixFactorization):
+        return SGD(learning_rate=1.0)
     momentum = round(max(min(1 - problem.workers ** (-1 / 3), 1 - 8 / schedule.total_rounds, 0.8), 0), 2)
     is_dense_network = not (problem.model.is_linear or problem.signature.is_sparse)
     are_many = problem.workers >= _FEWEST_WORKERS_FOR_MUON and schedule.total_rounds >= _FEWEST_ROUNDS_FOR_MUON
@@ -116,6 +131,14 @@ def optimizer(problem: Problem, schedule: Schedule, outer: Optimizer) -> Optimiz
     if muon:  # It lengthens the workers' decay with the rest of their change.
         decay *= (1 - muon.momentum) / muon.gain
     return AdamW(**settings, weight_decay=_two_digits(decay / (peak * steps / 2)))
+
+
+def row_optimizer(problem: Problem) -> RowAdaGrad | None:
+    """Merging divides a row's change by the root of its workers, and a factorization's rate makes up some of that."""
+    own = problem.model.row_optimizer
+    if own is None or not isinstance(problem.model, MatrixFactorization) or problem.model.implicit:
+        return own
+    return replace(own, learning_rate=_two_digits(own.learning_rate * _clamp(problem.workers // 2, 1, 16) ** 0.2))
 
 
 def _dense_width(problem: Problem) -> int:

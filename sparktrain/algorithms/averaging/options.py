@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sparktrain import checks
 from sparktrain.algorithms.averaging import auto
@@ -26,8 +26,9 @@ class AveragingOptions(AlgorithmOptions[Averaging]):
     optimizer: Optimizer | Auto = "auto"
     outer_optimizer: Optimizer | Auto = "auto"
     average_optimizer_state: bool = True
+    row_learning_rate: float | Auto = "auto"
 
-    SETTLED = ("batch_size", "averaging_frequency", "optimizer", "outer_optimizer")
+    SETTLED = ("batch_size", "averaging_frequency", "optimizer", "outer_optimizer", "row_learning_rate")
     FIXED = (*FitOptions.FIXED, "average_optimizer_state")
     RULES = ("optimizer", "outer_optimizer")
 
@@ -35,13 +36,17 @@ class AveragingOptions(AlgorithmOptions[Averaging]):
         super().__post_init__()
         self.averaging_frequency = checks.whole_number("averaging_frequency", self.averaging_frequency, auto=True)
         checks.flag("average_optimizer_state", self.average_optimizer_state)
+        if not checks.is_auto(self.row_learning_rate):
+            self.row_learning_rate = checks.number('row_learning_rate, unless it is "auto",', self.row_learning_rate)
         for name in self.RULES:
             if not checks.is_auto(getattr(self, name)):
                 checks.instance(name, getattr(self, name), Optimizer, '"auto" or an optimizer, such as st.Adam()')
                 getattr(self, name).settled(is_outer=name == "outer_optimizer")
 
     def needs_for(self, model: Model, earlier: TrainedModel | None) -> Needs:
-        if earlier and (width := earlier.signature.inputs) > MAX_WIDTH:  # It is a parameter server's.
+        if (
+            earlier and model.is_linear and (width := earlier.signature.inputs) > MAX_WIDTH
+        ):  # It is a parameter server's.
             raise DataError(
                 f"The fitted model has {width:,} features, above the limit of {MAX_WIDTH:,}. {USE_A_SERVER}"
             )
@@ -59,7 +64,9 @@ class AveragingOptions(AlgorithmOptions[Averaging]):
         if outer == "auto":  # The user's own rate and momentum may leave no room for more.
             outer = auto.outer_optimizer(problem, schedule) if optimizer == "auto" else PLAIN_AVERAGING
         outer = outer.settled(is_outer=True)
+        rows, rate = auto.row_optimizer(problem), self.row_learning_rate
         return Averaging(
+            row_optimizer=rows if rows is None or rate == "auto" else replace(rows, learning_rate=rate),
             schedule=schedule,
             optimizer=auto.optimizer(problem, schedule, outer)
             if optimizer == "auto"

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from sparktrain.algorithms.peers import PeerContext
+from sparktrain.models.row_table import RowTable
 from sparktrain.optim.matrices import Matrices
 
 
@@ -15,11 +18,33 @@ def sliced(array: np.ndarray | None, size: int) -> list[Any]:
     """Views along the last axis."""
     if array is None:
         return [None] * size
-    return [array[..., start:stop] for start, stop in _bounds(array.shape[-1], size)]
+    return [array[..., start:stop] for start, stop in bounds(array.shape[-1], size)]
 
 
 def joined(slices: list[Any]) -> Any:
     return None if slices[0] is None else np.concatenate(slices, axis=-1)
+
+
+def sliced_tables(tables: Sequence[RowTable], size: int) -> list[list[RowTable]]:
+    """For each worker, its range of each table's rows."""
+
+    def part(table: RowTable, rank: int) -> RowTable:
+        own = slice(*bounds(len(table.keys), size)[rank])
+        states = [table.optimizer_states[0][own]]
+        return replace(table, keys=table.keys[own], values=table.values[own], optimizer_states=states)
+
+    return [[part(table, rank) for table in tables] for rank in range(size)]
+
+
+def joined_tables(parts: Sequence[Sequence[RowTable]]) -> list[RowTable]:
+    return [
+        RowTable.whole(
+            each[0].name,
+            np.concatenate([part.values for part in each]),
+            np.concatenate([part.optimizer_states[0] for part in each]),
+        )
+        for each in zip(*parts, strict=True)
+    ]
 
 
 class SlicedMatrices(Matrices):
@@ -27,9 +52,9 @@ class SlicedMatrices(Matrices):
 
     def __init__(self, whole: Matrices, context: PeerContext, length: int) -> None:
         super().__init__()
-        self._whole, self._node, bounds = whole, context.node, _bounds(length, context.size)
-        self._start, self._stop = bounds[context.node.rank]
-        self._needs = [self._widened(*each) for each in bounds]
+        self._whole, self._node, spans = whole, context.node, bounds(length, context.size)
+        self._start, self._stop = spans[context.node.rank]
+        self._needs = [self._widened(*each) for each in spans]
 
     def _widened(self, start: int, stop: int) -> tuple[int, int]:
         touched = [each for each in self._whole.each if each.start < stop and start < each.stop]
@@ -44,5 +69,5 @@ class SlicedMatrices(Matrices):
         step[:] = around[self._start - start : self._stop - start]
 
 
-def _bounds(length: int, size: int) -> list[tuple[int, int]]:
+def bounds(length: int, size: int) -> list[tuple[int, int]]:
     return list(pairwise(length * rank // size for rank in range(size + 1)))

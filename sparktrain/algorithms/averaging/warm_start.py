@@ -26,7 +26,9 @@ def state(fitted: TrainedModel, optimizer: Optimizer | None) -> State:
     if not (optimizer and earlier and steps):
         if kept.updater_state is not None:
             logger.info("The optimizer cannot take up the fitted model's state, and starts anew.")
-        return fitted.dense_state.for_scoring()
+        if fitted.model.is_linear:
+            return fitted.dense_state.for_scoring()
+        return replace(kept, updater_state=None, updater_steps=0)
     if kept.updater_state is None:
         return kept
     scales = np.divide(optimizer.total_weights(steps), earlier.total_weights(steps), dtype=np.float32)

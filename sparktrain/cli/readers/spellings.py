@@ -32,6 +32,8 @@ def unified(frame: DataFrame, known: Mapping[str, Sequence[str] | None], shown: 
     ``known`` has the model's values for each column, if there is a model.
     """
     for name, own in commonest(frame, list(known)).items():
+        if len(own) > MAX_CATEGORIES:  # They are ids, whose letter case may matter.
+            continue
         models = known[name]
         usual = {_plain(value): value for value in reversed(own if models is None else models)}
         exact = set(usual.values() if models is None else models)

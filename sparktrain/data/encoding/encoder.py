@@ -6,7 +6,7 @@ training rows' statistics, ``fit`` gives the finished part, and ``encode`` gives
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -120,7 +120,7 @@ class Encoder:
     @property
     def heads(self) -> dict[str, Labels]:
         """The labels under their names in a ``MultiDataSet``."""
-        return dict(zip(self.label_names or self.label_columns[:1], self.labels, strict=True))
+        return dict(zip(self.label_names or self.label_columns[:1] or ["score"], self.labels, strict=True))
 
     @property
     def class_labels(self) -> ClassLabels | None:
@@ -157,9 +157,10 @@ class Encoder:
         labels = [part.fit(each) for part, each in zip(self.labels, summary.parts[len(inputs) :], strict=True)]
         return replace(self, inputs=inputs, labels=labels).reweighted(summary, class_weight)
 
-    def refit(self, summary: Summary, class_weight: ClassWeight = None) -> Encoder:
-        """For a warm start on those rows. Every feature keeps its meaning."""
-        inputs = [part.widened(each) for part, each in zip(self.inputs, summary.parts, strict=False)]
+    def refit(self, summary: Summary, class_weight: ClassWeight = None, growing: Collection[str] = ()) -> Encoder:
+        """For a warm start. Every feature keeps its meaning, and the ``growing`` inputs take in new values."""
+        named = zip(self.input_names or ["features"], self.inputs, summary.parts, strict=False)
+        inputs = [part.widened(each, grows=name in growing) for name, part, each in named]
         return replace(self, inputs=inputs).reweighted(summary, class_weight)
 
     def targets_with(self, summary: Summary) -> list[tuple[Targets, Histogram | Moments]]:

@@ -13,8 +13,9 @@ from scipy import sparse
 from sparktrain.data.coded import NO_FLAG, CodedRows
 from sparktrain.data.dataset import Matrix
 from sparktrain.data.encoding.features.base import Feature, is_worth_sparse
+from sparktrain.data.encoding.features.ids import IdFeature
 from sparktrain.data.encoding.features.tensors import TensorFeature
-from sparktrain.data.limits import server_hint
+from sparktrain.data.limits import MAX_KEYS, server_hint
 from sparktrain.data.normalize import AutoNormalizer, Normalizer
 from sparktrain.data.statistics import Moments
 from sparktrain.errors import DataError, Message, option
@@ -43,11 +44,14 @@ class Input:
 
     @property
     def is_sparse(self) -> bool:
-        return is_worth_sparse(self.width, sum(feature.values_in_a_row for feature in self.features))
+        values = sum(feature.values_in_a_row for feature in self.features)
+        return any(isinstance(each, IdFeature) for each in self.features) or is_worth_sparse(self.width, values)
 
     @property
     def kind(self) -> FieldKind:
-        return "tensor" if isinstance(self.features[0], TensorFeature) else "sparse" if self.is_sparse else "numbers"
+        first = self.features[0]
+        is_tensor = isinstance(first, TensorFeature) or (isinstance(first, IdFeature) and first.is_tensor)
+        return "tensor" if is_tensor else "sparse" if self.is_sparse else "numbers"
 
     def read(self, table: pa.RecordBatch) -> list[object]:
         columns = []
@@ -81,21 +85,28 @@ class Input:
         if isinstance(normalizer, AutoNormalizer) and normalizer.centre and normalizer.state is not None:
             constant = np.flatnonzero(normalizer.state.range == 0)  # Their weights stay at the random start.
         fitted = Input(features=[feature for feature, _ in pairs], normalizer=normalizer, constant=constant)
-        if fitted.width > (most := max(feature.most_width for feature in self.features)):
-            widest = max(fitted.features, key=lambda feature: feature.width)
-            cause = f"The columns give {fitted.width:,} features, above the limit of {most:,}. "
-            cause += f"{widest.column!r} gives {widest.width:,} of them. "
-            remedy = "Leave columns out, or hash them into fewer buckets with ", option("hash_features"), "."
-            raise DataError(Message(cause, *remedy, server_hint(most)))
-        return fitted
+        return fitted._within_limit()
 
-    def widened(self, summary: _Summary) -> Input:
-        pairs = zip(self.features, summary[1], strict=True)
-        return replace(self, features=[feature.widened(each) for feature, each in pairs])
+    def _within_limit(self) -> Input:
+        """Ids have no weights in the dense vector, and so are limited only by the width of a sparse matrix."""
+        others = [each for each in self.features if not isinstance(each, IdFeature)]
+        for features, most in ((others, max(each.most_width for each in self.features)), (self.features, MAX_KEYS)):
+            if (width := sum(each.width for each in features)) > most:
+                widest = max(features, key=lambda feature: feature.width)
+                cause = f"The columns give {width:,} features, above the limit of {most:,}. "
+                cause += f"{widest.column!r} gives {widest.width:,} of them. "
+                remedy = "Leave columns out, or hash them into fewer buckets with ", option("hash_features"), "."
+                raise DataError(Message(cause, *remedy, server_hint(most)))
+        return self
+
+    def widened(self, summary: _Summary, *, grows: bool) -> Input:
+        pairs = [(feature.widened(each), each) for feature, each in zip(self.features, summary[1], strict=True)]
+        features = [feature.grown(each) if grows else feature for feature, each in pairs]
+        return replace(self, features=features)._within_limit()
 
     def encode(self, columns: list[Any], *, keeps_codes: bool = False) -> Matrix:
         """With ``keeps_codes``, dense rows that have categories come as ``CodedRows``."""
-        if isinstance(self.features[0], TensorFeature):
+        if self.kind == "tensor":
             return self.features[0].tensor(columns[0])
         numbers = self._normalized([each.numbers(values) for each, values in zip(self.features, columns, strict=True)])
         is_sparse, width = self.is_sparse, self.width

@@ -15,6 +15,7 @@ from sparktrain.data.encoding.features.categories import comparable, require_sho
 from sparktrain.data.encoding.features.outliers import apart_from_bulk
 from sparktrain.data.encoding.features.tensors import Padded, Sequences, Shapes, TensorFeature
 from sparktrain.data.encoding.multi_label import MultiLabels
+from sparktrain.data.encoding.no_labels import NoLabels
 from sparktrain.data.encoding.objectives import SQUARED, Objective
 from sparktrain.data.histograms import Histogram, merged, moments_of, summary_of
 from sparktrain.data.limits import MAX_CLASSES
@@ -247,7 +248,7 @@ class TensorLabels:
         return arrow.to_lists(each[..., 0].astype(np.float64) if self.task == "regression" else _best_class(each))
 
 
-Labels = ClassLabels | MultiLabels | Targets | TensorLabels
+Labels = ClassLabels | MultiLabels | NoLabels | Targets | TensorLabels
 
 
 def _best_class(outputs: np.ndarray) -> np.ndarray:

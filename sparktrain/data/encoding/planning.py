@@ -16,6 +16,7 @@ from sparktrain.data.encoding.features.base import OUT_OF_FEATURES, Feature
 from sparktrain.data.encoding.features.categories import CategoryFeature
 from sparktrain.data.encoding.features.clock import is_time
 from sparktrain.data.encoding.features.hashing import DEFAULT_HASH_BUCKETS, HashedFeature
+from sparktrain.data.encoding.features.ids import IdFeature
 from sparktrain.data.encoding.features.numbers import NumberFeature, VectorFeature
 from sparktrain.data.encoding.features.outliers import Outliers
 from sparktrain.data.encoding.features.tensors import TensorFeature
@@ -25,9 +26,11 @@ from sparktrain.data.encoding.inputs import Input
 from sparktrain.data.encoding.labels import ClassLabels, Labels, Targets, TensorLabels, not_numeric
 from sparktrain.data.encoding.layouts import layouts_of
 from sparktrain.data.encoding.multi_label import MultiLabels
+from sparktrain.data.encoding.no_labels import NoLabels
 from sparktrain.data.encoding.schema import (
     ColumnOptions,
     HashFeatures,
+    IdNeeds,
     Names,
     Needs,
     by_name,
@@ -47,7 +50,9 @@ def plan_encoder(schema: pa.Schema, options: ColumnOptions, needs: Needs, time_z
             if not needs.takes_named_tensors:
                 raise TypeError(f"{option} is a dict, which only a TorchModel takes. Pass a name or a list of names.")
             column_names(f"The keys of {option}", list(given))
-    heads = by_name(options.label)
+    heads = _no_heads(schema, options) if needs.task == NoLabels.task else by_name(options.label)
+    if options.label is None and needs.ids and needs.ids.is_pair and heads:
+        raise ValueError("label=None is for pairs without ratings. Pass implicit=True, or name the ratings' column.")
     labels = [name for each in heads.values() for name in column_names("label", each)]
     require_columns(schema.names, labels, "The label column")
     if options.sample_weight is not None:
@@ -70,7 +75,11 @@ def plan_encoder(schema: pa.Schema, options: ColumnOptions, needs: Needs, time_z
     is_tensor = [key is not None and isinstance(each, str) for key, each in inputs.items()]
     encoded = [name for group, as_it_is in zip(groups, is_tensor, strict=True) if not as_it_is for name in group]
     _require_encoded(options, inputs, encoded)
-    features = _features(schema, encoded, options, time_zone, needs.is_keyed)
+    coded = _categorical(schema, names, options)
+    if needs.ids and needs.ids.is_pair:
+        features = _pair(schema, names, options, needs.ids, time_zone)
+    else:
+        features = _features(schema, encoded, coded, options, time_zone, needs)
     is_prepared = not encoded or (len(encoded) == 1 and isinstance(features[encoded[0]], VectorFeature))
     if needs.takes_named_tensors and is_prepared and checks.is_auto(options.normalize):
         options = replace(options, normalize="none")  # The user's module gets the user's own arrays unchanged.
@@ -84,17 +93,29 @@ def plan_encoder(schema: pa.Schema, options: ColumnOptions, needs: Needs, time_z
     return Encoder(
         inputs=[
             Input(
-                features=[_tensor(schema, name, key) if as_it_is else features[name] for name in group],
+                features=[
+                    _named(schema, name, key, name in coded, needs, time_zone) if as_it_is else features[name]
+                    for name in group
+                ],
                 normalizer=normalizer,
             )
             for key, group, as_it_is in zip(inputs, groups, is_tensor, strict=True)
         ],
         labels=_labels(schema, heads, options, needs),
         input_names=None if None in inputs else list(map(str, inputs)),
-        label_names=None if None in heads else list(map(str, heads)),
+        label_names=None if None in heads or not heads else list(map(str, heads)),
         weight_column=options.sample_weight,
         layouts=layouts_of(schema, [*names, *labels]),
     )
+
+
+def _no_heads(schema: pa.Schema, options: ColumnOptions) -> Mapping[str | None, Names]:
+    if options.label is not None and (options.label != "label" or "label" in schema.names):
+        raise ValueError(
+            f"Implicit pairs have no label, but label is {options.label!r}. Pass label=None, and give any strength "
+            "of a pair as sample_weight."
+        )
+    return {}
 
 
 def _require_exposure(schema: pa.Schema, name: str, labels: list[str], needs: Needs) -> None:
@@ -113,12 +134,12 @@ def _require_encoded(options: ColumnOptions, inputs: Mapping[str | None, Names],
     for option in ("categorical", "hash_features"):
         given = getattr(options, option)
         for name in [given] if isinstance(given, str) else given if isinstance(given, Iterable) else []:
-            if name in tensors:
+            if name in tensors and option == "hash_features":
                 raise ValueError(
                     f"{option} names {name!r}, but a column alone under an input's name reaches the module as it is. "
                     f"Put it in a list to have it encoded: features={{{tensors[name]!r}: [{name!r}]}}."
                 )
-            if name in inputs and name not in encoded:
+            if name in inputs and name not in (*encoded, *tensors):
                 columns = column_names("features", inputs[name])
                 raise ValueError(
                     f"{option} takes columns, but {name!r} is the name of an input. Name its columns in both: "
@@ -135,28 +156,72 @@ def _robust(feature: Feature, needs: Needs) -> Feature:
     return replace(feature, outliers=Outliers(sets_flags=not is_users, extrapolates=extrapolates))
 
 
+def _categorical(schema: pa.Schema, names: list[str], options: ColumnOptions) -> list[str]:
+    given = [] if options.categorical is None else column_names("categorical", options.categorical, may_be_empty=True)
+    require_columns(list(dict.fromkeys(names)), given, "The categorical column", "the features")
+    fields = map(schema.field, names)
+    return given + [each.name for each in fields if each.metadata == arrow.WAS_CATEGORICAL and not is_text(each.type)]
+
+
 def _features(
-    schema: pa.Schema, names: list[str], options: ColumnOptions, time_zone: str, is_keyed: bool
+    schema: pa.Schema, names: list[str], categorical: list[str], options: ColumnOptions, time_zone: str, needs: Needs
 ) -> dict[str, Feature]:
-    types = {name: schema.field(name).type for name in names}
-    categorical = (
-        [] if options.categorical is None else column_names("categorical", options.categorical, may_be_empty=True)
-    )
-    require_columns(list(types), categorical, "The categorical column", "the features")
-    categorical += [
-        name
-        for name in names
-        if schema.field(name).metadata == arrow.WAS_CATEGORICAL and not is_text(types[name]) and name not in categorical
-    ]
+    types, is_keyed = {name: schema.field(name).type for name in names}, needs.is_keyed
     uncoded = {name: kind for name, kind in types.items() if name not in categorical}
     hashed = _buckets(options.hash_features, uncoded, MAX_KEYS - 1 if is_keyed else MAX_HASH_BUCKETS)
     require_columns(list(types), hashed, "The hash_features column", "the features")
     if twice := [name for name in categorical if name in hashed]:
         raise ValueError(f"Column {twice[0]!r} is in both categorical and hash_features. Keep it in one of them.")
+    ids = None if needs.takes_named_tensors else needs.ids  # A module's matrix has flags, and its ids have names.
     return {
-        name: _feature(name, kind, name in categorical, hashed.get(name), time_zone, is_keyed)
+        name: _ids(name, kind, ids, time_zone)
+        if ids and name not in hashed and _holds_ids(kind, name in categorical)
+        else _feature(name, kind, name in categorical, hashed.get(name), time_zone, is_keyed)
         for name, kind in types.items()
     }
+
+
+def _holds_ids(kind: pa.DataType, is_coded: bool) -> bool:
+    own = kind.value_type if arrow.is_list(kind) else kind
+    return is_text(own) or (is_coded and not (pa.types.is_nested(own) or pa.types.is_null(own)))
+
+
+def _ids(name: str, kind: pa.DataType, needs: IdNeeds, time_zone: str) -> IdFeature:
+    own = kind.value_type if (is_bag := arrow.is_list(kind)) else kind
+    return IdFeature(
+        column=name,
+        reader=_categories(name, own, time_zone),
+        min_count=needs.min_count,
+        most_flags=0 if is_bag else needs.most_flags,
+        is_bag=is_bag,
+        own_type=str(own) if pa.types.is_signed_integer(own) else "date32" if pa.types.is_date(own) else None,
+    )
+
+
+def _categories(name: str, kind: pa.DataType, time_zone: str) -> CategoryFeature:
+    return CategoryFeature(column=name, holds_text=is_text(kind), time_zone=time_zone if is_time(kind) else None)
+
+
+def _pair(
+    schema: pa.Schema, names: list[str], options: ColumnOptions, needs: IdNeeds, time_zone: str
+) -> dict[str, Feature]:
+    if len(names) != 2:
+        raise DataError(
+            f"MatrixFactorization takes a column of users and one of items, but the features are "
+            f"{checks.listing(names)}. Pass features=[user, item]. A network for tables takes other columns too."
+        )
+    if options.hash_features:
+        raise ValueError("MatrixFactorization takes ids as they are. Leave hash_features out.")
+    for name in names:
+        if pa.types.is_nested(kind := schema.field(name).type) or pa.types.is_null(kind):
+            raise DataError(f"Column {name!r} is {kind}, but a user or an item is a single id. Explode or cast it.")
+    return {name: _ids(name, schema.field(name).type, needs, time_zone) for name in names}
+
+
+def _named(schema: pa.Schema, name: str, key: str, is_coded: bool, needs: Needs, time_zone: str) -> Feature:
+    if needs.ids and _holds_ids(kind := schema.field(name).type, is_coded):
+        return replace(_ids(name, kind, needs.ids, time_zone), is_tensor=True)
+    return _tensor(schema, name, key)
 
 
 def _feature(
@@ -179,7 +244,7 @@ def _feature(
     if is_coded and (pa.types.is_nested(kind) or pa.types.is_null(kind)):
         raise DataError(f"Column {name!r} is {kind}, but a category is a single value. Leave it out of categorical.")
     if is_coded or is_text(kind):
-        return CategoryFeature(column=name, holds_text=is_text(kind), time_zone=time_zone if is_time(kind) else None)
+        return _categories(name, kind, time_zone)
     if arrow.is_number(kind):
         return NumberFeature(column=name)
     if arrow.is_vector(kind):
@@ -226,9 +291,8 @@ def _tensor(schema: pa.Schema, name: str, key: str) -> TensorFeature:
     kind = schema.field(name).type
     if not (arrow.is_number(kind) or arrow.is_vector(kind)):
         remedy = "Decode or convert it into numbers or an array of them"
-        if is_text(kind) or is_time(kind) or is_word_list(kind):
-            remedy = f"Tokenize or convert it, or put it in a list to have it encoded: features={{{key!r}: [{name!r}]}}"
-            remedy += f", hash_features=[{name!r}]" if is_word_list(kind) else ""
+        if is_time(kind):
+            remedy = f"Convert it, or put it in a list to have it encoded: features={{{key!r}: [{name!r}]}}"
         raise DataError(f"Column {name!r} is {kind}, but a named tensor holds numbers. {remedy}.")
     return TensorFeature.for_type(name, kind)
 
@@ -237,7 +301,7 @@ def _labels(schema: pa.Schema, heads: Mapping[str | None, Names], options: Colum
     tasks = by_name(needs.task) if isinstance(needs.task, Mapping) else dict.fromkeys(heads, needs.task)
     if set(tasks) != set(heads):
         raise ValueError(f"task and loss name the outputs {list(tasks)}. Pass label= a dict with those same keys.")
-    labels: list[Labels] = []
+    labels: list[Labels] = [] if heads else [NoLabels()]
     for head, given in heads.items():
         names = column_names("label", given)
         if head is not None and isinstance(given, str) and arrow.is_vector(schema.field(given).type):

@@ -28,7 +28,7 @@ class ColumnOptions:
     """The arguments of ``fit`` that say how to read the table."""
 
     features: Names | NamedColumns | None = None
-    label: Names | NamedColumns = "label"
+    label: Names | NamedColumns | None = "label"
     sample_weight: str | None = None
     class_weight: ClassWeight = None
     normalize: str | Normalizer = "auto"
@@ -43,13 +43,19 @@ class ColumnOptions:
         if any(each is None for each in features):
             return None
         names = [name for each in features for name in column_names("features", each)]
-        names += [name for each in labels for name in column_names("label", each)]
+        names += [name for each in labels if each is not None for name in column_names("label", each)]
         return [*names, *(each for each in (self.sample_weight, self.exposure) if each is not None)]
 
 
 def by_name(option: object) -> Mapping[Any, Any]:
     """``features`` or ``label`` as a dict, in which an input or output without a name is under ``None``."""
     return option if isinstance(option, Mapping) else {None: option}
+
+
+class IdNeeds(NamedTuple):
+    min_count: int  # An id in fewer training rows shares the unknown row.
+    most_flags: int = 0  # A column with no more values than this gives flags.
+    is_pair: bool = False  # It takes two columns of single ids, and no others.
 
 
 class Needs(NamedTuple):
@@ -63,6 +69,7 @@ class Needs(NamedTuple):
     extrapolates: bool = False  # Values beyond the training range must reach it unchanged.
     is_keyed: bool = False  # Its weights are on a parameter server, and so may be very many.
     objective: Objective = SQUARED  # Of a regression.
+    ids: IdNeeds | None = None  # Without them, it takes no ids.
 
     @property
     def takes_named_tensors(self) -> bool:

@@ -16,6 +16,7 @@ from sparktrain.data.dataset import Matrix
 from sparktrain.data.encoding.encoder import Block, Encoder
 from sparktrain.data.encoding.features.base import Feature
 from sparktrain.data.encoding.features.hashing import HashedFeature
+from sparktrain.data.encoding.features.ids import IdFeature
 from sparktrain.data.encoding.features.tensors import Sequences
 from sparktrain.data.indexing import ranges
 from sparktrain.data.shards import checksums
@@ -51,6 +52,9 @@ def of_categories(values: pa.Array) -> np.ndarray:
 
 def _stable(feature: Feature, batch: pa.RecordBatch, values: Any) -> pa.Array | Matrix | Sequences:
     """How a string is cut into tokens is settled only by fitting, so the string itself stands for them."""
+    if isinstance(feature, IdFeature) and feature.is_bag:
+        sums = np.cumsum(np.append(np.uint64(0), of_categories(values.flatten())))
+        return np.diff(sums[values.offsets.to_numpy()]) >> np.uint64(12)
     if not isinstance(feature, HashedFeature):
         return values
     column = batch.column(feature.column)

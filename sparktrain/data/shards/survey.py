@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import sparse
 
 from sparktrain.data.dataset import DataSet
+from sparktrain.data.ids import Ids, split
 from sparktrain.data.shards.shard import Shard
 
 _MOST_ROWS, _MOST_VALUES = 2**15, 2**22
@@ -34,14 +35,18 @@ class Survey:
         return _joined([each for _, each in sorted(self.samples.items())])
 
 
-def of_shard(chosen: np.ndarray, width: int, rows: int, worker: int, shards: Mapping[str, Shard]) -> Survey | None:
-    """``rows`` counts those of all shards. The sample's size does not grow with it."""
+def of_shard(
+    chosen: np.ndarray, ids: Sequence[Ids], width: int, rows: int, worker: int, shards: Mapping[str, Shard]
+) -> Survey | None:
+    """``rows`` counts those of all shards. The sample's size does not grow with it. Ids are left out."""
+    width -= sum(len(each.counts) for each in ids)
     shard, counts, samples = shards["train"], np.zeros(width, np.int64), []
     stride = math.ceil(rows / min(_MOST_ROWS, _MOST_VALUES // max(len(chosen), 1)))
-    step = min(max(_MOST_VALUES // width, 1024), 8192)
+    step = min(max(_MOST_VALUES // max(width, 1), 1024), 8192)
     for start in range(0, len(shard), step):
         block = shard[np.arange(start, min(start + step, len(shard)))]
         assert isinstance(block, DataSet)
+        block.features = split(block.features, ids)[0]
         found = Survey.of(block, chosen, slice(-start % stride, None, stride))
         counts += found.counts
         samples.append(found.sample)

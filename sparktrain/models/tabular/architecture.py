@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from sparktrain.data.dataset import DataSet
+from sparktrain.data.indexing import origins
 from sparktrain.data.shards.survey import Survey
 from sparktrain.models.signature import Column, Signature
 from sparktrain.serialization import storable
@@ -30,6 +31,7 @@ class Architecture:
     prior_loss: float
     tolerated_noise: float  # The share of the prior's loss above which dropout starts.
     label_smoothing: float
+    interacting: Sequence[int] = ()  # The vectors whose products, pair by pair, add up to one more.
 
     @classmethod
     def of(cls, signature: Signature, survey: Survey) -> Architecture:
@@ -38,7 +40,7 @@ class Architecture:
         A regression needs less dropout. Counts get still less, as dropout in their logarithm lowers the total.
         """
         columns, sample, rows = signature.fields[0].columns, survey.sample, survey.rows
-        is_regression, vectors = signature.target_units is not None, max(vectors_of_flags(columns)[1], 1)
+        is_regression, vectors = signature.target_units is not None, max(vectors_of_columns(columns)[1], 1)
         knots, masses = _knots_and_masses(sample.features, min(max(8192 // vectors, 16), 128))
         prior, prior_loss = _prior_and_loss(signature, sample)
         size = min(max(math.log10(rows / 1000) / 2, 0), 1)  # From 0 at a thousand rows to 1 at 100,000.
@@ -55,29 +57,47 @@ class Architecture:
             tolerated_noise=0.35 * size
             + (0.55 if signature.objective.variance_power else 0.4 if is_regression else 0.1),
             label_smoothing=0.0 if is_regression else 0.5 / rows,
+            interacting=_interacting(columns),
         )
+
+    def grown(self, before: Sequence[Column], now: Sequence[Column], survey: Survey) -> Architecture:
+        places = origins([each.flags for each in before], [each.flags for each in now])
+        return replace(self, counts=np.append(self.counts, 0)[places] + survey.counts[flag_mask(now)])
+
+
+def _interacting(columns: Sequence[Column]) -> list[int]:
+    """Layers learn the product of two ids' vectors slowly, and it is what tells a user's taste."""
+    are_many = [bool(each.ids) or (each.flags > 50 and not each.numbers) for each in columns]
+    own = vectors_of_columns(columns)[0][are_many].tolist()
+    return own if len(own) > 1 and any(each.ids for each in columns) else []
 
 
 def flag_mask(columns: Sequence[Column]) -> np.ndarray:
-    return np.repeat(np.tile([False, True], len(columns)), np.ravel(columns))
+    """Here and below, features are counted without those of ids."""
+    return np.repeat(np.tile([False, True], len(columns)), _lengths(columns))
+
+
+def _lengths(columns: Sequence[Column]) -> list[int]:
+    return [length for each in columns for length in (each.numbers, each.flags)]
 
 
 def embedded_numbers(columns: Sequence[Column]) -> np.ndarray:
     """All numbers but those of a wide vector, such as an image, which reach the first layer as they are."""
     is_embedded = [each for column in columns for each in (_embedded(column) > 0, False)]
-    return np.flatnonzero(np.repeat(is_embedded, np.ravel(columns)))
+    return np.flatnonzero(np.repeat(is_embedded, _lengths(columns)))
 
 
-def vectors_of_flags(columns: Sequence[Column]) -> tuple[np.ndarray, int]:
-    """Which of a row's vectors each flag adds to, and how many vectors there are.
+def vectors_of_columns(columns: Sequence[Column]) -> tuple[np.ndarray, int]:
+    """Which of a row's vectors each column's flags or ids add to, and how many vectors there are.
 
     The embedded numbers come first. Their flags, such as "is null", add to their own.
     """
     numbers, vectors, found = 0, sum(map(_embedded, columns)), []
     for column in columns:
         found.append(numbers if _embedded(column) else vectors)
-        numbers, vectors = numbers + _embedded(column), vectors + (column.flags > 0 and not _embedded(column))
-    return np.repeat(found, [each.flags for each in columns]), vectors
+        has_own = bool(column.flags or column.ids) and not _embedded(column)
+        numbers, vectors = numbers + _embedded(column), vectors + has_own
+    return np.array(found), vectors
 
 
 def _embedded(column: Column) -> int:

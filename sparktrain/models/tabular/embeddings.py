@@ -1,4 +1,4 @@
-"""Turns encoded rows into a vector for each number and for each column of flags."""
+"""Turns encoded rows into a vector for each number and for each column of flags or ids."""
 
 from __future__ import annotations
 
@@ -7,13 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sparktrain.data import ids
 from sparktrain.data.dataset import Matrix
-from sparktrain.kernels import members as kernels
+from sparktrain.data.indexing import add_rows
+from sparktrain.data.vocabulary import UNKNOWN
 from sparktrain.models.signature import Column
-from sparktrain.models.tabular.architecture import Architecture, embedded_numbers, flag_mask, vectors_of_flags
+from sparktrain.models.tabular.architecture import Architecture, embedded_numbers, flag_mask, vectors_of_columns
+from sparktrain.optim.rows import RowGradient
 
 Parameters = Mapping[str, np.ndarray]
 _HALF_KNOWN = 3  # A flag that so many training rows set is left out half of the time.
+_HALF_KNOWN_ID = 10  # The same for an id, whose row learns faster.
 _GLITCHES = 0.002  # The share of numbers that training moves to a random knot.
 
 
@@ -28,6 +32,7 @@ class Entries(NamedTuple):
 class Lookup(NamedTuple):
     numbers: Entries
     flags: Entries
+    ids: Mapping[str, Entries]  # By table.
     plain: np.ndarray  # The numbers that are not embedded.
 
 
@@ -46,9 +51,13 @@ class Embeddings:
         self._places = np.empty(len(self._is_flag), np.int64)  # Of each feature, among the flags or the numbers.
         self._places[self._flags] = np.arange(len(self._flags))
         self._places[self._numbers] = np.arange(len(self._numbers))
-        self._vector_of_flag, self._vectors = vectors_of_flags(columns)
+        of_columns, self._vectors = vectors_of_columns(columns)
+        self._vector_of_flag = np.repeat(of_columns, [each.flags for each in columns])
+        self._ids = [each.ids for each in columns if each.ids]
+        self._vector_of_ids = [vector for vector, each in zip(of_columns, columns, strict=True) if each.ids]
+        self._interacting = list(architecture.interacting)
         self._left_out = (_HALF_KNOWN / (_HALF_KNOWN + architecture.counts)).astype(np.float32)
-        self.width = self._vectors * self._size + len(plain)
+        self.width = (self._vectors + bool(self._interacting)) * self._size + len(plain)
 
         knots = architecture.knots
         self._basis = _basis(knots.astype(np.float64), architecture.masses, architecture.step_height)
@@ -70,15 +79,30 @@ class Embeddings:
         numbers[:, 0] = random.normal(size=numbers[:, 0].shape)
         flags[:] = random.normal(0, 0.3, flags.shape) * (1 - self._left_out[:, None])
 
+    def first_tables(self, random: np.random.Generator) -> dict[str, np.ndarray]:
+        tables = {each.column: random.standard_normal((len(each.counts), self._size), np.float32) for each in self._ids}
+        for values in tables.values():
+            values *= 0.1
+        return tables
+
     def look_up(self, features: Matrix, random: np.random.Generator | None) -> Lookup:
-        """In training, a flag is left out by chance, the more often the rarer it is. So "unknown" is learned too."""
+        """In training, a flag or an id is left out by chance, more often if it is rare. So "unknown" is learned."""
+        features, entries = ids.split(features, self._ids)
+        of_ids = {}
+        for each, vector, (rows, keys, values) in zip(self._ids, self._vector_of_ids, entries, strict=True):
+            if random is not None:
+                is_kept = (
+                    random.random(len(keys), np.float32) * (_HALF_KNOWN_ID + each.counts.take(keys)) >= _HALF_KNOWN_ID
+                )
+                keys = np.where(is_kept, keys, UNKNOWN)
+            of_ids[each.column] = Entries(rows * self._vectors + vector, keys.astype(np.int64), values)
         numbers, rows, flags, values = self._parts(features)
         if random is not None:
             is_kept = random.random(len(flags), np.float32) >= self._left_out[flags]
             rows, flags, values = rows[is_kept], flags[is_kept], values[is_kept]
         of_flags = Entries(rows * self._vectors + self._vector_of_flag[flags], flags, values)
         embedded, plain = numbers[:, : len(self._basis)], numbers[:, len(self._basis) :]
-        return Lookup(self._between_knots(embedded, random), of_flags, plain)
+        return Lookup(self._between_knots(embedded, random), of_flags, of_ids, plain)
 
     def forward(self, parameters: Parameters, lookup: Lookup) -> np.ndarray:
         table, rows = self._basis @ parameters["number_embeddings"], len(lookup.plain)
@@ -86,19 +110,37 @@ class Embeddings:
         for own, each in (
             (table.reshape(-1, self._size), lookup.numbers),
             (parameters["flag_embeddings"], lookup.flags),
+            *((parameters[name], each) for name, each in lookup.ids.items()),
         ):
-            _add_rows(vectors, each.vectors, own, each.rows, each.weights)
+            add_rows(vectors, each.vectors, own, each.rows, each.weights)
         joined = vectors.reshape(rows, self._vectors * self._size)
+        if self._interacting:
+            self._factors = own = vectors.reshape(rows, self._vectors, self._size)[:, self._interacting]
+            joined = np.hstack([joined, (np.square(own.sum(axis=1)) - np.square(own).sum(axis=1)) * self._pair_scale])
         return np.hstack([joined, lookup.plain]) if lookup.plain.shape[1] else joined
 
-    def backward(self, gradients: Parameters, lookup: Lookup, delta: np.ndarray) -> None:
-        """``delta`` is the gradient by what ``forward`` gave."""
-        of_vectors = np.ascontiguousarray(delta[:, : self._vectors * self._size]).reshape(-1, self._size)
+    @property
+    def _pair_scale(self) -> float:
+        count = len(self._interacting)
+        return 2 / (count * (count - 1) / 2) ** 0.5
+
+    def backward(self, gradients: Parameters, lookup: Lookup, delta: np.ndarray) -> dict[str, RowGradient]:
+        """``delta`` is the gradient by what ``forward`` last gave. It returns the row tables' gradients."""
+        end = self._vectors * self._size
+        of_vectors = np.ascontiguousarray(delta[:, :end]).reshape(-1, self._size)
+        if self._interacting:
+            partners = (self._factors.sum(axis=1, keepdims=True) - self._factors) * (2 * self._pair_scale)
+            by_row = of_vectors.reshape(len(delta), self._vectors, self._size)
+            by_row[:, self._interacting] += partners * delta[:, None, end : end + self._size]
         of_table, of_flags = np.zeros_like(gradients["number_embeddings"]), gradients["flag_embeddings"]
         of_flags.fill(0)
         for own, each in ((of_table.reshape(-1, self._size), lookup.numbers), (of_flags, lookup.flags)):
-            _add_rows(own, each.rows, of_vectors, each.vectors, each.weights)
+            add_rows(own, each.rows, of_vectors, each.vectors, each.weights)
         np.matmul(self._basis.transpose(0, 2, 1), of_table, out=gradients["number_embeddings"])
+        return {
+            name: RowGradient.of(each.rows, of_vectors, each.vectors, each.weights)[0]
+            for name, each in lookup.ids.items()
+        }
 
     def _parts(self, x: Matrix) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """The numbers, the embedded ones first. Then the row, the place and the value of each flag that is set."""
@@ -144,11 +186,3 @@ def _basis(knots: np.ndarray, masses: np.ndarray, step_height: float) -> np.ndar
     basis = np.tri(knots.shape[1]) * heights[:, None, :]
     basis[:, :, 0] = scores / np.sqrt(1 + scores**2 / 9)  # It levels off at three standard deviations.
     return (basis - masses[:, None, :] @ basis).astype(np.float32)
-
-
-def _add_rows(
-    sums: np.ndarray, targets: np.ndarray, table: np.ndarray, sources: np.ndarray, weights: np.ndarray
-) -> None:
-    if not kernels.add_rows(sums, targets, table, sources, weights):
-        places = targets[:, None] * sums.shape[1] + np.arange(sums.shape[1])
-        np.add.at(sums.reshape(-1), places.ravel(), (table[sources] * weights[:, None]).ravel())

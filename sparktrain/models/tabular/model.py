@@ -11,12 +11,14 @@ import numpy as np
 from sparktrain import checks
 from sparktrain.checks import Auto
 from sparktrain.data.encoding.objectives import Objective
+from sparktrain.data.encoding.schema import IdNeeds, Needs
 from sparktrain.data.shards.survey import Survey
 from sparktrain.models.base import Model, Network
 from sparktrain.models.regression import Regression
 from sparktrain.models.signature import Signature
 from sparktrain.models.tabular.architecture import Architecture, embedded_numbers
 from sparktrain.models.tabular.network import TabularNetwork
+from sparktrain.optim.rows import RowAdaGrad
 from sparktrain.serialization import storable
 
 _SIZES = ("hidden_layer_sizes", "embedding_size", "ensemble_size")
@@ -44,6 +46,22 @@ class _Tabular(Model):
             object.__setattr__(self, name, checks.whole_number(name, getattr(self, name), auto=True))
         if not checks.is_auto(self.dropout):
             object.__setattr__(self, "dropout", checks.number('dropout, unless it is "auto",', self.dropout, "[0, 1)"))
+
+    @property
+    def needs(self) -> Needs:
+        return super().needs._replace(ids=IdNeeds(min_count=2, most_flags=1000))
+
+    @property
+    def row_optimizer(self) -> RowAdaGrad:
+        return RowAdaGrad(learning_rate=0.1, prior=1e-4)
+
+    def rows_by_column(self, signature: Signature) -> tuple[str, list[int]]:
+        return "flag_embeddings", [each.flags for each in signature.fields[0].columns]
+
+    def grown(self, before: Signature, signature: Signature, survey: Survey) -> Model:
+        assert self.architecture is not None
+        columns = before.fields[0].columns, signature.fields[0].columns
+        return replace(self, architecture=self.architecture.grown(*columns, survey))
 
     def features_to_sample(self, signature: Signature) -> np.ndarray:
         return embedded_numbers(signature.fields[0].columns)

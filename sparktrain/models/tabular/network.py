@@ -21,6 +21,9 @@ from sparktrain.optim.matrices import Matrices
 _ROWS_AT_ONCE = 512  # In predicting, so that the members' activations stay in the CPU's cache.
 # A layer's products are multiplied by these over the root of its inputs. One rate then suits layers of any width.
 _HIDDEN_SCALE, _OUTPUT_SCALE = 6.0, 4.0
+# Under dropout, a useless unit's scale and output weights pull each other to zero. Below this they are set to it, as
+# their products would be denormal floats, which make a step several times slower on Intel's CPUs.
+_FADED = 1e-6
 
 
 class TabularNetwork(NumPyNetwork):
@@ -53,6 +56,7 @@ class TabularNetwork(NumPyNetwork):
         self._gradient, self._noise = np.empty_like(self._flat), np.zeros(1, np.float32)
         self.named_parameters = MappingProxyType(named_views(self._flat, shapes))
         self._gradients = named_views(self._gradient, shapes)
+        self._factors = self._flat[sum(map(math.prod, (self._embeddings.shapes | hidden).values())) :]
         self.hidden_matrices = Matrices.named(list(hidden), shapes)
 
     def load(self, values: Values) -> None:
@@ -73,6 +77,9 @@ class TabularNetwork(NumPyNetwork):
             named[f"members_{layer}"][::2] = 1
         named["output_weights"][:] = random.normal(0, 0.5 / _OUTPUT_SCALE, named["output_weights"].shape)
         named["output_bias"][:] = self._architecture.prior
+
+    def first_tables(self, random: np.random.Generator) -> dict[str, np.ndarray]:
+        return self._embeddings.first_tables(random)
 
     @property
     def dropout(self) -> float:
@@ -95,6 +102,7 @@ class TabularNetwork(NumPyNetwork):
 
     def loss_and_gradient(self, minibatch: DataSet) -> tuple[float, np.ndarray]:
         named, gradients = self.named_parameters, self._gradients
+        self._factors[np.abs(self._factors) < _FADED] = 0
         lookup, activations, hidden, outputs = self._pass(minibatch.features, self.random)
         loss, by_outputs = self._members_loss(outputs, minibatch)
         by_outputs.sum(axis=(0, 1), out=gradients["output_bias"])
@@ -110,7 +118,7 @@ class TabularNetwork(NumPyNetwork):
             if layer:
                 np.dot(hidden[layer - 1].T, delta, out=gradients[f"weights_{layer}"])
                 delta = np.dot(delta, named[f"weights_{layer}"].T, out=hidden[layer - 1])
-        self._embeddings.backward(gradients, lookup, delta)
+        self.row_gradients = self._embeddings.backward(gradients, lookup, delta)
         return loss, self._gradient
 
     def _members_loss(self, outputs: np.ndarray, minibatch: DataSet) -> tuple[float, np.ndarray]:

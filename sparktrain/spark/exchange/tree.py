@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from sparktrain.algorithms.averaging.algorithm import Averaging
 from sparktrain.data.shards.shard import Shard
 from sparktrain.spark import tasks
+from sparktrain.spark.exchange.table_files import TableUpdate
 from sparktrain.spark.session import connect_heap
 from sparktrain.spark.session.broadcasts import Pickled
 from sparktrain.spark.session.cluster import Shared, is_connect
@@ -23,7 +25,11 @@ from sparktrain.training.observers.stats import SparkTrainingStats
 from sparktrain.training.result import ParameterAveragingTrainingResult as Result
 from sparktrain.training.schedule import Round
 from sparktrain.training.state import State
+from sparktrain.training.tables import Tables
 from sparktrain.training.worker import Job, Replica, train_round
+
+R = TypeVar("R")
+_IDS_IN_A_ROW = 2  # A guess for each table, which only decides how the driver fetches results.
 
 
 class TreeExchange:
@@ -34,6 +40,11 @@ class TreeExchange:
         data = shipment.dumps(job)
         self._job: Shared[Any] = shards.cluster.share(Pickled(data))
         self._job_bytes, self._slots = len(data), job.averaged_slots
+        self._run_id = job.run_id
+
+    @property
+    def state(self) -> State:
+        return replace(self._state, tables=self._tables.snapshot()) if self._tables.arrays else self._state
 
     def start(self, state: State) -> None:
         of_model = len(state.parameters) + len(state.buffers) + 2 * len(state.counters)  # In float32s.
@@ -42,24 +53,33 @@ class TreeExchange:
         if is_connect(self._cluster.session):
             connect_heap.require_heap(self._cluster, self._job_bytes + 4 * (of_model + of_optimizer), workers)
         self._tree = Tree.within_limit(limit, self._depth, workers, of_model, of_optimizer)
-        self.state = state
+        self._state, self._tables = replace(state, tables=()), Tables.of(state.tables)
+        if state.tables:
+            schedule = self._algorithm.schedule
+            touched = _IDS_IN_A_ROW * schedule.batch_size * min(schedule.steps_per_round, schedule.steps_per_epoch)
+            leaf, root = (
+                sum(min(len(each.keys), rows) * (each.values.shape[1] + 3) for each in state.tables)
+                for rows in (touched, touched * workers)
+            )
+            tree = self._tree
+            self._tree = replace(tree, leaf_bytes=tree.leaf_bytes + 4 * leaf, root_bytes=tree.root_bytes + 8 * root)
 
     def advance(self, rounds: Sequence[Round]) -> list[Commit]:
         round, stats = rounds[0], SparkTrainingStats()
-        start, result = self._algorithm.attempt(self.state, round, partial(self._run, round, stats))
+        start, result = self._algorithm.attempt(self._state, round, partial(self._run, round, stats))
         with stats.timed("process_params", round.number):
-            self.state = self._algorithm.commit(start, result, round)
+            self._state = self._algorithm.commit(start, result, round)
+            self._tables.commit(self._tables.moved(result.row_changes))
         result.set_stats(stats.merge(result.training_stats or SparkTrainingStats()))
         return [Commit(round, result)]
 
     def _run(self, round: Round, stats: SparkTrainingStats, state: State) -> Result:
         self._shards.spread(stats, round.number)
         began = time.time()
-        with self._broadcast(state.for_workers()) as shared:
+        with ExitStack() as shared:
+            task = partial(_train, self._job, self._share(state.for_workers(), shared), round)
             sent = time.time()
-            result = self._shards.aggregate(
-                partial(_train, self._job, shared, round), Result(), Result.merge, self._tree
-            )
+            result = self._aggregate(task, Result(), Result.merge, self._tree, shared)
         # Spark is lazy, so one job holds both the training and the aggregation. The workers' timings part them.
         job_seconds, workers = time.time() - sent, result.training_stats or SparkTrainingStats()
         busy = min(workers.busy_seconds(), job_seconds)
@@ -69,32 +89,54 @@ class TreeExchange:
         return result
 
     def validate(self) -> Evaluation:
-        with self._broadcast(self.state.for_scoring()) as shared:
-            task = partial(_validate, self._job, shared)
-            return self._shards.aggregate(task, Evaluation(), Evaluation.merge, Tree(self._depth))
+        with ExitStack() as shared:
+            task = partial(_validate, self._job, self._share(self._state.for_scoring(), shared))
+            return self._aggregate(task, Evaluation(), Evaluation.merge, Tree(self._depth), shared)
 
     def close(self) -> None:
         self._job.destroy()
 
-    @contextmanager
-    def _broadcast(self, state: State) -> Iterator[Shared[State]]:
-        shared = self._cluster.share(state)
-        try:
-            yield shared
-        finally:
-            shared.destroy()
+    def _aggregate(
+        self, task: Callable[..., R], empty: R, merge: Callable[[R, R], R], tree: Tree, shared: ExitStack
+    ) -> R:
+        """Whole row tables go out only before the first round, and to an executor that has missed a round."""
+        tables = self._tables
+
+        def with_tables(is_whole: bool) -> Callable[..., R]:
+            if not tables.arrays:
+                return partial(task, None)
+            rows = self._share(tables.snapshot() if is_whole else tables.latest, shared)
+            return partial(task, TableUpdate(run_id=self._run_id, version=tables.version, rows=rows, is_whole=is_whole))
+
+        return self._shards.aggregate(with_tables(not tables.version), empty, merge, tree, partial(with_tables, True))
+
+    def _share(self, value: R, until: ExitStack) -> Shared[R]:
+        shared = self._cluster.share(value)
+        until.callback(shared.destroy)
+        return shared
 
 
-def _train(job: Shared[Job], shared: Shared[State], round: Round, worker: int, shards: Mapping[str, Shard]) -> Result:
+def _train(
+    job: Shared[Job],
+    shared: Shared[State],
+    round: Round,
+    update: TableUpdate | None,
+    worker: int,
+    shards: Mapping[str, Shard],
+) -> Result:
     stats = SparkTrainingStats()
     with stats.timed("total", round.number, worker):
         with stats.timed("broadcast_get", round.number, worker):
-            model, state = job.value.model, shared.value
+            model, state, tables = job.value.model, shared.value, update.open() if update else None
         with tasks.task_threads(model):
-            result = train_round(job.value, state, round, worker, shards, tasks.task_gpu())
+            result = train_round(job.value, state, round, worker, shards, tasks.task_gpu(), tables)
     return result.merge(Result(training_stats=stats))
 
 
-def _validate(job: Shared[Job], shared: Shared[State], worker: int, shards: Mapping[str, Shard]) -> Evaluation:
+def _validate(
+    job: Shared[Job], shared: Shared[State], update: TableUpdate | None, worker: int, shards: Mapping[str, Shard]
+) -> Evaluation:
     with tasks.task_threads(job.value.model):
-        return Replica(job.value, worker, tasks.task_gpu()).validate(shared.value, shards)
+        replica = Replica(job.value, worker, tasks.task_gpu())
+        replica.follow(update.open() if update else Tables({}))
+        return replica.validate(shared.value, shards)

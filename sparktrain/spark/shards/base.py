@@ -79,12 +79,23 @@ class Shards(ABC):
         self._contents = [handle.contents for handle in self._collect() if handle.contents]
         return self._contents
 
-    def aggregate(self, task: Task[R], empty: R, merge: Callable[[R, R], R], tree: Tree) -> R:
-        """Run ``task`` for every worker that has rows, and merge the values in a tree."""
+    def aggregate(
+        self,
+        task: Task[R],
+        empty: R,
+        merge: Callable[[R, R], R],
+        tree: Tree,
+        after_miss: Callable[[], Task[R]] | None = None,
+    ) -> R:
+        """Run ``task`` for every worker that has rows, and merge the values in a tree.
+
+        ``after_miss`` gives the task for workers whose executors lacked files.
+        """
         combine = partial(combined, merge)
         outcome = self._run(ShardTask(self._files, task, empty, has_chunks=False), self.workers, combine, tree)
         if outcome.missed:
-            logger.info("Workers %s ran on executors without their shards, and will fill them", sorted(outcome.missed))
+            logger.info("Workers %s ran on executors without their files, and will fill them", sorted(outcome.missed))
+            task = after_miss() if after_miss else task
             again = self._run(
                 ShardTask(self._files, task, empty, has_chunks=True), sorted(outcome.missed), combine, tree
             )

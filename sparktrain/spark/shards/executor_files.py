@@ -8,6 +8,7 @@ import socket
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -23,6 +24,14 @@ from sparktrain.spark.session.cluster import Shared
 
 R = TypeVar("R")
 Task = Callable[[int, Mapping[str, Shard]], R]
+
+
+class MissError(Exception):
+    """A task needs other files besides its shard, and its executor lacks them."""
+
+
+def run_folder(run_id: str, choice: int = 0) -> Path:
+    return tasks.local_folder(choice) / f"sparktrain-{run_id}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +53,7 @@ class Files:
     is_compiled: bool  # Whether tasks on them run the compiled kernels.
 
     def folder(self, worker: int) -> Path:
-        return tasks.local_folder(worker) / f"sparktrain-{self.run_id}" / str(worker)
+        return run_folder(self.run_id, worker) / str(worker)
 
     def fill(self, worker: int, chunks: Iterable[bytes]) -> list[Handle]:
         folder = self.folder(worker)
@@ -110,7 +119,7 @@ class ShardTask(Generic[R]):
         outcome = Outcome(self.empty, missed=frozenset([worker]))
         if shards is not None:
             checksums = {worker: checksum_of(shards)}
-            with library.using(self.files.is_compiled):
+            with library.using(self.files.is_compiled), suppress(MissError):
                 outcome = Outcome(self.task(worker, shards), frozenset([_executor()]), checksums=checksums)
         drain(records)  # Unread input would cost the Python worker.
         return outcome

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -83,6 +83,14 @@ class Feature(ABC, Generic[V, S]):
     def widened(self, summary: S) -> Feature:
         """The fitted feature for a warm start on those rows."""
         return self
+
+    def grown(self, summary: S) -> Feature:
+        """The same with further features, after its own, for the values that those rows bring."""
+        return self
+
+    def tensor(self, values: V) -> Any:
+        """What a model gets of a column that is an input of its own."""
+        raise NotImplementedError
 
     def numbers(self, values: V) -> np.ndarray | None:
         return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -86,9 +87,12 @@ class CategoryFeature(Feature[pa.DictionaryArray, Counts]):
             array = on_the_clock(self.column, array, self.time_zone)
         return pc.dictionary_encode(comparable(self.column, array), null_encoding="encode")
 
-    def summarize(self, values: pa.DictionaryArray) -> Counts:
+    def require_short(self, values: pa.Array) -> None:
         hash_it = "If it is text, pass ", option("hash_features", [self.column])
-        require_short(self.column, values.dictionary, *(hash_it if self.holds_text else ("Leave it ", OUT_OF_FEATURES)))
+        require_short(self.column, values, *(hash_it if self.holds_text else ("Leave it ", OUT_OF_FEATURES)))
+
+    def summarize(self, values: pa.DictionaryArray) -> Counts:
+        self.require_short(values.dictionary)
         rows = np.bincount(values.indices, minlength=len(values.dictionary))
         return self._within_limit(Counts.of(values.dictionary.filter(rows > 0), rows[rows > 0], rows[rows > 0]))
 
@@ -99,8 +103,10 @@ class CategoryFeature(Feature[pa.DictionaryArray, Counts]):
         if len(counts) > MAX_CATEGORIES:
             limit = f"more than {MAX_CATEGORIES:,} different values, the limit for categories"
             hash_it = "If it is text or has very many values, pass ", option("hash_features", [self.column])
+            embed = Advice("TabularClassifier or TabularRegressor", "--model tabular")
             others = ". If it is a row id, leave it ", OUT_OF_FEATURES, ". If it holds numbers or dates, cast it."
-            raise DataError(Message(f"Column {self.column!r} has {limit}. ", *hash_it, *others))
+            embed_it = " If it holds ids that repeat, ", embed, " learns a vector for each."
+            raise DataError(Message(f"Column {self.column!r} has {limit}. ", *hash_it, *others, *embed_it))
         return counts
 
     def fit(self, summary: Counts, rows: int, normalizer: Normalizer) -> tuple[Feature, None]:
@@ -110,16 +116,38 @@ class CategoryFeature(Feature[pa.DictionaryArray, Counts]):
         is_id = rows >= FEWEST_ROWS_OF_AN_ID and len(summary) >= 0.95 * rows
         return replace(self, categories=summary.values, missing=missing, looks_like_id=is_id), None
 
+    def grown(self, summary: Counts) -> Feature:
+        assert self.categories is not None
+        if not len(new := self.unseen(summary.values)):
+            return self
+        if len(self.categories) + len(new) > MAX_CATEGORIES:
+            warnings.warn(
+                f"Column {self.column!r} has {len(new):,} new values, which would pass the limit of "
+                f"{MAX_CATEGORIES:,} categories, so they set no flag. A network for tables takes millions of ids.",
+                stacklevel=2,
+            )
+            return self
+        known = self.categories.cast(new.type) if pa.types.is_null(self.categories.type) else self.categories
+        return replace(self, categories=pa.concat_arrays([known, self.converted(new, known.type)]))
+
+    def unseen(self, distinct: pa.Array) -> pa.Array:
+        return distinct.filter(self._codes_of(distinct) < 0)
+
+    def converted(self, values: pa.Array, kind: pa.DataType) -> pa.Array:
+        try:
+            return comparable(self.column, values, kind)
+        except pa.ArrowException:
+            raise self._wrong_type(values.type) from None
+
     def codes(self, values: pa.DictionaryArray) -> np.ndarray:
+        return self._codes_of(values.dictionary).take(values.indices.to_numpy())
+
+    def _codes_of(self, distinct: pa.Array) -> np.ndarray:
         assert self.categories is not None
         known = self.categories
-        if values.dictionary.type == pa.float32() and known.type == pa.float64():
+        if distinct.type == pa.float32() and known.type == pa.float64():
             known = known.cast(pa.float32(), safe=False)  # 0.1 in float32 is not the 0.1 of float64.
-        try:
-            distinct = comparable(self.column, values.dictionary, known.type)
-        except pa.ArrowException:
-            raise self._wrong_type(values.dictionary.type) from None
-        return pc.index_in(distinct, known).fill_null(-1).to_numpy().take(values.indices.to_numpy())
+        return pc.index_in(self.converted(distinct, known.type), known).fill_null(-1).to_numpy()
 
     @property
     def width(self) -> int:

@@ -1,0 +1,136 @@
+"""Counting millions of ids, and finding their rows. Both sort 64-bit hashes, which is far cheaper than sorting text."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sparktrain.data.arrow import is_binary, is_text
+from sparktrain.randomness import scramble
+from sparktrain.serialization import storable
+
+UNKNOWN = 0  # The row of every id that has none of its own.
+
+
+def hashes_of(ids: pa.Array) -> np.ndarray:
+    """For ids that are not null. No hash is ever saved."""
+    if pa.types.is_integer(ids.type):
+        return scramble(ids.to_numpy(), 0)
+    texts = (ids if is_text(ids.type) or is_binary(ids.type) else ids.cast(pa.large_string())).cast(pa.large_binary())
+    if not len(texts):
+        return np.zeros(0, np.uint64)
+    offsets = np.frombuffer(texts.buffers()[1], np.int64, len(texts) + 1, 8 * texts.offset)
+    data = np.concatenate([np.frombuffer(texts.buffers()[2], np.uint8)[offsets[0] : offsets[-1]], np.zeros(8, "u1")])
+    words = np.ndarray(len(data) - 7, "<u8", data, strides=(1,))  # The eight bytes from each place on.
+    starts, left = offsets[:-1] - offsets[0], np.diff(offsets)
+    hashes, unfinished = scramble(left, 0), np.flatnonzero(left)
+    starts, left = starts[unfinished], left[unfinished]
+    while len(unfinished):
+        own = words[starts] << (8 * np.maximum(8 - left, 0)).astype(np.uint64)
+        hashes[unfinished] = scramble(hashes[unfinished] ^ own, 1)
+        is_longer = left > 8
+        unfinished, starts, left = unfinished[is_longer], starts[is_longer] + 8, left[is_longer] - 8
+    return hashes
+
+
+class Run(NamedTuple):
+    """Distinct ids in the order of their hashes, with the rows that have each."""
+
+    hashes: np.ndarray
+    ids: pa.Array
+    counts: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class IdCounts:
+    """Merging only lists the runs, until the later ones are as long as the first. So its cost is not quadratic."""
+
+    runs: Sequence[Run]
+    nulls: int
+
+    @classmethod
+    def of(cls, ids: pa.Array, counts: np.ndarray, nulls: int) -> IdCounts:
+        return cls([_united([Run(hashes_of(ids), ids, counts)])], nulls)
+
+    def merge(self, other: IdCounts) -> IdCounts:
+        runs = sorted([*self.runs, *other.runs], key=lambda run: -len(run.hashes))
+        is_due = sum(len(run.hashes) for run in runs) >= 2 * len(runs[0].hashes)
+        return IdCounts([_united(runs)] if is_due else runs, self.nulls + other.nulls)
+
+    @property
+    def least_distinct(self) -> int:
+        return len(self.runs[0].hashes)
+
+    @cached_property
+    def whole(self) -> Run:
+        return self.runs[0] if len(self.runs) == 1 else _united(self.runs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return IdCounts, ([self.whole], self.nulls)
+
+
+def _united(runs: Sequence[Run]) -> Run:
+    runs = [run for run in runs if len(run.hashes)]  # A batch of nothing but nulls has no type.
+    if not runs:
+        return Run(np.zeros(0, np.uint64), pa.nulls(0), np.zeros(0, np.int64))
+    hashes = np.concatenate([run.hashes for run in runs])
+    order = np.argsort(hashes, kind="stable" if len(runs) > 1 else None)  # The stable sort only merges sorted runs.
+    hashes = hashes[order]
+    firsts = np.flatnonzero(np.r_[True, hashes[1:] != hashes[:-1]])
+    counts = np.add.reduceat(np.concatenate([run.counts for run in runs])[order], firsts)
+    return Run(hashes[firsts], pa.concat_arrays([run.ids for run in runs]).take(order[firsts]), counts)
+
+
+@storable
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Vocabulary:
+    """The id ``ids[i]`` has the row ``i + 1``. ``counts`` has, for each row, how often training has seen it."""
+
+    ids: pa.Array
+    counts: np.ndarray
+
+    @classmethod
+    def empty(cls) -> Vocabulary:
+        return cls(ids=pa.nulls(0), counts=np.zeros(1, np.float32))
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+    @cached_property
+    def _index(self) -> tuple[np.ndarray, np.ndarray]:
+        hashes = np.concatenate([hashes_of(self.ids[at : at + 2**18]) for at in range(0, len(self.ids), 2**18)])
+        order = np.argsort(hashes, kind="stable").astype(np.int32)
+        return hashes[order], order
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"ids": self.ids, "counts": self.counts}
+
+    def rows_of(self, ids: pa.Array) -> np.ndarray:
+        """``ids`` have this one's type. They are compared in full, so two that share a hash are never confused."""
+        rows = np.full(len(ids), UNKNOWN, np.int32)
+        if len(self.ids) and ids.null_count < len(ids):
+            (known, order), present = self._index, ids.drop_null()
+            hashes, places = hashes_of(present), np.empty(len(present), np.int32)
+            rising = np.argsort(hashes)  # A search in order stays in the CPU's cache.
+            places[rising] = order.take(np.searchsorted(known, hashes[rising]), mode="clip")
+            is_same = pc.equal(self.ids.take(places), present).to_numpy(zero_copy_only=False)
+            rows[np.flatnonzero(ids.is_valid())] = np.where(is_same, places + 1, UNKNOWN)
+        return rows
+
+    def extended(self, ids: pa.Array, counts: np.ndarray, nulls: int, min_count: int) -> Vocabulary:
+        """With those distinct ids counted too. Each keeps its row, and a new one gets one unless it is rare."""
+        rows = self.rows_of(ids)
+        is_new = (rows == UNKNOWN) & (counts >= min_count)
+        totals = self.counts + np.bincount(rows[~is_new], counts[~is_new], len(self))
+        totals[UNKNOWN] += nulls
+        known = [each for each in (self.ids, ids if is_new.all() else ids.filter(is_new)) if len(each)] or [self.ids]
+        return Vocabulary(
+            ids=pa.concat_arrays(known) if len(known) > 1 else known[0],
+            counts=np.concatenate([totals, counts[is_new]], dtype=np.float32),
+        )

@@ -1,0 +1,19 @@
+"""How well a list of recommendations matches what a user went on to choose."""
+
+from __future__ import annotations
+
+import numpy as np
+
+NAMES = ("ndcg", "recall", "map")
+
+
+def by_user(users: np.ndarray, ranks: np.ndarray, relevant: np.ndarray, k: int) -> dict[str, np.ndarray]:
+    """``users`` and ``ranks`` list the hits, in rising order of both. ``relevant`` counts each user's chosen items."""
+    reachable, count = np.minimum(relevant, k), len(relevant)
+    ideal = np.cumsum(1 / np.log2(np.arange(reachable.max(initial=1)) + 2))[reachable - 1]
+    hits_so_far = np.arange(len(users)) - np.searchsorted(users, users) + 1
+    return {
+        "ndcg": np.bincount(users, 1 / np.log2(ranks + 1), count) / ideal,
+        "recall": np.bincount(users, minlength=count) / relevant,
+        "map": np.bincount(users, hits_so_far / ranks, count) / reachable,
+    }

@@ -1,0 +1,99 @@
+"""Row tables during a fit. Unlike the dense state, they change in place, so that a round costs only its rows."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from sparktrain.models.base import Network
+from sparktrain.models.row_table import RowTable
+from sparktrain.optim.rows import RowAdaGrad
+from sparktrain.training.row_changes import ChangedRows, RowChanges
+
+Arrays = tuple[np.ndarray, np.ndarray]  # A whole table's values, and its optimizer's squares.
+
+
+class Tables:
+    """The committed tables. ``version`` counts the commits, and ``latest`` has the rows that the last one wrote."""
+
+    def __init__(self, arrays: Mapping[str, Arrays]) -> None:
+        self.arrays, self.version = dict(arrays), 0
+        self.latest: Sequence[RowTable] = ()
+        self._is_lent = True  # A state holds the same arrays, so they are copied before they change.
+
+    @classmethod
+    def of(cls, tables: Sequence[RowTable]) -> Tables:
+        return cls({each.name: (each.values, each.optimizer_states[0]) for each in tables})
+
+    def snapshot(self) -> list[RowTable]:
+        self._is_lent = True
+        return [RowTable.whole(name, *arrays) for name, arrays in self.arrays.items()]
+
+    def private(self) -> dict[str, Arrays]:
+        """Arrays that a worker may write to."""
+        return {name: (values.copy(), squares.copy()) for name, (values, squares) in self.arrays.items()}
+
+    def moved(self, changes: Mapping[str, RowChanges]) -> list[RowTable]:
+        """The rows as those changes leave them."""
+        tables = []
+        for name, each in changes.items():
+            total, (values, squares) = each.total, self.arrays[name]
+            rows, sums = values.take(total.keys, axis=0), squares.take(total.keys)
+            rows += total.step
+            sums += total.squares
+            tables.append(RowTable(name=name, keys=total.keys, values=rows, optimizer_states=[sums]))
+        return tables
+
+    def commit(self, rows: Sequence[RowTable]) -> None:
+        if self._is_lent:
+            self.arrays, self._is_lent = self.private(), False
+        write(self.arrays, rows)
+        self.version, self.latest = self.version + 1, rows
+
+
+def write(arrays: Mapping[str, Arrays], rows: Sequence[RowTable]) -> None:
+    for each in rows:
+        values, squares = arrays[each.name]
+        values[each.keys], squares[each.keys] = each.values, each.optimizer_states[0]
+
+
+class WorkerTables:
+    """One worker's own copy, which its network reads."""
+
+    def __init__(self, committed: Tables, network: Network) -> None:
+        self._committed, self._version, self._network = committed, committed.version, network
+        self._own = committed.private()
+        self._touched = {name: np.zeros(len(squares), bool) for name, (_, squares) in self._own.items()}
+        network.attach({name: values for name, (values, _) in self._own.items()})
+
+    def catch_up(self) -> None:
+        """Forget this worker's own changes, and take those that were committed since."""
+        behind, self._version = self._committed.version - self._version, self._committed.version
+        for each in self._committed.latest if behind else ():
+            self._touched[each.name][each.keys] = True
+        for name, touched in self._touched.items():
+            if len(keys := np.flatnonzero(touched) if behind < 2 else np.arange(len(touched))):
+                for own, committed in zip(self._own[name], self._committed.arrays[name], strict=True):
+                    own[keys] = committed.take(keys, axis=0)
+                touched[keys] = False
+                self._network.rows_changed(name, keys)
+
+    def step(self, optimizer: RowAdaGrad, rows: int, scale: float) -> None:
+        for name, gradient in self._network.row_gradients.items():
+            optimizer.step(*self._own[name], gradient, rows, scale)
+            self._touched[name][gradient.keys] = True
+            self._network.rows_changed(name, gradient.keys)
+
+    def changes(self, *, compares_all: bool) -> dict[str, RowChanges]:
+        """``compares_all`` also finds the rows that no gradient touched, but that a hook may have."""
+        found = {}
+        for name, (values, squares) in self._own.items():
+            before, squares_before = self._committed.arrays[name]
+            if compares_all:
+                self._touched[name] |= (values != before).any(axis=1)
+            keys = np.flatnonzero(self._touched[name])
+            moved, added = values.take(keys, axis=0), squares.take(keys) - squares_before.take(keys)
+            moved -= before.take(keys, axis=0)
+            found[name] = RowChanges([ChangedRows(keys.astype(np.int32), moved, added, np.ones(len(keys), np.uint8))])
+        return found
