@@ -18,7 +18,7 @@ class Returned(st.TrainingListener):
         self.rows: list[int] = []
 
     def on_result(self, result: st.ParameterAveragingTrainingResult) -> None:
-        self.rows.append(sum(len(each.total.keys) for each in result.row_changes.values()))
+        self.rows.append(sum(len(part.keys) for each in result.row_changes.values() for part in each.parts))
 
 
 def watch_broadcasts() -> list[int]:
@@ -50,6 +50,7 @@ def main(folder: str) -> None:
         }
         (rmse,) = race(steps, repeats=1)[1]["score"]
     fitted, driver = found["model"], (peaks["driver"] + peaks["JVMs"]) / MB
+    print(fitted.stats)
     touched = 2 * max(each["examples"] for each in fitted.rounds)
     print({name: f"{size / MB:,.0f} MB" for name, size in peaks.items()}, fitted, f"{len(fitted.rounds)} rounds")
     print(f"Broadcast: {sent[0] / MB:,.0f} MB at first, and then at most {max(sent[1:]) / MB:,.0f} MB a round.")

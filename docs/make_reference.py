@@ -18,7 +18,8 @@ MEMBERS = {
     "Callback": "on_fit_start on_round_end on_epoch_end on_fit_end on_fit_error",
     "CallbackContext": "state round epoch metrics model stop mark_best",
     "FittedModel": """flat_parameters named_parameters sparse_parameters classes feature_names describe_columns
-        predict predict_proba encode to_torch transform evaluate plot report save""",
+        predict predict_proba encode to_torch transform evaluate feature_importance explain calibrate with_threshold
+        embeddings recommend evaluate_ranking plot report save""",
     "Loader": "class_lengths fetch rows minibatches serve acknowledge drop snapshot restore",
     "LoaderMSEMixin": "nearest_class",
     "ModelUpdater": "open handle_push handle_pull model_segments snapshot restore nonzero_weights",
@@ -28,6 +29,8 @@ MEMBERS = {
     "ParameterAveragingTrainingResult": "updater_state score merge",
     "Persistable": "to_bytes from_bytes",
     "SparkTrainClassifierModel": "to_local predict evaluate",
+    "SparkTrainRecommenderModel": """to_local userFactors itemFactors recommendForAllUsers recommendForAllItems
+        recommendForUserSubset recommendForItemSubset""",
     "SparkTrainRegressorModel": "to_local predict evaluate",
     "SparkTrainingStats": "seconds to_pandas to_csv",
     "StatsStorage": "run_ids worker_ids latest_update updates_after subscribe",

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from sparktrain.data.indexing import united
+from sparktrain.data.limits import MAX_KEYS
 from sparktrain.serialization import storable
+
+_VALUES_IN_A_PIECE = 2**17
 
 
 @storable
@@ -24,12 +27,8 @@ class ChangedRows:
     workers: np.ndarray
 
     def between(self, start: int, stop: int) -> ChangedRows:
-        own = slice(*np.searchsorted(self.keys, [start, stop]))
+        own = slice(*np.searchsorted(self.keys, np.array([start, stop], self.keys.dtype)))
         return ChangedRows(self.keys[own], self.values[own], self.squares[own], self.workers[own])
-
-    @property
-    def is_finite(self) -> bool:
-        return bool(np.isfinite(self.values).all() and np.isfinite(self.squares).all())
 
     @property
     def step(self) -> np.ndarray:
@@ -46,7 +45,18 @@ class RowChanges:
     def merge(self, other: RowChanges) -> RowChanges:
         return RowChanges([*self.parts, *other.parts])
 
-    @cached_property
+    @property
+    def is_finite(self) -> bool:
+        return all(np.isfinite(each.values).all() and np.isfinite(each.squares).all() for each in self.parts)
+
+    def in_pieces(self) -> Iterator[ChangedRows]:
+        """The total for one range of keys after another, so that its float64 sums stay in the CPU's cache."""
+        longest = max(self.parts, key=lambda each: len(each.keys))
+        step = max(_VALUES_IN_A_PIECE // longest.values.shape[1], 1)
+        for span in pairwise([0, *longest.keys[step::step].tolist(), MAX_KEYS]):
+            yield RowChanges([each.between(*span) for each in self.parts]).total
+
+    @property
     def total(self) -> ChangedRows:
         if len(self.parts) == 1:
             return self.parts[0]

@@ -36,14 +36,13 @@ class Tables:
 
     def moved(self, changes: Mapping[str, RowChanges]) -> list[RowTable]:
         """The rows as those changes leave them."""
-        tables = []
-        for name, each in changes.items():
-            total, (values, squares) = each.total, self.arrays[name]
-            rows, sums = values.take(total.keys, axis=0), squares.take(total.keys)
-            rows += total.step
-            sums += total.squares
-            tables.append(RowTable(name=name, keys=total.keys, values=rows, optimizer_states=[sums]))
-        return tables
+        return [self._moved(name, total) for name, each in changes.items() for total in each.in_pieces()]
+
+    def _moved(self, name: str, total: ChangedRows) -> RowTable:
+        rows, squares = (each.take(total.keys, axis=0) for each in self.arrays[name])
+        rows += total.step
+        squares += total.squares
+        return RowTable(name=name, keys=total.keys, values=rows, optimizer_states=[squares])
 
     def commit(self, rows: Sequence[RowTable]) -> None:
         if self._is_lent:

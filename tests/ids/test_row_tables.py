@@ -42,6 +42,9 @@ def test_changes_merge_to_their_sum_over_the_root_of_who_touched_the_row():
     total = early.merge(changes([0, 5], [4, 1])).merge(changes([], [])).total
     assert total.keys.tolist() == [0, 1, 5] and total.squares.tolist() == [16, 1, 14]
     assert total.step[:, 0] == pytest.approx([4, 1, 6 / 3**0.5])
+    many = changes(range(0, 600_000, 2), np.ones(300_000)).merge(changes(range(1, 700_000, 3), np.ones(233_333)))
+    pieces = list(many.in_pieces())
+    assert len(pieces) == 3 and np.array_equal(np.vstack([each.step for each in pieces]), many.total.step)
 
 
 @pytest.mark.parametrize("name", ["ratings", "pairs", "table"])

@@ -4,7 +4,7 @@ import pytest
 from compatibility import manual
 from support import ROOT, run_example, run_python
 
-SLOW = {"docs/notebooks.md": pytest.mark.ecosystem, "docs/pipelines.md": pytest.mark.ecosystem}
+SLOW = dict.fromkeys(["docs/ids.md", "docs/notebooks.md", "docs/pipelines.md"], pytest.mark.ecosystem)
 
 
 def pages_with(find):

@@ -138,7 +138,7 @@ def row_optimizer(problem: Problem) -> RowAdaGrad | None:
     own = problem.model.row_optimizer
     if own is None or not isinstance(problem.model, MatrixFactorization) or problem.model.implicit:
         return own
-    return replace(own, learning_rate=_two_digits(own.learning_rate * _clamp(problem.workers // 2, 1, 16) ** 0.2))
+    return replace(own, learning_rate=_two_digits(own.learning_rate * _clamp(problem.workers // 2, 1, 16) ** 0.1))
 
 
 def _dense_width(problem: Problem) -> int:

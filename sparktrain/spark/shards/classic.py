@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
-from typing import TypeVar
+from functools import cached_property, partial, reduce
+from typing import Any, TypeVar
 
 from pyspark import RDD, SparkContext, StorageLevel
 from pyspark.sql import DataFrame
@@ -15,6 +15,7 @@ from sparktrain.data.encoding.encoder import Encoder
 from sparktrain.data.shards.shard import Shard
 from sparktrain.kernels import library
 from sparktrain.spark import arrow_rdd, frames, jvm, tasks
+from sparktrain.spark.session.cluster import Cluster
 from sparktrain.spark.shards import placement, rdd_merges
 from sparktrain.spark.shards.base import UNKNOWN_EXECUTOR, Shards
 from sparktrain.spark.shards.executor_files import (
@@ -49,7 +50,7 @@ class ShuffledRows(Ingested[RDD[bytes]]):
         if (validation := self._validation_records()) is not None:
             records = records.union(validation)
         self._shuffled = self._shuffle(records, self._first_shard + self.shards)
-        return jvm.only(self._shuffled, range(self._first_shard)).map(pickle.loads).fold(Report(), merge)
+        return self._merged(jvm.only(self._shuffled, range(self._first_shard)), merge)
 
     def _shuffle(self, records: RDD[bytes], partitions: int) -> RDD[bytes]:
         self._shuffles += (jvm.shuffle(records, partitions),)
@@ -63,7 +64,16 @@ class ShuffledRows(Ingested[RDD[bytes]]):
         self._shuffled = jvm.side_by_side(self._shuffled, self._sent(tallies, pick, self._first_shard + self.shards))
 
     def _report(self, step: Step, merge: Callable[[Report, Report], Report]) -> Report:
-        return self._sent(self.chunks(self.shards), step, self._first_shard).map(pickle.loads).fold(Report(), merge)
+        return self._merged(self._sent(self.chunks(self.shards), step, self._first_shard), merge)
+
+    def _merged(self, reports: RDD[bytes], merge: Callable[[Report, Report], Report]) -> Report:
+        """Reports that count millions of ids are too large for one job's result, and are fetched in parts."""
+        limit = _result_limit(self.cluster, reports.context) / self._first_shard
+        found = reports.mapPartitions(partial(_folded_or_size, merge, limit)).collect()
+        if not (sizes := [each for each in found if isinstance(each, int)]):
+            return reduce(merge, found, Report())
+        tree = Tree(depth=2, most_leaves=1, most_roots=1, leaf_bytes=max(sizes), root_bytes=sum(sizes))
+        return rdd_merges.aggregate(tree, reports, partial(_folded, merge), merge, limit * self._first_shard)
 
     def chunks(self, workers: int) -> RDD[bytes]:
         shards = range(self._first_shard, self._first_shard + self.shards)
@@ -76,6 +86,24 @@ class ShuffledRows(Ingested[RDD[bytes]]):
         """Delete the shuffles' files now, and not when the driver next collects garbage."""
         for each in self._shuffles:
             jvm.delete_shuffle(each)
+
+
+def _folded(merge: Callable[[Report, Report], Report], partition: int, records: Iterable[bytes]) -> Report:
+    return reduce(merge, map(pickle.loads, records), Report())
+
+
+def _folded_or_size(merge: Callable[[Report, Report], Report], limit: float, records: Iterable[bytes]) -> list[Any]:
+    kept, size = [], 0
+    for record in records:
+        size += len(record)
+        kept += [record] if size <= limit else []
+    return [_folded(merge, 0, kept) if size <= limit else size]
+
+
+def _result_limit(cluster: Cluster, context: SparkContext) -> float:
+    """The bytes that one job may return."""
+    limit, heap = cluster.driver_limits
+    return min(limit, min(heap, jvm.executor_heap(context)) * _HEAP_FOR_RESULTS)
 
 
 def _stepped(step: Step, partition: int, records: Iterable[bytes]) -> Iterator[bytes]:
@@ -103,9 +131,7 @@ class RddShards(Shards):
 
     @cached_property
     def _result_limit(self) -> float:
-        """The bytes that one job may return."""
-        limit, heap = self.cluster.driver_limits
-        return min(limit, min(heap, jvm.executor_heap(self.context)) * _HEAP_FOR_RESULTS)
+        return _result_limit(self.cluster, self.context)
 
     def spread(self, stats: SparkTrainingStats, round: int, *, is_needed: bool = False) -> None:
         context = self.context
