@@ -95,7 +95,8 @@ def sections() -> Iterator[str]:
                 yield from shared_members(thing, public)
                 yield from members(name, thing)
         if module.__name__ == "sparktrain.ml":
-            params = (f"| `{each.name}` | {each.doc} |" for each in module.SparkTrainClassifier().params)
+            both = [*module.SparkTrainClassifier().params, *module.SparkTrainRecommender().params]
+            params = (f"| `{name}` | {doc} |" for name, doc in {each.name: each.doc for each in both}.items())
             yield "### Params\n\n| Param | Meaning |\n|---|---|\n" + "\n".join(
                 each for each in params if len(each) < 130
             )

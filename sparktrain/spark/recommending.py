@@ -16,6 +16,7 @@ from sparktrain.errors import DataError
 from sparktrain.inference.recommending import NO_PAIRS, Recommender
 from sparktrain.metrics import top_k
 from sparktrain.spark import frames, tasks
+from sparktrain.spark.session.cluster import Shared
 from sparktrain.spark.session.detect import cluster_of
 from sparktrain.spark.session.shipping import Shipment
 
@@ -64,16 +65,16 @@ def _with_excluded(recommender: Recommender, users: DataFrame, exclude: DataFram
 def _mapped(recommender: Recommender, work: _Work, users: DataFrame, types: list[DataType]) -> DataFrame:
     """Few bytes of users are much work, so Spark must not be left to put them all in one partition."""
     cluster, schema = cluster_of(users), StructType([StructField(f"c{at}", each) for at, each in enumerate(types)])
-    run = partial(_of_partition, Shipment(cluster).wrap(recommender), work)
+    run = partial(_of_partition, Shipment(cluster).for_query(recommender), work)
     return users.repartition(cluster.slots).mapInArrow(run, schema)
 
 
-def _of_partition(recommender: Recommender, work: _Work, batches: Any) -> Iterator[pa.RecordBatch]:
+def _of_partition(shared: Shared[Recommender], work: _Work, batches: Any) -> Iterator[pa.RecordBatch]:
     schemas: list[pa.Schema] = []
 
     def records() -> Iterator[Any]:
         for batch in batches:
-            for columns in work(recommender, *batch.columns):
+            for columns in work(shared.value, *batch.columns):
                 found = pa.record_batch(columns, [f"c{at}" for at in range(len(columns))])
                 schemas[:] = [found.schema]
                 yield found.serialize()

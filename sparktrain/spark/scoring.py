@@ -45,7 +45,9 @@ def transform(predictor: Predictor, frame: DataFrame, names: Mapping[str, str | 
             f"Drop or rename it, or pass another {options}."
         )
     scores = f"scores_{uuid.uuid4().hex}"
-    function = _scoring_udf(_shipped(predictor, frame), frame, predictor.encoder.input_columns, types)
+    function = _scoring_udf(
+        _shipment(predictor, frame).for_query(predictor), frame, predictor.encoder.input_columns, types
+    )
     columns = []
     for kind, name in added.items():
         fields = [F.col(scores)[f"c{index}"].alias(head) for index, (each, head) in enumerate(types) if each == kind]
@@ -61,22 +63,23 @@ def _row_by_row(frame: DataFrame, name: str) -> DataFrame:
     return frame.where(frames.column(name).isNull() | frames.column(name).isNotNull()) if has_vectors else frame
 
 
-def _shipped(predictor: Predictor, frame: DataFrame) -> Predictor:
-    """What becomes the predictor once it is on an executor."""
+def _shipment(predictor: Predictor, frame: DataFrame) -> Shipment:
+    """It has proved that the executors can load any code of the user's."""
     shipment = Shipment(cluster_of(frame))
     if predictor.model.is_users_code:
         shipment.check({"The model": predictor.model})
     if predictor.metrics:
         shipment.check(own_metrics.users_objects(predictor.metrics))
-    return shipment.wrap(predictor)
+    return shipment
 
 
 def _scoring_udf(
-    predictor: Predictor, frame: DataFrame, names: list[str], types: Mapping[Score, pa.DataType]
+    shared: Shared[Predictor], frame: DataFrame, names: list[str], types: Mapping[Score, pa.DataType]
 ) -> Column:
     kinds, fields = list(dict.fromkeys(kind for kind, _ in types)), [f"c{index}" for index in range(len(types))]
 
     def on_arrow(*columns: pa.Array) -> pa.StructArray:
+        predictor = shared.value
         batches = local_batches(dict(zip(names, columns, strict=True)), predictor.encoder, names)
         with tasks.task_threads(predictor.model):
             return pa.StructArray.from_arrays(list(predictor.scores(batches, kinds, tasks.task_gpu()).values()), fields)
@@ -99,7 +102,7 @@ def total(predictor: Predictor, frame: DataFrame, function: Totalling) -> Any:
     frames.require_batch_frame("The data to evaluate", frame)
     require_like_training(predictor.encoder, frames.arrow_schema(frame), "the frame", labelled=True)
     cluster = cluster_of(frame)
-    shared = cluster.share(_shipped(predictor, frame))
+    shared = cluster.share(_shipment(predictor, frame).wrap(predictor))
     try:
         with tasks.readable_errors():
             parts = frames.map_to_bytes(frame, predictor.encoder.columns, partial(_of_partition, shared, function))

@@ -14,7 +14,7 @@ from pyspark.ml.evaluation import MulticlassClassificationEvaluator
 from pyspark.ml.feature import VectorAssembler
 from pyspark.ml.tuning import CrossValidator, ParamGridBuilder
 from pyspark.sql import functions as F
-from support import Crash, blobs, master, press_ctrl_c, server_master, wrapper
+from support import Crash, blobs, master, press_ctrl_c, ratings, server_master, wrapper
 
 import sparktrain as st
 from sparktrain.ml import SparkTrainClassifier, SparkTrainClassifierModel
@@ -83,6 +83,16 @@ def test_a_tree_of_merges_and_the_frames_own_partitions(frame, options):
     expected = wrapper(**OPTIONS, **options).fit(model, partitions(frame), validation=(X[:30], Y[:30]), epochs=1)
     np.testing.assert_allclose(fitted.flat_parameters, expected.flat_parameters, atol=1e-6)
     assert fitted.history == [pytest.approx(each) for each in expected.history]
+
+
+def test_a_factorization_trains_and_recommends(remote):
+    rows, options = ratings(600), {"batch_size": 100, "averaging_frequency": 2}
+    frame, model = remote.createDataFrame(rows).coalesce(1), st.MatrixFactorization(rank=2)
+    fitted, expected = master(**options).fit(model, frame, epochs=1), wrapper(**options).fit(model, rows, epochs=1)
+    np.testing.assert_allclose(fitted.flat_parameters, expected.flat_parameters, atol=1e-6)
+    assert fitted.evaluate_ranking(frame, exclude=frame.where("item < 9")) == pytest.approx(
+        fitted.evaluate_ranking(rows, exclude=rows.query("item < 9"))
+    )
 
 
 def test_the_query_runs_once_and_more_workers_than_rows_do_no_harm(remote, tmp_path):

@@ -54,9 +54,10 @@ def test_one_user_none_and_more_places_than_items(explicit):
     assert explicit.recommend([None, "u1"], k=1, exclude=ROWS[:0]).user.isna().tolist() == [True, False]
 
 
-def test_spark_gives_the_local_recommendations_and_mllibs_metrics(spark, implicit):
+def test_spark_gives_the_local_recommendations_and_mllibs_metrics(spark, implicit, monkeypatch):
     from pyspark.mllib.evaluation import RankingMetrics
 
+    monkeypatch.setattr("sparktrain.spark.session.shipping._MOST_BYTES_IN_A_FUNCTION", 1000)  # As for a large model.
     test, train = (spark.createDataFrame(each.astype({"item": "int64"})) for each in (TEST, TRAIN))
     frame, local = implicit.recommend(test, 5, exclude=train), implicit.recommend(TEST, 5, exclude=TRAIN)
     assert frame.dtypes == [("user", "string"), ("item", "int"), ("rank", "int"), ("score", "double")]

@@ -103,6 +103,14 @@ def test_the_tree_allreduce_threads_and_numpy_give_one_model_and_leave_nothing(s
     assert leftovers(spark) <= before
 
 
+def test_counts_of_ids_that_exceed_one_jobs_result_come_in_parts(spark, monkeypatch):
+    monkeypatch.setattr("sparktrain.spark.shards.classic._result_limit", lambda *_: 20_000)
+    rows = ratings(3000, users=10**6).assign(item=1)
+    with pytest.warns(UserWarning, match="looks like a row id"):
+        fitted = master(batch_size=3000).fit(st.MatrixFactorization(rank=1), spark.createDataFrame(rows), epochs=1)
+    assert set(fitted.embeddings("user")["id"].to_pylist()) == set(rows.user)
+
+
 def test_only_touched_rows_travel_and_lost_table_files_change_nothing(spark, monkeypatch):
     from sparktrain.spark.session.classic import ClassicCluster
 

@@ -142,3 +142,10 @@ def test_cross_validation_over_adults_raw_columns_reloads(spark, tmp_path):
     assert len(before) == 500
     assert after == pytest.approx(before, abs=1e-6)
     frame.unpersist()
+
+
+def test_a_factorization_of_goodbooks_beats_what_als_reaches():
+    """MLlib's ALS reaches 0.850 on centred ratings in benchmarks/recommending.py."""
+    rows = pd.read_parquet(DATA / "ratings/goodbooks.parquet")
+    trainer, columns = wrapper(batch_size="auto"), {"features": ["user_id", "book_id"], "label": "rating"}
+    assert trainer.fit(st.MatrixFactorization(), rows[~rows.test], **columns).evaluate(rows[rows.test])["rmse"] < 0.84

@@ -19,7 +19,7 @@ from importlib import resources
 from importlib.machinery import SourceFileLoader
 from importlib.util import MAGIC_NUMBER
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -28,7 +28,7 @@ from pyspark import cloudpickle
 
 from sparktrain.errors import TrainingError
 from sparktrain.spark.session.broadcasts import Pickled
-from sparktrain.spark.session.cluster import Cluster
+from sparktrain.spark.session.cluster import Cluster, Shared, is_connect
 
 if TYPE_CHECKING:
     from importlib.resources.abc import Traversable
@@ -39,6 +39,7 @@ copyreg.pickle(type(dataclasses._FIELD), lambda mark: mark.name)  # type: ignore
 LOWEST_VERSIONS = {"numpy": "1.25", "scipy": "1.11.1", "pyarrow": "17", "pandas": "2.0"}  # As in pyproject.toml.
 _Problem = tuple[str, str | None, str, str]  # What fails to load, the module that it lacks, the error, and the Python.
 _UNCHECKED_BYTECODE = MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)  # Another Python reads the source.
+_MOST_BYTES_IN_A_FUNCTION = 32 * 2**20
 _lock = threading.Lock()  # Two fits may share a session, and cloudpickle's list of by-value modules is global.
 
 
@@ -92,6 +93,13 @@ class Shipment:
     def wrap(self, value: object) -> Any:
         """Something that plain pickle, which broadcasts use, turns into ``value`` on the executors."""
         return Pickled(self.dumps(value))
+
+    def for_query(self, value: object) -> Shared[Any]:
+        """For a lazy query's function. A large value is broadcast in blocks, and is unpickled once by each process."""
+        data = self.dumps(value)
+        if len(data) > _MOST_BYTES_IN_A_FUNCTION and not is_connect(self._cluster.session):
+            return self._cluster.share(Pickled(data))  # Spark removes it when the query is collected as garbage.
+        return SimpleNamespace(value=Pickled(data))
 
     def dumps(self, value: object) -> bytes:
         with _lock:
