@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import resource
 import tempfile
 from typing import Any
 
@@ -35,7 +36,7 @@ def watch_broadcasts() -> list[int]:
 
 
 def main(folder: str) -> None:
-    spark, returned, sent = start_spark("2g"), Returned(), watch_broadcasts()
+    spark, returned, sent = start_spark("1500m"), Returned(), watch_broadcasts()
     ids = spark.range(ROWS, numPartitions=8).selectExpr(f"id % {USERS} as u", f"pmod(xxhash64(id), {ITEMS}) as i")
     columns = "concat('user-', u) as user", "concat('item-', i) as item", "1 + u % 3 + i % 2 * 2 as label"
     ids.selectExpr(*columns).write.parquet(f"{folder}/rows")
@@ -49,6 +50,7 @@ def main(folder: str) -> None:
             "score": lambda: found["model"].transform(some).selectExpr("sqrt(avg(pow(prediction - label, 2)))").first(),
         }
         (rmse,) = race(steps, repeats=1)[1]["score"]
+    peaks["driver"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024  # Sampling misses a short peak.
     fitted, driver = found["model"], (peaks["driver"] + peaks["JVMs"]) / MB
     print(fitted.stats)
     touched = 2 * max(each["examples"] for each in fitted.rounds)

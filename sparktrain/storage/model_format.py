@@ -109,7 +109,8 @@ def read(folder: Folder) -> tuple[dict[str, Any], dict[str, Any]]:
     if _tensors_name(data) != manifest["tensors"]:
         raise damaged(f"{manifest['tensors']} does not match its checksum")
     try:
-        return deserialize(manifest["parts"], load(data)), manifest["notes"]
+        tensors, data = load(data), b""  # A large model is not held a third time.
+        return deserialize(manifest["parts"], tensors), manifest["notes"]
     except (KeyError, TypeError, ValueError) as error:
         raise damaged(f"{MANIFEST} does not describe a model ({error})") from None
 
