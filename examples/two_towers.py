@@ -44,7 +44,7 @@ clicks = pd.DataFrame(
 train, test = clicks[3000:], clicks[:3000]
 
 # With a DataFrame of these columns, ParameterAveragingTrainingMaster().fit takes the same arguments.
-fitted = st.ParallelWrapper(num_workers=2, batch_size=256).fit(
+fitted = st.ParallelWrapper(num_workers=2, batch_size=256, row_learning_rate=0.3).fit(
     TorchModel(TwoTowers),
     train,
     features={"user": "user", "age": ["age"], "item": "item", "price": ["price"]},

@@ -27,7 +27,7 @@ class StreamLearner:
 
     Args:
         model: What to start from while ``path`` holds no model: a fitted one, or one for the first batch to fit.
-        path: The folder of the latest model, which ``load`` opens at any time.
+        path: The folder of the latest model, which ``load`` opens.
         arguments: Those of the master's ``fit``. By default a batch is one epoch, and none of it is held out.
 
     Attributes:

@@ -13,6 +13,7 @@ from scipy import sparse
 from sparktrain import checks
 from sparktrain.data import arrow
 from sparktrain.data.encoding.encoder import Encoder
+from sparktrain.data.encoding.features.categories import CategoryFeature
 from sparktrain.data.encoding.features.ids import IdFeature
 from sparktrain.data.encoding.labels import ClassLabels
 from sparktrain.data.encoding.local_tables import local_batches
@@ -131,13 +132,20 @@ class TrainedModel:
 
     def embeddings(self, column: str) -> pa.Table:
         """A table of each ``id`` of that column with its ``vector``, in the order of their rows."""
-        found = {each.column: each for each in self.encoder.features if isinstance(each, IdFeature)}
+        kinds = (IdFeature, CategoryFeature) if self.model.is_tabular else (IdFeature,)
+        found = {each.column: each for each in self.encoder.features if isinstance(each, kinds)}
         if column not in found or (name := self.model.table_of(column)) is None:
             embedded = checks.listing([each for each in found if self.model.table_of(each)]) or "none"
             raise ValueError(f"Column {column!r} is not one of the model's embedded ids, which are {embedded}.")
-        tables = {each.name: each.values for each in self.state.tables}
-        ids = found[column].ids_of()
-        vectors = self.model.vectors(tables[name] if name in tables else self.named_parameters[name])[1 : 1 + len(ids)]
+        feature, tables = found[column], {each.name: each.values for each in self.state.tables}
+        if isinstance(feature, IdFeature):
+            ids, table = feature.ids_of(), tables[name] if name in tables else self.named_parameters[name]
+            vectors = self.model.vectors(table)[1 : 1 + len(ids)]
+        else:
+            assert isinstance(feature, CategoryFeature) and feature.categories is not None
+            before = self.signature.fields[0].columns[: self.encoder.features.index(feature)]
+            places = sum(each.flags for each in before) + np.flatnonzero(feature.categories.is_valid())
+            ids, vectors = feature.categories.drop_null(), self.named_parameters["flag_embeddings"][places]
         return pa.table({"id": ids, "vector": pa.FixedSizeListArray.from_arrays(vectors.flatten(), vectors.shape[1])})
 
     def predict(self, data: object) -> Any:
@@ -175,7 +183,7 @@ class TrainedModel:
         """A ``TorchModel``'s trained module: a new one, on the CPU and in eval mode. It takes what ``encode`` gives."""
         if not hasattr(self.model, "trained_module"):
             raise TypeError(f"{self.model!r} is not a TorchModel. Its weights are in named_parameters.")
-        return self.model.trained_module(self.state.network(self.model.on_cpu(), self.signature))
+        return self.model.trained_module(self.signature, self.state.values, self.state.tables)
 
     @property
     def kept_record(self) -> dict[str, Any]:

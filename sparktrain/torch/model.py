@@ -7,7 +7,7 @@ import inspect
 import re
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, TypeVar
@@ -21,7 +21,8 @@ from sparktrain import checks
 from sparktrain.data.dataset import Matrix, MultiDataSet, Rows
 from sparktrain.data.encoding.schema import IdNeeds, Needs, by_name
 from sparktrain.errors import DataError
-from sparktrain.models.base import Model, Network
+from sparktrain.models.base import Model, Network, Values
+from sparktrain.models.row_table import RowTable
 from sparktrain.models.signature import Signature
 from sparktrain.models.stored import StoredTorchModel
 from sparktrain.optim.rows import RowAdaGrad
@@ -268,7 +269,7 @@ class TorchModel(Model):
         with RandomStream(_CPU, int(generator(seed, "initialize").integers(2**63))).as_default():
             bound = self.with_own_module(signature)
             bound.ignores_masks, bound.hidden_matrices = False, []
-            with _explained(features):
+            with _explained(features, signature):
                 if any(map(nn.parameter.is_lazy, [*bound.module.parameters(), *bound.module.buffers()])):
                     with torch.no_grad():
                         bound.module.to(_CPU).float()
@@ -309,8 +310,11 @@ class TorchModel(Model):
     def build(self, signature: Signature, *, gpu: int | None = None) -> Network:
         return TorchNetwork(self, signature, choose_device(self.device, gpu))
 
-    def trained_module(self, network: TorchNetwork) -> nn.Module:
-        """A module of its own with the network's values, in eval mode."""
+    def trained_module(self, signature: Signature, values: Values, tables: Sequence[RowTable] = ()) -> nn.Module:
+        """A module of its own with those values, on the CPU and in eval mode."""
+        network = TorchNetwork(self, signature, _CPU)
+        network.load(values)
+        network.attach({each.name: each.values for each in tables})
         return copying.clone(network.module, lambda name, tensor: tensor.clone()).module.eval()
 
     @contextmanager
@@ -384,7 +388,7 @@ def _require_width(name: str, head: Signature, outputs: np.ndarray) -> None:
 
 
 @contextmanager
-def _explained(features: Matrix | MultiDataSet) -> Iterator[None]:
+def _explained(features: Matrix | MultiDataSet, signature: Signature) -> Iterator[None]:
     try:
         yield
     except DataError:
@@ -395,6 +399,10 @@ def _explained(features: Matrix | MultiDataSet) -> Iterator[None]:
         hint = " To keep a column's shape and type, pass features= a dict."
         if isinstance(features, MultiDataSet):
             hint = " With named labels, one loss function gets dicts, and a dict of loss functions gets tensors."
+        for name, ids in list(zip(tables.vocabulary_sizes(signature), signature.ids, strict=True))[:1]:
+            hint = f" The input {name!r} arrives as indices of ids. Tokenize any text first. To have it encoded "
+            hint += f"as a matrix, pass features={{{name!r}: [{ids.column!r}]}}"
+            hint += f", hash_features=[{ids.column!r}]." if arrays[name].ndim > 1 else "."
         raise DataError(
             f"The module or its loss failed on two training rows, given {given}: {str(error).rstrip('.')}.{hint}"
         ) from error

@@ -49,7 +49,7 @@ def take_out(module: nn.Module, sizes: Mapping[str, int]) -> dict[str, np.ndarra
 
 def rate_for(tables: Iterable[np.ndarray]) -> float:
     """torch's own start is noise with a deviation of 1, which takes long steps to undo."""
-    return 0.5 if any(each[:1000].std() > 0.8 for each in tables) else 0.1
+    return max((0.5 if each[:1000].std() > 0.8 else 0.1 for each in tables), default=0.0)
 
 
 def vocabulary_sizes(signature: Signature) -> dict[str, int]:

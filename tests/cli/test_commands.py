@@ -156,7 +156,7 @@ def test_every_flag_has_help():
             "--model mlp",
             "pass --hash-features 'x'. If it is a row id, leave it",
         ),
-        ({"x": [["a"], ["b"]]}, "", "Pass --hash-features 'x', or leave it out with --drop."),
+        ({"x": [["a"], ["b"]]}, "--model mlp", "Pass --hash-features 'x', or leave it out with --drop."),
         ({"x": ["a" * 10_001, "b"]}, "", "pass --hash-features 'x', or filter out such rows."),
         ({"x": 1, "label": range(2_001)}, "--task classification", "pass --task regression; otherwise"),
         ({"x": 1, "label": ["a", "b"]}, "--task regression", "Cast it, or pass --task classification."),

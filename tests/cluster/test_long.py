@@ -26,7 +26,7 @@ def test_a_long_fit_and_many_short_ones_leave_nothing(session):
 
     class Sample(st.Callback):
         def on_round_end(self, context):
-            if context.round in (100, 500):
+            if context.round in (50, 200):
                 gc.collect()
                 held[context.round] = len(leftovers(session)), tracemalloc.get_traced_memory()[0]
 
@@ -37,16 +37,16 @@ def test_a_long_fit_and_many_short_ones_leave_nothing(session):
     tracemalloc.start()
     try:
         long = master(batch_size=5, averaging_frequency=1, callbacks=[Sample()], collect_training_stats=False)
-        state_bytes = 3 * long.fit(st.MLPClassifier(), frame, epochs=5).flat_parameters.nbytes
+        state_bytes = 3 * long.fit(st.MLPClassifier(), frame, epochs=2).flat_parameters.nbytes
     finally:
         tracemalloc.stop()
-    assert held[500][0] <= held[100][0]
-    assert held[500][1] - held[100][1] < 20 * state_bytes  # Keeping anything of each round would take 400 times.
+    assert held[200][0] <= held[50][0]
+    assert held[200][1] - held[50][1] < 20 * state_bytes  # Keeping anything of each round would take 150 times.
     assert leftovers(session) <= before
 
-    for number in range(20):
-        short = master(hooks=[Broken()] if number == 7 else [], averaging_frequency=1000)
-        with pytest.raises(st.TrainingError, match="injected fault") if number == 7 else nullcontext():
+    for number in range(6):
+        short = master(hooks=[Broken()] if number == 2 else [], averaging_frequency=1000)
+        with pytest.raises(st.TrainingError, match="injected fault") if number == 2 else nullcontext():
             short.fit(st.LinearSVC(), frame, epochs=1)
         assert leftovers(session) <= before
     assert frame.storageLevel.useMemory

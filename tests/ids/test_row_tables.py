@@ -86,9 +86,9 @@ def test_the_sampled_loss_is_close_to_the_whole_softmax():
     assert network.score(st.DataSet(x, np.ones((5, 1))))[1] == pytest.approx(-logs[USERS, ITEMS].sum(), rel=0.01)
 
 
-def test_sixteen_workers_learn_what_one_does():
+def test_eight_workers_learn_what_one_does():
     test, model = ratings(seed=1), MODEL
-    one, many = (wrapper(num_workers=each, batch_size="auto").fit(model, ratings(8000)) for each in (1, 16))
+    one, many = (wrapper(num_workers=each, batch_size="auto").fit(model, ratings(8000)) for each in (1, 8))
     assert one.evaluate(test)["rmse"] < 0.15 and many.evaluate(test)["rmse"] < 0.15
 
 

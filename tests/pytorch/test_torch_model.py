@@ -239,7 +239,7 @@ def test_rows_staged_on_a_device_equal_the_shards(tmp_path):
         (lambda: TorchModel(nn.Linear(4, 3).requires_grad_(False)), {}, "no parameter to train"),
         (lambda: TorchModel(nn.Linear(4, 3), loss=lambda o, y: o.sum()), {"sample_weight": "w"}, "a loss for each row"),
         (lambda: TorchModel(Tagger), {"features": {"a": "features", "b": "w"}}, r"\['a', 'b'\].*takes \['ids'"),
-        (lambda: TorchModel(Tagger), {"features": {"ids": "text"}}, "'text' is.*Tokenize"),
+        (lambda: TorchModel(Tagger), {"features": {"ids": "text"}}, "indices of ids. Tokenize"),
         (lambda: TorchModel(Tagger, task=TASKS), {}, "Pass label= a dict"),
         (lambda: TorchModel(Tagger, loss=nn.MSELoss), {}, r"instance of it: MSELoss\(\)"),
         (lambda: TorchModel(Tagger, device="gpu"), {}, "device must be"),

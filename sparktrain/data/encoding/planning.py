@@ -75,7 +75,7 @@ def plan_encoder(schema: pa.Schema, options: ColumnOptions, needs: Needs, time_z
     is_tensor = [key is not None and isinstance(each, str) for key, each in inputs.items()]
     encoded = [name for group, as_it_is in zip(groups, is_tensor, strict=True) if not as_it_is for name in group]
     _require_encoded(options, inputs, encoded)
-    coded = _categorical(schema, names, options)
+    coded = _categorical(schema, names, encoded, options)
     if needs.ids and needs.ids.is_pair:
         features = _pair(schema, names, options, needs.ids, time_zone)
     else:
@@ -156,10 +156,11 @@ def _robust(feature: Feature, needs: Needs) -> Feature:
     return replace(feature, outliers=Outliers(sets_flags=not is_users, extrapolates=extrapolates))
 
 
-def _categorical(schema: pa.Schema, names: list[str], options: ColumnOptions) -> list[str]:
+def _categorical(schema: pa.Schema, names: list[str], encoded: list[str], options: ColumnOptions) -> list[str]:
+    """pandas' own categories count only in a matrix. As a named tensor, such numbers stay as they are."""
     given = [] if options.categorical is None else column_names("categorical", options.categorical, may_be_empty=True)
     require_columns(list(dict.fromkeys(names)), given, "The categorical column", "the features")
-    fields = map(schema.field, names)
+    fields = map(schema.field, encoded)
     return given + [each.name for each in fields if each.metadata == arrow.WAS_CATEGORICAL and not is_text(each.type)]
 
 

@@ -94,7 +94,9 @@ class Shards(ABC):
         combine = partial(combined, merge)
         outcome = self._run(ShardTask(self._files, task, empty, has_chunks=False), self.workers, combine, tree)
         if outcome.missed:
-            logger.info("Workers %s ran on executors without their files, and will fill them", sorted(outcome.missed))
+            logger.info(
+                "Workers %s ran on executors without their shards or tables, and will fill them", sorted(outcome.missed)
+            )
             task = after_miss() if after_miss else task
             again = self._run(
                 ShardTask(self._files, task, empty, has_chunks=True), sorted(outcome.missed), combine, tree
