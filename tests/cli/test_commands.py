@@ -58,7 +58,9 @@ def test_counts_with_an_exposure_and_quantiles_are_trained_and_predicted(run):
 @pytest.mark.ecosystem
 def test_the_default_is_the_network_for_tables_but_an_mlps_checkpoint_resumes(run):
     TABLE.to_csv("rows.csv", index=False)
-    line = "train ./rows.csv --label kind --epochs 1 --out model --overwrite --json --resume --checkpoint-dir"
+    line = (
+        "train ./rows.csv --label kind --drop code --epochs 1 --out model --overwrite --json --resume --checkpoint-dir"
+    )
     assert json.loads(run(f"{line} new --patience 2"))["model"].startswith("TabularClassifier")
     assert json.loads(run(f"{line} old --model mlp")) == json.loads(run(f"{line} old"))
 

@@ -82,7 +82,7 @@ def test_the_job_survives_a_killed_worker_and_resumes_after_a_killed_driver(serv
 
         def submit(name):
             submit, *rest = on_this_machine(services["train"]["command"], name)
-            return start(name, [submit, "--py-files", package, *rest])
+            return start(name, [submit, "--py-files", package, *rest, "--model", "mlp"])  # It takes the fewest rounds.
 
         def log(name):
             return (tmp_path / f"{name}.log").read_text()
