@@ -35,7 +35,7 @@ $(VENV)/classes.jsa: $(VENV)/.dev | java
 
 # The lowest version of Spark and of each library that pyproject.toml allows. They need Python 3.10 or 3.11.
 test-spark35: java .venv-spark35/.ready
-	.venv-spark35/bin/pytest -q -m "not any_spark and not cluster" -k "not network_for_tables and not ctrl_c" tests/kernels/test_against_numpy.py tests/inference/test_explaining.py::test_on_spark_a_sorted_frame_gives_what_local_rows_give tests/ids/test_recommending.py::test_spark_gives_the_local_recommendations_and_mllibs_metrics tests/ids/test_recommending.py::test_the_estimator_stands_where_als_does tests/spark/test_arrow_rdd.py tests/spark/test_allreduce.py tests/ml/test_estimators.py tests/spark/test_master.py tests/spark/test_ordering.py tests/spark/test_scoring.py tests/spark/test_tables.py tests/cli/test_reading.py
+	.venv-spark35/bin/pytest -q -m "not any_spark and not cluster" -k "not network_for_tables and not ctrl_c" tests/kernels/test_against_numpy.py tests/inference/test_explaining.py::test_on_spark_a_sorted_frame_gives_what_local_rows_give tests/ids/test_recommending.py::test_spark_gives_the_local_recommendations_and_mllibs_metrics tests/ids/test_recommending.py::test_the_estimator_stands_where_als_does tests/spark/test_arrow_rdd.py tests/ids/test_row_tables.py::test_the_tree_allreduce_threads_and_numpy_give_one_model_and_leave_nothing tests/spark/test_parameter_server.py::test_it_reproduces_flinks_published_weights tests/ml/test_estimators.py tests/spark/test_master.py tests/spark/test_ordering.py tests/spark/test_scoring.py tests/spark/test_tables.py tests/cli/test_reading.py
 
 bench: java $(VENV)/.dev
 	$(BIN)/python benchmarks/main_job.py
