@@ -18,6 +18,11 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.arange(lengths.sum()) + np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
 
 
+def ranks_within(groups: np.ndarray) -> np.ndarray:
+    """For rising ``groups``, each entry's place in its own, from 1."""
+    return np.arange(len(groups)) - np.searchsorted(groups, groups) + 1
+
+
 def origins(before: Sequence[int], now: Sequence[int]) -> np.ndarray:
     """For runs that had the lengths ``before`` and changed at their ends: each place's earlier one, or -1."""
     lengths = np.array(now, np.int64)

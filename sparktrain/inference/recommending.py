@@ -15,7 +15,7 @@ from sparktrain.data.encoding.features.ids import IdFeature
 from sparktrain.data.encoding.labels import Targets
 from sparktrain.data.encoding.local_tables import local_table
 from sparktrain.data.encoding.schema import require_columns
-from sparktrain.data.indexing import ranges
+from sparktrain.data.indexing import ranges, ranks_within
 from sparktrain.data.vocabulary import UNKNOWN
 from sparktrain.errors import DataError
 from sparktrain.inference.predictor import Predictor
@@ -35,7 +35,7 @@ class _Top(NamedTuple):
 
     @property
     def ranks(self) -> np.ndarray:
-        return np.arange(len(self.users)) - np.searchsorted(self.users, self.users) + 1
+        return ranks_within(self.users)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from sparktrain.data.indexing import ranks_within
+
 NAMES = ("ndcg", "recall", "map")
 
 
@@ -11,9 +13,8 @@ def by_user(users: np.ndarray, ranks: np.ndarray, relevant: np.ndarray, k: int) 
     """``users`` and ``ranks`` list the hits, in rising order of both. ``relevant`` counts each user's chosen items."""
     reachable, count = np.minimum(relevant, k), len(relevant)
     ideal = np.cumsum(1 / np.log2(np.arange(reachable.max(initial=1)) + 2))[reachable - 1]
-    hits_so_far = np.arange(len(users)) - np.searchsorted(users, users) + 1
     return {
         "ndcg": np.bincount(users, 1 / np.log2(ranks + 1), count) / ideal,
         "recall": np.bincount(users, minlength=count) / relevant,
-        "map": np.bincount(users, hits_so_far / ranks, count) / reachable,
+        "map": np.bincount(users, ranks_within(users) / ranks, count) / reachable,
     }

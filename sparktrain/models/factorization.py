@@ -17,8 +17,8 @@ from sparktrain.data.encoding.no_labels import NoLabels
 from sparktrain.data.encoding.schema import IdNeeds, Needs
 from sparktrain.data.indexing import add_rows
 from sparktrain.data.vocabulary import UNKNOWN
-from sparktrain.models.base import Model, Network, Values
-from sparktrain.models.layers import NumPyNetwork
+from sparktrain.models.base import Model, Network
+from sparktrain.models.layers import NoiseFollowingNetwork
 from sparktrain.models.signature import Signature
 from sparktrain.optim.rows import RowAdaGrad, RowGradient
 from sparktrain.randomness import generator
@@ -95,7 +95,7 @@ class MatrixFactorization(Model):
         return RatingsNetwork(signature, self.rank, None if self.l2 == "auto" else self.l2)
 
 
-class RatingsNetwork(NumPyNetwork):
+class RatingsNetwork(NoiseFollowingNetwork):
     """A table's row is the vector and then the bias. The one dense parameter is the overall bias.
 
     The one buffer is the noise: the recent squared error of the scaled ratings. With no ``l2``, the penalty follows.
@@ -105,13 +105,6 @@ class RatingsNetwork(NumPyNetwork):
         self._ids, self._rank, self._l2, self._loss = signature.ids, rank, l2, signature.usual_loss
         self._flat, self._noise = np.zeros(1, np.float32), np.ones(1, np.float32)
         self.named_parameters = MappingProxyType({"overall bias": self._flat})
-
-    def load(self, values: Values) -> None:
-        super().load(values)
-        self._noise[:] = values.buffers
-
-    def export(self) -> Values:
-        return super().export()._replace(buffers=self._noise)
 
     def initialize(self, random: np.random.Generator) -> None:
         """The targets are centred, so the overall bias starts at zero."""
@@ -159,7 +152,7 @@ class RatingsNetwork(NumPyNetwork):
             for side, (each, other) in enumerate(zip(self._ids, (items, users), strict=True))
         }
         if math.isfinite(error := float(np.square(scores - minibatch.labels[:, 0]) @ shares)):
-            self._noise += 0.02 * (min(error, 1) - self._noise)
+            self._note_noise(min(error, 1))
         return float(losses @ shares), delta.sum(keepdims=True)
 
     def _gradient(

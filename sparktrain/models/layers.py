@@ -14,7 +14,7 @@ from scipy import sparse
 from sparktrain.data.dataset import DataSet, Matrix
 from sparktrain.data.indexing import distinct
 from sparktrain.kernels import layers as kernels
-from sparktrain.models.base import Network, named_views
+from sparktrain.models.base import Network, Values, named_views
 from sparktrain.models.losses import Loss
 from sparktrain.optim.base import SparseGradient
 from sparktrain.optim.matrices import Matrices
@@ -31,6 +31,22 @@ class NumPyNetwork(Network):
         outputs = self.forward(rows.features)
         losses = self._loss(outputs.astype(np.float64), rows.labels)[0]
         return outputs, float(losses.sum() if rows.weights is None else losses @ rows.weights)
+
+
+class NoiseFollowingNetwork(NumPyNetwork):
+    """Its one buffer is a moving average of the training loss, by which it sets its own regularization."""
+
+    _noise: np.ndarray
+
+    def load(self, values: Values) -> None:
+        super().load(values)
+        self._noise[:] = values.buffers
+
+    def export(self) -> Values:
+        return super().export()._replace(buffers=self._noise)
+
+    def _note_noise(self, level: float) -> None:
+        self._noise += 0.02 * (level - self._noise)
 
 
 class LayeredNetwork(NumPyNetwork):

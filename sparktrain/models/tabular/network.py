@@ -9,8 +9,8 @@ from types import MappingProxyType
 import numpy as np
 
 from sparktrain.data.dataset import DataSet, Matrix
-from sparktrain.models.base import Values, named_views
-from sparktrain.models.layers import NumPyNetwork
+from sparktrain.models.base import named_views
+from sparktrain.models.layers import NoiseFollowingNetwork
 from sparktrain.models.losses import log_softmax, smoothing_derivatives
 from sparktrain.models.signature import Signature
 from sparktrain.models.tabular.architecture import Architecture
@@ -26,7 +26,7 @@ _HIDDEN_SCALE, _OUTPUT_SCALE = 6.0, 4.0
 _FADED = 1e-6
 
 
-class TabularNetwork(NumPyNetwork):
+class TabularNetwork(NoiseFollowingNetwork):
     """A member has its own gain, bias and scale for each embedded input and hidden unit, and its own output layer.
 
     Each member learns from its own loss, and they predict together. The one buffer is the noise: the recent loss as a
@@ -58,13 +58,6 @@ class TabularNetwork(NumPyNetwork):
         self._gradients = named_views(self._gradient, shapes)
         self._factors = self._flat[sum(map(math.prod, (self._embeddings.shapes | hidden).values())) :]
         self.hidden_matrices = Matrices.named(list(hidden), shapes)
-
-    def load(self, values: Values) -> None:
-        super().load(values)
-        self._noise[:] = values.buffers
-
-    def export(self) -> Values:
-        return super().export()._replace(buffers=self._noise)
 
     def initialize(self, random: np.random.Generator) -> None:
         """The members start apart, as each sees the inputs under signs of its own."""
@@ -133,7 +126,7 @@ class TabularNetwork(NumPyNetwork):
         loss, delta = float((losses.reshape(self._members, -1) * shares.T).sum()), delta.reshape(outputs.shape)
         delta *= shares
         if architecture.prior_loss > 0 and math.isfinite(loss):
-            self._noise += 0.02 * (min(loss / architecture.prior_loss, 4) - self._noise)
+            self._note_noise(min(loss / architecture.prior_loss, 4))
         return loss, delta
 
     def penalty(self) -> float:
