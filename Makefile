@@ -6,7 +6,7 @@ LOWEST = $(shell sed -n -e '/^dependencies = /,/^]/p' -e '/^spark = /p' pyprojec
 # The test files that use a marker. Collecting the others would import torch, MLflow and more for nothing.
 marked = $(sort $(shell grep -rl 'mark\.$(1)' tests --include='test_*.py'))
 
-.PHONY: demo test lint reference test-cluster test-ecosystem test-install test-realdata test-spark35 bench bench-tuning bench-allreduce bench-scaling bench-tables bench-defaults bench-cnn bench-threads bench-gpu bench-search bench-workers bench-long bench-streaming bench-exchanges bench-clicks bench-connect bench-recommending bench-embeddings bench-many_ids bench-trees java
+.PHONY: demo test lint reference test-cluster test-ecosystem test-install test-realdata test-spark35 bench bench-tuning bench-allreduce bench-scaling bench-tables bench-defaults bench-cnn bench-threads bench-gpu bench-search bench-workers bench-long bench-streaming bench-exchanges bench-clicks bench-connect bench-recommending bench-embeddings bench-many_ids bench-trees bench-serving bench-elephas bench-links java
 
 demo: java $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -40,11 +40,11 @@ test-spark35: java .venv-spark35/.ready
 bench: java $(VENV)/.dev
 	$(BIN)/python benchmarks/main_job.py
 
-bench-tuning bench-allreduce bench-scaling bench-tables bench-defaults bench-cnn bench-threads bench-gpu bench-search bench-workers bench-long bench-streaming bench-exchanges bench-clicks bench-connect bench-recommending bench-embeddings bench-many_ids: bench-%: java $(VENV)/.dev
+bench-tuning bench-allreduce bench-scaling bench-tables bench-defaults bench-cnn bench-threads bench-gpu bench-search bench-workers bench-long bench-streaming bench-exchanges bench-clicks bench-connect bench-recommending bench-embeddings bench-many_ids bench-links: bench-%: java $(VENV)/.dev
 	$(BIN)/python benchmarks/$*.py
 
-bench-trees: java $(VENV)/.trees
-	$(BIN)/python benchmarks/trees.py
+bench-trees bench-serving: bench-%: java $(VENV)/.trees
+	$(BIN)/python benchmarks/$*.py
 
 java:
 	@"$${JAVA_HOME:+$$JAVA_HOME/bin/}java" -version >/dev/null 2>&1 || { echo "Spark needs Java 17 or 21: run 'sudo apt-get install default-jre-headless' or 'brew install openjdk@17'."; exit 1; }

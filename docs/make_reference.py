@@ -18,7 +18,8 @@ MEMBERS = {
     "Callback": "on_fit_start on_round_end on_epoch_end on_fit_end on_fit_error",
     "CallbackContext": "state round epoch metrics model stop mark_best",
     "FittedModel": """flat_parameters named_parameters sparse_parameters classes feature_names describe_columns
-        predict predict_proba encode to_torch transform evaluate feature_importance explain calibrate with_threshold
+        predict predict_proba encode to_torch to_keras to_onnx onnx_inputs
+        transform evaluate feature_importance explain calibrate with_threshold
         embeddings recommend evaluate_ranking plot report save""",
     "Loader": "class_lengths fetch rows minibatches serve acknowledge drop snapshot restore",
     "LoaderMSEMixin": "nearest_class",

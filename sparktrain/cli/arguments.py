@@ -19,6 +19,7 @@ _EXAMPLE = """example:
   sparktrain train homes.csv --label price --out model
   sparktrain evaluate model test.csv --json
   sparktrain predict model new.csv --out priced.csv
+  sparktrain export model --out model.onnx
 
 exit codes: 0 done, 1 training or Spark failed, 2 a bad flag or input, 130 interrupted"""
 
@@ -145,6 +146,14 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         if name == "train":
             _add_training(command)
         _add_shared(command)
+    purpose = "write a model as an ONNX file that takes the raw columns"
+    add = commands.add_parser("export", help=purpose, description=f"W{purpose[1:]}.", allow_abbrev=False).add_argument
+    add("saved", metavar="MODEL", help="the folder that train wrote, on this machine")
+    add("--out", required=True, metavar="FILE", help="the .onnx file")
+    add("--preprocessed", action="store_true", help="start after steps that ONNX cannot express, such as hashing")
+    add("--overwrite", action="store_true", help="replace output that exists")
+    add("--trust", action="store_true", help="let a saved PyTorch model run its own code")
+    add("--debug", action="store_true", help="show full tracebacks")
     return parser, dict(commands.choices)
 
 
@@ -155,7 +164,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     early = argparse.ArgumentParser(prog="sparktrain", add_help=False, allow_abbrev=False)
     early.add_argument("--config")
     path, options = early.parse_known_args(words)[0].config, {}
-    if path is not None and words[0] in commands:
+    if path is not None and words[0] in commands.keys() - {"export"}:
         _add_shared(shared := argparse.ArgumentParser())  # Scoring takes only these, so one file serves all commands.
         trains = {each.dest for each in commands["train"]._actions if each.option_strings}
         flags = trains if words[0] == "train" else {each.dest for each in shared._actions}

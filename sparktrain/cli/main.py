@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from argparse import Namespace
+from collections.abc import Callable, Sequence
 
 from sparktrain.cli.arguments import parse
+from sparktrain.cli.exporting import export
 from sparktrain.cli.messages import say, spark_cause
 from sparktrain.errors import TrainingError, in_flags, needing
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+
+
+def _command(name: str) -> Callable[[Namespace], None]:
+    if name == "export":
+        return export
+    with needing("pyspark", "The command line"):
+        from sparktrain.cli import scoring, training
+    return {"train": training.train, "evaluate": scoring.evaluate, "predict": scoring.predict}[name]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,12 +27,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         args = parse(argv)
         debug = args.debug
-        with needing("pyspark", "The command line"):
-            from sparktrain.cli import scoring, training
+        command = _command(args.command)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", category=FutureWarning)
             warnings.showwarning = lambda message, *_, **__: say(f"warning: {in_flags(message)}")
-            {"train": training.train, "evaluate": scoring.evaluate, "predict": scoring.predict}[args.command](args)
+            command(args)
     except KeyboardInterrupt:
         say("interrupted")
         return INTERRUPTED

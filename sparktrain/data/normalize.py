@@ -120,10 +120,10 @@ class NoNormalizer(FeaturewiseNormalizer):
         return 0.0, 1.0
 
     def normalize(self, rows: np.ndarray) -> np.ndarray:
-        return np.asarray(rows)
+        return _as_array(rows)
 
     def denormalize(self, rows: np.ndarray, row_statistics: np.ndarray | None = None) -> np.ndarray:
-        return np.asarray(rows)
+        return _as_array(rows)
 
     def sparse_divisors(self, column: str, moments: Moments) -> None:
         return None
@@ -342,9 +342,15 @@ def for_targets(option: str, normalizer: Normalizer) -> FeaturewiseNormalizer:
     return normalizer
 
 
+def _as_array(rows: Any) -> np.ndarray:
+    """The symbol of an ONNX graph stays as it is."""
+    return rows if hasattr(rows, "graph") else np.asarray(rows)
+
+
 def _as_matrix(rows: np.ndarray) -> np.ndarray:
-    rows = np.asarray(rows)
-    matrix = rows.reshape(len(rows), int(np.prod(rows.shape[1:])))
+    matrix = _as_array(rows)
+    if matrix.ndim != 2:
+        matrix = matrix.reshape(len(matrix), int(np.prod(matrix.shape[1:])))
     return matrix if matrix.dtype in (np.float32, np.float64) else matrix.astype(np.float64)
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from sparktrain.data.compact import Array, Compact, Layout
 from sparktrain.data.dataset import MultiDataSet
 from sparktrain.models.base import Network
 from sparktrain.models.losses import cross_entropy
@@ -48,7 +50,17 @@ class CalibratedNetwork(Network):
         self._network, self._calibration = network, calibration
 
     def forward(self, features: Any) -> np.ndarray:
-        return self._calibration.scale * self._network.forward(features).astype(np.float64) + self._calibration.shifts
+        return self._calibrated(self._network.forward(features))
+
+    def serving_function(self, layout: Layout) -> Callable[[Compact], Array]:
+        forward = self._network.serving_function(layout)
+        return lambda rows: self._calibrated(forward(rows))
+
+    def traced(self, features: Any) -> Array:
+        return self._calibrated(self._network.traced(features))
+
+    def _calibrated(self, outputs: Array) -> Array:
+        return self._calibration.scale * outputs.astype(np.float64) + self._calibration.shifts
 
     def score(self, rows: Any) -> tuple[np.ndarray, float]:
         is_multi = isinstance(rows, MultiDataSet)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,9 +24,12 @@ from sparktrain.data.limits import MAX_WIDTH
 from sparktrain.errors import DataError
 from sparktrain.inference.calibration import Calibration
 from sparktrain.inference.predictor import Predictor
+from sparktrain.inference.serving import onnx_model
+from sparktrain.inference.serving.single_row import RowScorer
 from sparktrain.models.base import Model
 from sparktrain.models.row_table import RowTable
 from sparktrain.models.signature import Signature
+from sparktrain.storage.folders import LocalFolder, is_uri
 from sparktrain.training.observers.records import StatsStorageRouter
 from sparktrain.training.observers.stats import SparkTrainingStats
 from sparktrain.training.state import State
@@ -158,13 +163,19 @@ class TrainedModel:
 
     def predict_proba(self, data: object) -> Any:
         """Each row's probability of each of ``classes``."""
-        if not self.predictor.types(["probability"]):
+        if not any(isinstance(each, ClassLabels | MultiLabels) for each in self.encoder.labels):
             raise TypeError(
                 f"{self.model!r} does not give each row a class, and so has no probabilities. Call predict."
             )
         return self._scores(data, "probability")
 
+    @cached_property
+    def _row_scorer(self) -> RowScorer | None:
+        return None if self.encoder.is_multi else RowScorer(self.predictor)
+
     def _scores(self, data: object, kind: str) -> Any:
+        if isinstance(data, dict) and self._row_scorer and (found := self._row_scorer.scores(data, kind)) is not None:
+            return found
         scores = self.predictor.scores(local_batches(data, self.encoder, self.encoder.input_columns), [kind])
         arrays = {name: arrow.from_lists(column) for (_, name), column in scores.items()}
         for name, labels in self.encoder.heads.items():
@@ -174,10 +185,32 @@ class TrainedModel:
 
     def encode(self, data: object) -> Any:
         """What the network gets for these raw rows: a matrix, or a ``MultiDataSet`` without labels."""
-        batches = local_batches(data, self.encoder, self.encoder.feature_columns)
-        if not batches:
+        return self.encoder.encode_inputs(self._one_batch(data, self.encoder.feature_columns))
+
+    def _one_batch(self, data: object, columns: list[str]) -> pa.RecordBatch:
+        if not (batches := local_batches(data, self.encoder, columns)):
             raise DataError("The input is empty. Pass at least one row.")
-        return self.encoder.encode_inputs(batches[0])
+        return batches[0]
+
+    def to_onnx(self, path: str | os.PathLike[str], *, preprocessed: bool = False) -> Path:
+        """Write an ONNX file that takes the raw columns, and gives ``prediction`` and any ``probability``.
+
+        Args:
+            preprocessed: Start after the steps that ONNX cannot express, such as hashing and ``preprocess``.
+        """
+        if is_uri(os.fspath(path)):
+            raise ValueError(f"to_onnx writes a local file, but the path is the URI {path}. Copy it there after.")
+        predictor = Predictor(
+            self.model.on_cpu(), self.encoder, self.predictor.state, self.thresholds, self.calibration
+        )
+        data = onnx_model.serialized(predictor, preprocessed=checks.flag("preprocessed", preprocessed))
+        file = Path(path).expanduser()
+        LocalFolder(str(file.parent)).write(file.name, data)
+        return file
+
+    def onnx_inputs(self, data: object) -> dict[str, np.ndarray]:
+        """Raw rows as the inputs of the graph that ``to_onnx`` writes, ready for onnxruntime's ``run``."""
+        return onnx_model.inputs_for(self.encoder, self._one_batch(data, self.encoder.input_columns))
 
     def to_torch(self) -> Any:
         """A ``TorchModel``'s trained module: a new one, on the CPU and in eval mode. It takes what ``encode`` gives."""
@@ -191,7 +224,9 @@ class TrainedModel:
         return self.history[(self.best_epoch or 0) - 1] if len(self.history) >= (self.best_epoch or 1) else {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "records": None}
+        state = {**self.__dict__, "records": None}
+        state.pop("_row_scorer", None)
+        return state
 
     def __repr__(self) -> str:
         last = self.kept_record

@@ -5,13 +5,14 @@ from __future__ import annotations
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from sparktrain.data.compact import Array, Compact, Layout
 from sparktrain.data.dataset import Matrix, MultiDataSet, Rows
 from sparktrain.data.encoding.schema import Needs
 from sparktrain.data.shards.shard import Shard
@@ -101,6 +102,14 @@ class Network(ABC):
     def stage(self, shard: Shard) -> Any:
         """The shard, or a copy of it that is nearer to where the network computes."""
         return shard
+
+    def serving_function(self, layout: Layout) -> Callable[[Compact], Array]:
+        """``forward`` for compact rows, from the parameters as they are now."""
+        return lambda rows: self.forward(layout.dense(rows))
+
+    def traced(self, features: Any) -> Outputs:
+        """A user's network's ``forward``, on the symbols of an ONNX graph."""
+        raise NotImplementedError
 
     @abstractmethod
     def initialize(self, random: np.random.Generator) -> None:

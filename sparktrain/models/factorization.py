@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from types import MappingProxyType
@@ -12,6 +12,7 @@ import numpy as np
 
 from sparktrain import checks
 from sparktrain.checks import Auto
+from sparktrain.data.compact import Array, Compact, Layout, take
 from sparktrain.data.dataset import DataSet, Matrix, Rows
 from sparktrain.data.encoding.no_labels import NoLabels
 from sparktrain.data.encoding.schema import IdNeeds, Needs
@@ -140,6 +141,15 @@ class RatingsNetwork(NoiseFollowingNetwork):
 
     def forward(self, features: Matrix) -> np.ndarray:
         return self._scores(*self._rows(self._keys(features)))[:, None]
+
+    def serving_function(self, layout: Layout) -> Callable[[Compact], Array]:
+        is_bias = (np.arange(self._rank + 1) == self._rank).astype(np.float32)
+
+        def forward(rows: Compact) -> Array:
+            users, items = (take(table, each.keys) for table, each in zip(self.tables, rows.wide, strict=True))
+            return (users * items * (1 - is_bias) + (users + items) * is_bias).sum(axis=2) + self._flat
+
+        return forward
 
     def loss_and_gradient(self, minibatch: DataSet) -> tuple[float, np.ndarray]:
         keys, shares = self._keys(minibatch.features, self.random), _shares(minibatch)

@@ -8,6 +8,7 @@ from types import MappingProxyType
 import numpy as np
 from scipy import sparse
 
+from sparktrain.data.compact import Array, Compact, Layout
 from sparktrain.data.dataset import DataSet, Matrix
 from sparktrain.data.indexing import distinct
 from sparktrain.errors import DataError
@@ -34,6 +35,10 @@ class KeyedNetwork(NumPyNetwork):
 
     def forward(self, features: Matrix) -> np.ndarray:
         return self._forward(features)[1]
+
+    def serving_function(self, layout: Layout) -> Callable[[Compact], Array]:
+        product, intercept = layout.product(self._read), self._read(self._intercept).sum(axis=0)
+        return lambda rows: product(rows) + intercept
 
     def loss_and_gradient(self, minibatch: DataSet) -> tuple[float, tuple[np.ndarray, float]]:
         """The gradient is the sum over the rows, for each key that was asked for. The rows' weight comes with it."""

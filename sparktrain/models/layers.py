@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from types import MappingProxyType
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from sparktrain.data.compact import Array, Compact, Layout, take
 from sparktrain.data.dataset import DataSet, Matrix
 from sparktrain.data.indexing import distinct
 from sparktrain.kernels import layers as kernels
@@ -96,6 +98,18 @@ class LayeredNetwork(NumPyNetwork):
 
     def forward(self, features: Matrix) -> np.ndarray:
         return self._activations(features)[-1]
+
+    def serving_function(self, layout: Layout) -> Callable[[Compact], Array]:
+        first = layout.product(partial(take, self._layers[0][0]))
+
+        def forward(rows: Compact) -> Array:
+            x = first(rows)
+            for index, (weights, bias) in enumerate(self._layers):
+                x = (np.maximum(x, 0) if self._relu else np.tanh(x)) @ weights if index else x
+                x = x if bias is None else x + bias
+            return x
+
+        return forward
 
     def loss_and_gradient(self, minibatch: DataSet) -> tuple[float, np.ndarray | SparseGradient]:
         *inputs, outputs = self._activations(minibatch.features)

@@ -21,8 +21,8 @@ def sigmoid(x: np.ndarray) -> np.ndarray:
 
 
 def log_softmax(outputs: np.ndarray) -> np.ndarray:
-    shifted = outputs - outputs.max(axis=1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+    shifted = outputs - outputs.max(axis=-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
 
 
 def margins(outputs: np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from sparktrain.data.compact import Array, positions, take
 from sparktrain.serialization import storable
 
 _MOST_DENSE_VALUES = 2**27
@@ -34,11 +35,11 @@ class RowTable:
         keys = np.flatnonzero(values.any(axis=1)).astype(np.int32)
         return cls(keys=keys, values=values[keys])
 
-    def read(self, keys: np.ndarray) -> np.ndarray:
+    def read(self, keys: Array) -> Array:
         if not len(self.keys):
-            return np.zeros((len(keys), self.values.shape[1]), np.float32)
-        places = np.minimum(np.searchsorted(self.keys, keys), len(self.keys) - 1)
-        return self.values.take(places, axis=0) * (self.keys.take(places) == keys)[:, None]
+            return take(np.zeros((1, self.values.shape[1]), np.float32), keys * 0)
+        places = positions(self.keys, keys)
+        return take(self.values, places) * (places >= 0).astype(np.float32)[..., None]
 
     def dense(self, rows: int) -> np.ndarray:
         if (size := rows * self.values.shape[1]) > _MOST_DENSE_VALUES:

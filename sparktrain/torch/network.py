@@ -21,7 +21,7 @@ from sparktrain.models.base import Network, Outputs, Values, named_views
 from sparktrain.models.signature import Signature
 from sparktrain.optim.base import Optimizer, Updater
 from sparktrain.optim.matrices import Matrices
-from sparktrain.torch import calling, copying, losses, matrices, modules, tables
+from sparktrain.torch import calling, copying, exporting, losses, matrices, modules, tables
 from sparktrain.torch.calling import ByHead
 from sparktrain.torch.devices import RandomStream, StagedRows, to_tensor, to_tensors
 from sparktrain.torch.updater import TorchGradient, TorchUpdater
@@ -167,6 +167,15 @@ class TorchNetwork(Network):
         with torch.no_grad():
             return self._for_numpy(self._outputs(features, is_training=False))
 
+    def traced(self, features: Any) -> Outputs:
+        def scores(given: Matrix | MultiDataSet) -> ByHead:
+            return self._scores(calling.select(self._call(given), self._output, self._heads))
+
+        self.module.eval()
+        self._is_training = False
+        outputs = exporting.traced(self.module, scores, features)
+        return outputs[None] if self._heads is None else outputs
+
     def score(self, rows: Rows) -> tuple[Outputs, float]:
         self._model.warn_if_loss_is_lost()
         with torch.no_grad():
@@ -261,9 +270,12 @@ class TorchNetwork(Network):
             parts.append(losses.head_loss(loss, task, each, labels[name], masks.get(name), weights))
         return sum(parts[1:], parts[0])
 
-    def _for_numpy(self, outputs: ByHead) -> Outputs:
+    def _scores(self, outputs: ByHead) -> ByHead:
         scores = {head: losses.as_scores(each, self._model.readings.get(head, [])) for head, each in outputs.items()}
-        arrays = {head: (each[:, None] if each.dim() == 1 else each).cpu().numpy() for head, each in scores.items()}
+        return {head: each[:, None] if each.dim() == 1 else each for head, each in scores.items()}
+
+    def _for_numpy(self, outputs: ByHead) -> Outputs:
+        arrays = {head: each.cpu().numpy() for head, each in self._scores(outputs).items()}
         return arrays[None] if self._heads is None else arrays
 
 

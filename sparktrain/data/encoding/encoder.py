@@ -193,6 +193,10 @@ class Encoder:
 
     def _inputs(self, values: list[list[object]], keeps_codes: bool = False) -> Matrix | MultiDataSet:
         encoded = [part.encode(each, keeps_codes=keeps_codes) for part, each in zip(self.inputs, values, strict=True)]
+        return self.joined(encoded)
+
+    def joined(self, encoded: Sequence[Matrix | Padded]) -> Matrix | MultiDataSet:
+        """What a network's ``forward`` takes, from what each input gave."""
         if not self.is_multi:
             return encoded[0]
         features, masks = _named(self.input_names or ["features"], encoded)

@@ -54,14 +54,7 @@ class Input:
         return "tensor" if is_tensor else "sparse" if self.is_sparse else "numbers"
 
     def read(self, table: pa.RecordBatch) -> list[object]:
-        columns = []
-        for feature in self.features:
-            array = table.column(feature.column)
-            if array.null_count == len(array) and not feature.accepts(array.type):
-                array = pa.nulls(len(array))  # pandas calls a column of nothing but gaps a float column.
-            feature.require_type(array.type)
-            columns.append(feature.read(array))
-        return columns
+        return [feature.checked(table.column(feature.column)) for feature in self.features]
 
     def summarize(self, columns: list[Any], weights: np.ndarray | None = None) -> _Summary:
         first = columns[0][0] if isinstance(columns[0], list) else columns[0]

@@ -91,7 +91,7 @@ class ClassLabels:
 
     def decode(self, outputs: np.ndarray) -> pa.Array:
         assert self.classes is not None
-        return self.classes.take(_best_class(outputs))
+        return self.classes.take(best_class(outputs))
 
     def totals(self, summary: Counts) -> np.ndarray:
         """The weight of each class among the summarized rows, which for a warm start are not the first fit's."""
@@ -245,13 +245,13 @@ class TensorLabels:
     def decode(self, outputs: np.ndarray) -> pa.Array:
         shape = (outputs.shape[1], *self.tensor.shape[1:]) if self.tensor.is_ragged else self.tensor.shape
         each = outputs.reshape(len(outputs), *shape, -1)  # The last axis has the classes, or just one value.
-        return arrow.to_lists(each[..., 0].astype(np.float64) if self.task == "regression" else _best_class(each))
+        return arrow.to_lists(each[..., 0].astype(np.float64) if self.task == "regression" else best_class(each))
 
 
 Labels = ClassLabels | MultiLabels | NoLabels | Targets | TensorLabels
 
 
-def _best_class(outputs: np.ndarray) -> np.ndarray:
+def best_class(outputs: np.ndarray) -> np.ndarray:
     return (outputs[..., 0] > 0).astype(np.int64) if outputs.shape[-1] == 1 else outputs.argmax(axis=-1)
 
 

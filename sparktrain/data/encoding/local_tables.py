@@ -54,7 +54,7 @@ def local_table(name: str, data: Any, columns: Iterable[str] | None = None) -> p
 
 def _table(given: Any, columns: Sequence[str]) -> pa.Table:
     keys = {str(key): key for key in _keys(given)}  # pandas' may be numbers.
-    arrays = {name: _to_arrow(name, given[keys[name]]) for name in columns}
+    arrays = {name: to_arrow(name, given[keys[name]]) for name in columns}
     if len(lengths := {len(array) for array in arrays.values()}) > 1:
         raise DataError(f"The input's columns have different lengths: {sorted(lengths)}. Give each one for every row.")
     coded = {name for name in columns if _is_categorical(given[keys[name]])}
@@ -103,7 +103,7 @@ def _is_one_row(data: Mapping[str, object], encoder: Encoder) -> bool:
     given = [(each, data[each.column]) for each in encoder.features if each.column in data]
     if given and all(each.may_be_empty for each, _ in given) and any(_is_empty_list(value) for _, value in given):
         return True
-    return any(_depth(value) <= each.rank for each, value in given)
+    return any(depth_of(value) <= each.rank for each, value in given)
 
 
 def _is_empty_list(value: object) -> bool:
@@ -111,7 +111,7 @@ def _is_empty_list(value: object) -> bool:
     return isinstance(value, list | tuple | np.ndarray) and not len(value) and getattr(value, "ndim", 1) == 1
 
 
-def _depth(value: Any) -> float:
+def depth_of(value: Any) -> float:
     """How many levels of lists the value has, going by its first items that are not null."""
     if hasattr(value, "toArray"):  # A Spark Vector.
         return 1
@@ -120,21 +120,21 @@ def _depth(value: Any) -> float:
     if isinstance(value, str | bytes) or not hasattr(value, "__len__"):
         return 0
     first = next((item for item in value if item is not None), None)
-    return math.inf if first is None else 1 + _depth(first)
+    return math.inf if first is None else 1 + depth_of(first)
 
 
 def _split_matrix(data: Any, encoder: Encoder) -> dict[str, object]:
     features = encoder.features
     if not (hasattr(data, "__len__") or sparse.issparse(data)) or isinstance(data, str):
         raise TypeError(f"The input must be a pandas or Arrow table, an array, or rows, but it is {data!r:.80}.")
-    is_column = not sparse.issparse(data) and _depth(data) in (1, math.inf)
+    is_column = not sparse.issparse(data) and depth_of(data) in (1, math.inf)
     data = [data] if hasattr(data, "toArray") and len(features) > 1 else data
     if len(features) == 1 and (features[0].rank or is_column):
-        return {features[0].column: [data] if _depth(data) <= features[0].rank else data}
+        return {features[0].column: [data] if depth_of(data) <= features[0].rank else data}
     if sparse.issparse(data):
         matrix = sparse.csr_array(data)
     elif getattr(data, "ndim", 1) == 1 and _has_vectors(data):
-        matrix = arrow.read_vectors("input", _to_arrow("input", data), dtype=np.float64)
+        matrix = arrow.read_vectors("input", to_arrow("input", data), dtype=np.float64)
     elif not len(data):
         return {feature.column: [] for feature in features}
     else:
@@ -155,7 +155,7 @@ def _split_matrix(data: Any, encoder: Encoder) -> dict[str, object]:
     return columns
 
 
-def _to_arrow(name: str, values: Any) -> pa.Array:
+def to_arrow(name: str, values: Any) -> pa.Array:
     if sparse.issparse(values):
         rows = sparse.csr_array(values.reshape(1, -1) if values.ndim == 1 else values)
         offsets = rows.indptr.astype(np.int32)
@@ -198,7 +198,7 @@ def _to_arrow(name: str, values: Any) -> pa.Array:
 def _has_vectors(values: Iterable[object]) -> bool:
     """Whether any of a column's values is a Spark Vector. The others may be plain arrays."""
     first = next((value for value in values if value is not None), None)
-    return _depth(first) == 1 and any(hasattr(value, "toArray") for value in values)
+    return depth_of(first) == 1 and any(hasattr(value, "toArray") for value in values)
 
 
 def _vector_struct(vector: Any) -> dict[str, object] | None:

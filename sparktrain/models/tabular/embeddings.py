@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from sparktrain.data import ids
+from sparktrain.data.compact import Array, Compact, Layout, flags_set, ranks, take
 from sparktrain.data.dataset import Matrix
 from sparktrain.data.indexing import add_rows
 from sparktrain.data.vocabulary import UNKNOWN
@@ -116,13 +118,72 @@ class Embeddings:
         joined = vectors.reshape(rows, self._vectors * self._size)
         if self._interacting:
             self._factors = own = vectors.reshape(rows, self._vectors, self._size)[:, self._interacting]
-            joined = np.hstack([joined, (np.square(own.sum(axis=1)) - np.square(own).sum(axis=1)) * self._pair_scale])
+            joined = np.hstack([joined, self._pairs(own)])
         return np.hstack([joined, lookup.plain]) if lookup.plain.shape[1] else joined
+
+    def _pairs(self, vectors: Array) -> Array:
+        return (np.square(vectors.sum(axis=1)) - np.square(vectors).sum(axis=1)) * self._pair_scale
 
     @property
     def _pair_scale(self) -> float:
         count = len(self._interacting)
         return 2 / (count * (count - 1) / 2) ** 0.5
+
+    def serving_function(self, parameters: Parameters, layout: Layout) -> Callable[[Compact], Array]:
+        """``forward`` for compact rows. Each part of a row adds to one of its vectors, as a matrix of 0 and 1 says."""
+
+        def own(places: np.ndarray) -> np.ndarray:
+            """Among the numbers or the flags."""
+            return self._places[places - sum(len(each.counts) * (places > each.start) for each in self._ids)]
+
+        embedded, plain = np.split(np.argsort(own(layout.numbers)), [len(self._basis)])
+        interpolated, table = self._interpolation(parameters), parameters["flag_embeddings"]
+        flags, firsts = own(layout.flags), own(layout.codes)
+        of_flags, targets = table[flags], [np.arange(len(embedded)), self._vector_of_flag[np.r_[flags, firsts]]]
+        of_ids = {each.start: (each.column, at) for each, at in zip(self._ids, self._vector_of_ids, strict=True)}
+        wide = []
+        for features in layout.wide:
+            if features.start in of_ids:
+                column, vector = of_ids[features.start]
+                wide.append((partial(take, parameters[column]), range(len(features))))
+            else:
+                first = int(own(np.array(features.start)))
+                wide.append((partial(take, table), range(first, first + len(features))))
+                vector = self._vector_of_flag[first]
+            targets.append(np.array([vector]))
+        sums = (np.arange(self._vectors)[:, None] == np.concatenate(targets)).astype(np.float32)
+
+        def forward(rows: Compact) -> Array:
+            parts = [interpolated(rows.numbers.take(embedded, axis=1))] if len(embedded) else []
+            if rows.flags is not None:
+                parts.append(rows.flags[:, :, None] * of_flags)
+            if rows.codes is not None:
+                keys, weights = flags_set(rows.codes, firsts)
+                parts.append(take(table, keys) * weights[:, :, None])
+            parts += [each.times(*where)[:, None] for each, where in zip(rows.wide, wide, strict=True)]
+            joined = [rows.numbers.take(plain, axis=1)] if len(plain) else []
+            if parts:
+                vectors = sums @ np.concatenate(parts, axis=1)
+                pairs = [self._pairs(vectors[:, self._interacting])] if self._interacting else []
+                joined = [vectors.reshape(-1, self._vectors * self._size), *pairs, *joined]
+            return np.concatenate(joined, axis=1) if len(joined) > 1 else joined[0]
+
+        return forward
+
+    def _interpolation(self, parameters: Parameters) -> Callable[[Array], Array]:
+        table = self._basis @ parameters["number_embeddings"]
+        rises = np.diff(table, axis=1, append=table[:, -1:]).reshape(-1, self._size)
+        knots, gaps = self._knots.astype(np.float32), self._gaps.astype(np.float32)
+        edges, firsts = knots.reshape(table.shape[:2])[:, 1:].copy(), np.arange(len(table)) * table.shape[1]
+        at_knots = table.reshape(-1, self._size)
+
+        def interpolated(numbers: Array) -> Array:
+            within = np.minimum(np.maximum(numbers, self._least), self._most)
+            below = ranks(edges, within) + firsts
+            past = (within - take(knots, below)) / take(gaps, below)
+            return take(at_knots, below) + take(rises, below) * past[:, :, None]
+
+        return interpolated
 
     def backward(self, gradients: Parameters, lookup: Lookup, delta: np.ndarray) -> dict[str, RowGradient]:
         """``delta`` is the gradient by what ``forward`` last gave. It returns the row tables' gradients."""

@@ -59,6 +59,12 @@ class Activation(NamedTuple):
         rows = len(self.offsets) // members
         z = self.products.reshape(1 if len(self.products) == rows else members, rows, width)
         x = z * self.gains[:, None] + self.biases[:, None]
-        t = np.clip(x * 0.5, -1, 1)
+        t, gate = gate_of(x)
         masks = sliding_window_view(self.kept, width)[self.offsets].reshape(x.shape)
-        return z, x, t, 0.5 + t * (0.75 - t * t * 0.25), masks
+        return z, x, t, gate, masks
+
+
+def gate_of(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The cubic's argument, and its value."""
+    t = np.minimum(np.maximum(x * 0.5, -1), 1)
+    return t, 0.5 + t * (0.75 - t * t * 0.25)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from itertools import pairwise
 from types import MappingProxyType
 
 import numpy as np
 
+from sparktrain.data.compact import Array, Compact, Layout
 from sparktrain.data.dataset import DataSet, Matrix
 from sparktrain.models.base import named_views
 from sparktrain.models.layers import NoiseFollowingNetwork
@@ -15,7 +17,7 @@ from sparktrain.models.losses import log_softmax, smoothing_derivatives
 from sparktrain.models.signature import Signature
 from sparktrain.models.tabular.architecture import Architecture
 from sparktrain.models.tabular.embeddings import Embeddings, Lookup
-from sparktrain.models.tabular.members import Activation, dropout_masks
+from sparktrain.models.tabular.members import Activation, dropout_masks, gate_of
 from sparktrain.optim.matrices import Matrices
 
 _ROWS_AT_ONCE = 512  # In predicting, so that the members' activations stay in the CPU's cache.
@@ -84,13 +86,30 @@ class TabularNetwork(NoiseFollowingNetwork):
         starts = range(0, max(features.shape[0], 1), _ROWS_AT_ONCE)
         return np.vstack([self._together(self._pass(features[at : at + _ROWS_AT_ONCE], None)[-1]) for at in starts])
 
+    def serving_function(self, layout: Layout) -> Callable[[Compact], Array]:
+        named, embedded = self.named_parameters, self._embeddings.serving_function(self.named_parameters, layout)
+        layers = []
+        for layer, scale in enumerate(self._scales):
+            gains, biases, scales = named[f"members_{layer}"][:, :, None]
+            layers.append((named.get(f"weights_{layer}"), gains * scale, biases, scales))
+        output_weights = named["output_weights"] * self._output_scale
+
+        def forward(rows: Compact) -> Array:
+            x = embedded(rows)
+            for weights, gains, biases, scales in layers:
+                x = (x if weights is None else x @ weights) * gains + biases
+                x = x * gate_of(x)[1] * scales
+            return self._together(x @ output_weights + named["output_bias"])
+
+        return forward
+
     def _together(self, outputs: np.ndarray) -> np.ndarray:
         """The outputs for the mean of the members' predictions, which may be probabilities or counts."""
         signature = self._signature
         if signature.target_units is not None:
             return _log_mean_exp(outputs) if signature.objective.variance_power else outputs.mean(axis=0)
         if signature.classes > 2:
-            return _log_mean_exp(log_softmax(outputs.reshape(-1, signature.classes)).reshape(outputs.shape))
+            return _log_mean_exp(log_softmax(outputs))
         return _log_mean_exp(-np.logaddexp(0, -outputs)) - _log_mean_exp(-np.logaddexp(0, outputs))
 
     def loss_and_gradient(self, minibatch: DataSet) -> tuple[float, np.ndarray]:
@@ -152,4 +171,4 @@ class TabularNetwork(NoiseFollowingNetwork):
 
 
 def _log_mean_exp(logs: np.ndarray) -> np.ndarray:
-    return np.logaddexp.reduce(logs, axis=0) - math.log(len(logs))
+    return np.logaddexp.reduce(logs, axis=0) - math.log(logs.shape[0])

@@ -62,6 +62,13 @@ class Feature(ABC, Generic[V, S]):
         if not (self.accepts(kind) or pa.types.is_null(kind)):
             raise self._wrong_type(kind)
 
+    def checked(self, array: pa.Array) -> V:
+        """``read``, for an array of any type."""
+        if array.null_count == len(array) and not self.accepts(array.type):
+            array = pa.nulls(len(array))  # pandas calls a column of nothing but gaps a float column.
+        self.require_type(array.type)
+        return self.read(array)
+
     @abstractmethod
     def read(self, array: pa.Array) -> V:
         """Check the values and give them a compact form: an Arrow array or a matrix."""

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -58,3 +60,21 @@ def on_the_clock(column: str, array: pa.Array, zone: str) -> pa.Array:
             f"Column {column!r} cannot be read in the time zone {zone!r} ({error}). Install the system's tzdata, or "
             "set spark.sql.session.timeZone to an offset such as '+02:00'."
         ) from None
+
+
+@lru_cache(maxsize=256)
+def zone_offsets(column: str, zone: str) -> tuple[list[float], list[float]]:
+    """The Unix seconds from 1900 to 2100 at which the zone's clock is reset, and how far ahead it is around them."""
+
+    def ahead(seconds: np.ndarray) -> np.ndarray:
+        clock = on_the_clock(column, pa.array(seconds * 10**6, INSTANT), zone)
+        return clock.cast(pa.int64()).to_numpy() // 10**6 - seconds
+
+    days = np.arange(-25_567, 47_483) * 86_400
+    daily = ahead(days)
+    changed = np.flatnonzero(np.diff(daily))
+    before, after = days[changed], days[changed + 1]
+    while (after - before > 1).any():
+        is_later = ahead(middle := (before + after) // 2) == daily[changed]
+        before, after = np.where(is_later, middle, before), np.where(is_later, after, middle)
+    return after.astype(float).tolist(), daily[np.r_[0, changed + 1]].astype(float).tolist()

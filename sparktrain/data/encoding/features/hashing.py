@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import zlib
 from dataclasses import dataclass, replace
 
@@ -81,6 +82,22 @@ class HashedFeature(Feature[list[sparse.csr_array], _HashSummary]):
         rows, tokens = np.flatnonzero(numbers.is_valid()), numbers.drop_null().cast(pa.string())
         return [self._counts(rows, tokens, nulls, len(array))]
 
+    def buckets_of(self, value: object) -> list[int] | None:
+        """What ``read`` counts for one null, whole number or string in printable ASCII. It takes no other value."""
+        if value is None:
+            return [self.buckets]
+        if type(value) is int and abs(value) < 2**63 and not self.holds_text:
+            tokens = [str(value)]
+        elif not (type(value) is str and self.holds_text and value.isascii() and value.isprintable()):
+            return None
+        elif " " in (text := value.strip()):
+            tokens = re.findall("[a-z0-9]+", text.lower())
+        else:
+            text = text if self.folds == "none" else text.strip(_PUNCTUATION)
+            is_word = self.folds == "all" or (self.folds == "words" and re.fullmatch("[A-Z]?[a-z]*|[A-Z]+", text))
+            tokens = (text.lower() if is_word else text).split()
+        return [zlib.crc32(each.encode()) % self.buckets for each in tokens]
+
     def _counts(self, rows: np.ndarray, tokens: pa.Array, nulls: np.ndarray, length: int) -> sparse.csr_array:
         encoded = pc.dictionary_encode(tokens)
         hashes = np.fromiter(map(zlib.crc32, encoded.dictionary.cast(pa.large_binary()).to_pylist()), np.int64)
@@ -107,12 +124,12 @@ class HashedFeature(Feature[list[sparse.csr_array], _HashSummary]):
         folds, tokens = "none" if holds_ids else "words", summary.entries / rows
         return replace(self, used=used, folds=folds, missing=summary.missing, tokens_in_a_row=tokens), None
 
-    def _chosen(self, values: list[sparse.csr_array]) -> sparse.csr_array:
+    def chosen(self, values: list[sparse.csr_array]) -> sparse.csr_array:
         return values[-1 if self.folds == "none" else 0]
 
     def entries(self, values: list[sparse.csr_array]) -> sparse.coo_array:
         assert self.used is not None
-        entries = self._chosen(values).tocoo()
+        entries = self.chosen(values).tocoo()
         places = np.minimum(np.searchsorted(self.used, entries.col), self.width - 1).astype(np.int32)
         seen = self.used[places] == entries.col
         return sparse.coo_array((entries.data[seen], (entries.row[seen], places[seen])), (entries.shape[0], self.width))

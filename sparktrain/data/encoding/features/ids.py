@@ -65,7 +65,7 @@ class IdFeature(Feature[pa.Array, IdCounts]):
         return self.vocabulary
 
     @property
-    def _reader(self) -> CategoryFeature:
+    def named_reader(self) -> CategoryFeature:
         return replace(self.reader, column=self.column)
 
     @property
@@ -80,10 +80,10 @@ class IdFeature(Feature[pa.Array, IdCounts]):
 
     def read(self, array: pa.Array) -> pa.Array:
         if not self.is_bag:
-            return self._reader.read(array)
+            return self.named_reader.read(array)
         bags = array if arrow.is_list(array.type) else array.cast(pa.list_(pa.null()))
         offsets = np.cumsum(np.r_[0, pc.list_value_length(bags).fill_null(0).to_numpy()])
-        return pa.LargeListArray.from_arrays(offsets, self._reader.read(bags.flatten()).dictionary_decode())
+        return pa.LargeListArray.from_arrays(offsets, self.named_reader.read(bags.flatten()).dictionary_decode())
 
     def _elements(self, values: pa.Array) -> pa.DictionaryArray:
         return pc.dictionary_encode(values.flatten(), "encode") if self.is_bag else values
@@ -91,7 +91,7 @@ class IdFeature(Feature[pa.Array, IdCounts]):
     def summarize(self, values: pa.Array) -> IdCounts:
         elements = self._elements(values)
         distinct, counts = elements.dictionary, np.bincount(elements.indices, minlength=len(elements.dictionary))
-        self._reader.require_short(distinct)
+        self.named_reader.require_short(distinct)
         is_valid = distinct.is_valid().to_numpy(zero_copy_only=False)
         nulls = int(counts[~is_valid].sum()) + (int((np.diff(values.offsets) == 0).sum()) if self.is_bag else 0)
         kept = is_valid & (counts > 0)
@@ -112,7 +112,7 @@ class IdFeature(Feature[pa.Array, IdCounts]):
     def fit(self, summary: IdCounts, rows: int, normalizer: Normalizer) -> tuple[Feature, None]:
         _, ids, counts = summary.whole
         if self.most_flags and len(ids) <= self.most_flags:
-            return self._reader.fit(_as_categories(summary), rows, normalizer)
+            return self.named_reader.fit(_as_categories(summary), rows, normalizer)
         is_id = rows >= FEWEST_ROWS_OF_AN_ID and len(ids) >= 0.95 * counts.sum() > 0 and not self.is_bag
         unfilled = replace(self, vocabulary=Vocabulary.empty(), missing=summary.nulls, looks_like_id=is_id)
         return unfilled.grown(summary), None
@@ -129,7 +129,7 @@ class IdFeature(Feature[pa.Array, IdCounts]):
             known = Vocabulary.empty().extended(first, np.full(len(first), self.min_count), 0, 0)
         if pa.types.is_floating(ids.type):
             require_every_digit(self.column, ids)
-        ids = self._reader.converted(ids, known.ids.type) if len(known.ids) else ids
+        ids = self.named_reader.converted(ids, known.ids.type) if len(known.ids) else ids
         vocabulary = known.extended(ids, counts, summary.nulls, self.min_count)
         self._require_within_limit(max(len(ids), len(vocabulary.ids)))
         own_type = self.own_type
@@ -145,7 +145,7 @@ class IdFeature(Feature[pa.Array, IdCounts]):
             return np.zeros(len(values), np.int32)
         if distinct.type == pa.float32() and known.ids.type == pa.float64():  # 0.1 is another number in each.
             known = replace(known, ids=known.ids.cast(pa.float32(), safe=False))
-        return known.rows_of(self._reader.converted(distinct, known.ids.type)).take(values.indices.to_numpy())
+        return known.rows_of(self.named_reader.converted(distinct, known.ids.type)).take(values.indices.to_numpy())
 
     def ids_of(self, rows: np.ndarray | None = None) -> pa.Array:
         """The ids of those rows, or else of all but the unknown one."""

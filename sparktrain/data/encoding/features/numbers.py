@@ -11,6 +11,7 @@ import pyarrow as pa
 from scipy import sparse
 
 from sparktrain.data import arrow
+from sparktrain.data.compact import Array, take
 from sparktrain.data.dataset import Matrix
 from sparktrain.data.encoding.features.base import FEWEST_ROWS_OF_AN_ID, MANY_ROWS, Feature, S, V, is_worth_sparse
 from sparktrain.data.encoding.features.outliers import Outliers, Placeholder
@@ -183,17 +184,20 @@ class VectorFeature(_Numeric[Matrix, Histogram | Moments]):
         return replace(self, outliers=self.outliers and self.outliers.widened(summary))
 
     def numbers(self, values: Matrix) -> np.ndarray | None:
-        return None if self.is_sparse else self._treated(self._dense(values))
+        return None if self.is_sparse else self._treated(self.dense(values))
 
     def entries(self, values: Matrix) -> sparse.coo_array | None:
         if not self.is_sparse:
-            return _entries(self._flags(self._dense(values))) if self._flagged else None
+            return _entries(self._flags(self.dense(values))) if self._flagged else None
         entries = sparse.coo_array(self._padded(values))
-        if self.divisors is not None:
-            entries.data = entries.data / self.divisors[entries.col]
+        entries.data = self.scaled(entries.col, entries.data)
         return entries
 
-    def _dense(self, values: Matrix) -> np.ndarray:
+    def scaled(self, keys: Array, values: Array) -> Array:
+        """A sparse one's values at those places."""
+        return values if self.divisors is None else values / take(self.divisors, keys)
+
+    def dense(self, values: Matrix) -> np.ndarray:
         return self._padded(values) if isinstance(values, np.ndarray) else self._padded(values).toarray()
 
     def _padded(self, values: Matrix) -> Matrix:

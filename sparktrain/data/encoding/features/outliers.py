@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from sparktrain.data.histograms import Histogram, moments_of
+from sparktrain.data.indexing import ranks_within
 from sparktrain.data.statistics import Moments
 from sparktrain.serialization import storable
 
@@ -27,10 +28,14 @@ class Placeholder(NamedTuple):
     rows: int
     stand_in: float
 
+    @property
+    def span(self) -> tuple[float, float]:
+        """It also holds a value that was rounded to float32 on its way."""
+        return self.low - 1e-6 * abs(self.low), self.high + 1e-6 * abs(self.high)
+
     def matches(self, matrix: np.ndarray) -> np.ndarray:
-        """Also where a value was rounded to float32 on its way."""
-        values = matrix[:, self.feature]
-        return (values >= self.low - 1e-6 * abs(self.low)) & (values <= self.high + 1e-6 * abs(self.high))
+        values, (low, high) = matrix[:, self.feature], self.span
+        return (values >= low) & (values <= high)
 
     def words(self, shown: Callable[[float], str]) -> str:
         return shown(self.low) if self.low == self.high else f"{shown(self.low)} to {shown(self.high)}"
@@ -105,11 +110,38 @@ class Outliers:
                 low, high = self.bounds.astype(matrix.dtype)
             result = np.maximum(matrix, low)  # np.clip is several times slower with a bound for each feature.
             np.minimum(result, high, out=result)
-        if self.placeholders:
-            result = result.copy()
-            for each in self.placeholders:
-                result[each.matches(matrix), each.feature] = each.stand_in
+        for low, high, stand_ins in self._placeholder_rows(matrix.shape[1]) if self.placeholders else ():
+            result = np.where((matrix >= low) & (matrix <= high), stand_ins.astype(matrix.dtype), result)
         return result if self.tails is None else _shortened(result, self.tails)
+
+    def _placeholder_rows(self, width: int) -> np.ndarray:
+        """The spans and stand-ins of each feature's first placeholder, and then those of any second."""
+        if "_rows" not in vars(self):
+            features = [each.feature for each in self.placeholders]
+            turns = ranks_within(np.array(features))
+            rows = np.zeros((turns.max(), 3, width))
+            rows[:, 0] = np.inf
+            rows[turns - 1, :, features] = [(*each.span, each.stand_in) for each in self.placeholders]
+            vars(self)["_rows"] = rows
+        return vars(self)["_rows"]
+
+    @classmethod
+    def side_by_side(cls, columns: Sequence[tuple[Outliers | None, int]]) -> Outliers:
+        """What treats those columns as one matrix. Each comes with its number of features."""
+
+        def joined(name: str, neutral: list[float]) -> np.ndarray | None:
+            parts = [(getattr(each, name, None), np.repeat(np.c_[neutral], width, axis=1)) for each, width in columns]
+            is_any = any(own is not None for own, _ in parts)
+            return np.hstack([other if own is None else own for own, other in parts]) if is_any else None
+
+        starts = np.cumsum([0, *(width for _, width in columns)]).tolist()
+        placeholders = tuple(
+            each._replace(feature=start + each.feature)
+            for (own, _), start in zip(columns, starts, strict=False)
+            for each in (own.placeholders if own else ())
+        )
+        bounds, tails = joined("bounds", [-np.inf, np.inf]), joined("tails", [-np.inf, np.inf, 1])
+        return cls(placeholders=placeholders, bounds=bounds, tails=tails)
 
     @property
     def flagged(self) -> tuple[Placeholder, ...]:
@@ -177,7 +209,7 @@ def apart_from_bulk(histogram: Histogram, feature: int) -> tuple[float, Moments]
 
 def _shortened(values: np.ndarray, tails: np.ndarray) -> np.ndarray:
     low, high, unit = tails
-    inner = np.clip(values, low, high)
+    inner = np.minimum(np.maximum(values, low), high)
     return inner + np.copysign(unit * np.log1p(np.abs(values - inner) / unit), values - inner)
 
 

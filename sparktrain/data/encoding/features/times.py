@@ -20,6 +20,10 @@ _WAVE = Moments.of(np.sin((np.arange(360)[:, None] + 0.5) * np.pi / 180))
 _WEEKDAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
 
 
+def weekdays(days: np.ndarray) -> np.ndarray:
+    return (np.floor(days) + 3) % 7  # 1970 began on a Thursday.
+
+
 @storable
 @dataclass(frozen=True, kw_only=True, eq=False)
 class TimeFeature(NumberFeature):
@@ -39,7 +43,9 @@ class TimeFeature(NumberFeature):
         return pc.divide(microseconds.cast(pa.float64(), safe=False), 86_400e6)
 
     def _measures(self, values: pa.Array) -> np.ndarray:
-        days = arrow.to_float64(values)
+        return self.measures_of(arrow.to_float64(values))
+
+    def measures_of(self, days: np.ndarray) -> np.ndarray:
         turns = [days / 365.2425, days % 1] if self.has_clock else [days / 365.2425]
         waves = [wave(2 * np.pi * turn) for turn in turns for wave in (np.sin, np.cos)]
         return np.stack([days, *waves], axis=1)
@@ -50,8 +56,7 @@ class TimeFeature(NumberFeature):
         return fitted, Moments.side_by_side([seen[:1], *[_WAVE] * (len(seen) - 1)])
 
     def _all_flags(self, values: np.ndarray) -> list[np.ndarray]:
-        weekdays = (np.floor(values) + 3) % 7  # 1970 began on a Thursday.
-        return [*(weekdays == np.arange(7)[:, None]), *super()._all_flags(values)]
+        return [*(weekdays(values) == np.arange(7)[:, None]), *super()._all_flags(values)]
 
     def _number_names(self) -> list[str]:
         parts = ["days", "year sine", "year cosine", *(["day sine", "day cosine"] if self.has_clock else [])]

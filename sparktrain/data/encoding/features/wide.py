@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from sparktrain.data.compact import Array, positions, take
 from sparktrain.data.dataset import Matrix
 from sparktrain.data.encoding.features.base import Feature
 from sparktrain.data.encoding.features.hashing import HashedFeature
@@ -91,12 +92,14 @@ class WideVectorFeature(VectorFeature):
 
     def entries(self, values: Matrix) -> Matrix:
         rows = sparse.csr_array(self._padded(values))
-        if self.scaled_keys is not None and self.divisors is not None:
-            places = np.minimum(np.searchsorted(self.scaled_keys, rows.indices), len(self.scaled_keys) - 1)
-            rows.data = rows.data / np.where(self.scaled_keys[places] == rows.indices, self.divisors[places], self.unit)
-        elif self.unit != 1:
-            rows.data = rows.data / self.unit
+        rows.data = self.scaled(rows.indices, rows.data)
         return rows
+
+    def scaled(self, keys: Array, values: Array) -> Array:
+        if self.scaled_keys is None or self.divisors is None:
+            return values if self.unit == 1 else values / self.unit
+        places = positions(self.scaled_keys, keys)
+        return values / np.where(places >= 0, take(self.divisors, places), self.unit)
 
     def treatment(self) -> str:
         scaled = "" if self.scaled_keys is None else f", of which {len(self.scaled_keys):,} are scaled down"
@@ -115,7 +118,7 @@ class WideHashedFeature(HashedFeature):
         return np.zeros(0, np.int32)
 
     def entries(self, values: list[sparse.csr_array]) -> sparse.csr_array:
-        return self._chosen(values)
+        return self.chosen(values)
 
     @property
     def width(self) -> int:

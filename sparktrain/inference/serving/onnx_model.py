@@ -1,0 +1,139 @@
+"""A fitted model as an ONNX graph, from raw columns to predictions."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from sparktrain.data import arrow
+from sparktrain.data.compact import Array, Compact
+from sparktrain.data.encoding.encoder import Encoder
+from sparktrain.data.encoding.features.numbers import NumberFeature
+from sparktrain.data.encoding.labels import ClassLabels, TensorLabels
+from sparktrain.errors import Message, needing, option
+from sparktrain.inference.predictor import Predictor
+from sparktrain.inference.serving import onnx_columns, scores
+from sparktrain.inference.serving.encoding import Encoding
+from sparktrain.inference.serving.onnx_columns import Column
+from sparktrain.version import VERSION
+
+if TYPE_CHECKING:
+    from sparktrain.inference.serving.tracing import Graph
+
+_MOST_BYTES = 2**31 - 2**24  # Protobuf's limit, less some for the nodes.
+_ROWS = "rows"
+
+
+def inputs_for(encoder: Encoder, batch: pa.RecordBatch) -> dict[str, np.ndarray]:
+    fed: dict[str, np.ndarray] = {}
+    for feature in [*encoder.features, *_exposure(encoder)]:
+        column = onnx_columns.column_of(feature)
+        fed |= dict(zip((port.name for port in column.ports), column.fed(batch[feature.column]), strict=True))
+    return fed
+
+
+def _exposure(encoder: Encoder) -> list[NumberFeature]:
+    return [] if encoder.exposure is None else [NumberFeature(column=encoder.exposure)]
+
+
+def serialized(predictor: Predictor, *, preprocessed: bool) -> bytes:
+    with needing("onnx", "to_onnx"):
+        from sparktrain.inference.serving.tracing import Graph
+
+    if (size := 4 * predictor.state.size) > _MOST_BYTES:
+        raise ValueError(f"The model takes {size / 2**30:.1f} GB, but an ONNX file holds 2. Serve it with st.load.")
+    graph, encoder = Graph(), predictor.encoder
+    read = _Reader(graph, preprocessed, taken=list(_output_names(predictor).values()))
+    with np.errstate(all="ignore"):
+        outputs = _outputs(graph, predictor, read)
+        exposures = next((read(onnx_columns.column_of(each))[:, None] for each in _exposure(encoder)), None)
+        exposures = None if exposures is None else np.where(exposures > 0, exposures, np.nan)
+        for (kind, head), name in _output_names(predictor).items():
+            labels, own = encoder.heads[head], outputs[head]
+            if kind == "probability":
+                value = scores.probability(labels, own)
+            else:
+                classes = _classes(labels.classes) if isinstance(labels, ClassLabels) else None
+                value = scores.prediction(labels, own, predictor.thresholds, exposures, classes)
+            is_ragged = isinstance(labels, TensorLabels) and labels.tensor.is_ragged
+            graph.output(name, value, [_ROWS, f"{name} length"] if is_ragged else [_ROWS])
+    model = graph.model(producer_name="sparktrain", producer_version=VERSION)
+    for (kind, head), name in _output_names(predictor).items():
+        if kind == "probability":
+            listed = json.dumps(getattr(encoder.heads[head], "values", None), default=str)
+            model.metadata_props.add(key=name.replace(kind, "classes", 1), value=listed)
+    return model.SerializeToString()
+
+
+def _classes(classes: pa.Array) -> np.ndarray:
+    return arrow.from_lists(classes) if pa.types.is_boolean(classes.type) else onnx_columns.plain(classes)
+
+
+def _output_names(predictor: Predictor) -> dict[tuple[str, str], str]:
+    is_one = predictor.encoder.label_names is None
+    return {score: score[0] if is_one else ".".join(score) for score in predictor.types(["prediction", "probability"])}
+
+
+class _Reader:
+    """Adds a column's inputs to the graph, once however often it is read."""
+
+    def __init__(self, graph: Graph, preprocessed: bool, taken: Sequence[str]) -> None:
+        self._graph, self._preprocessed, self._taken = graph, preprocessed, taken
+        self._symbols: dict[str, Any] = {}
+
+    def __call__(self, column: Column) -> Any:
+        if column.obstacle:
+            self.require_preprocessed(f"Column {column.ports[0].name.removesuffix('.indices')!r} {column.obstacle}")
+        for name, example, meaning, is_padded in column.ports:
+            if name in self._taken:
+                raise ValueError(
+                    f"Column {name!r} has the name of one of the graph's outputs. Rename it, and fit again."
+                )
+            if name not in self._symbols:
+                free = [_ROWS, f"{column.ports[0].name} length"] if is_padded else [_ROWS]
+                self._symbols[name] = self._graph.input(name, example, free, meaning)
+            elif self._symbols[name].dtype != example.dtype:
+                raise ValueError(f"Column {name!r} is read in two types, but a graph's input has one. Fit on a copy.")
+        return column.read(*(self._symbols[port.name] for port in column.ports))
+
+    def require_preprocessed(self, cause: str) -> None:
+        if not self._preprocessed:
+            remedy = " for a graph that starts after that step. FittedModel.onnx_inputs makes its inputs from raw rows."
+            raise ValueError(
+                Message(f"{cause}, which ONNX cannot express. Pass ", option("preprocessed", True), remedy)
+            )
+
+
+def _encoded(encoding: Encoding, read: Callable[[Column], Any]) -> Compact:
+    groups: list[Sequence[Any]] = [encoding.scalars, encoding.times, encoding.categories]
+    scalars, times, codes = (
+        np.stack([read(onnx_columns.column_of(each)) for each in group], axis=1) if group else None for group in groups
+    )
+    groups = [encoding.vectors, encoding.wide]
+    vectors, wide = ([read(onnx_columns.column_of(each)) for each in group] for group in groups)
+    try:
+        return encoding(scalars, times, vectors, codes, wide)
+    except (TypeError, AttributeError) as error:
+        raise ValueError(
+            f"normalize= is your own code, which ONNX cannot express ({error}). Fit with one of sparktrain's."
+        ) from error
+
+
+def _outputs(graph: Graph, predictor: Predictor, read: _Reader) -> Mapping[str, Array]:
+    encoder, network, heads = predictor.encoder, predictor.network(), list(predictor.encoder.heads)
+    if not predictor.model.is_users_code:
+        encoding = Encoding(encoder.inputs[0])
+        return {heads[0]: network.serving_function(encoding.layout)(_encoded(encoding, read))}
+    inputs = []
+    for part in encoder.inputs:
+        if part.kind == "tensor":
+            inputs.append(read(onnx_columns.column_of(part.features[0])))
+        else:
+            encoding = Encoding(part)
+            inputs.append(encoding.layout.dense(_encoded(encoding, read)))
+    outputs = network.traced(encoder.joined(inputs))
+    return outputs if isinstance(outputs, dict) else {heads[0]: outputs}
