@@ -46,6 +46,14 @@ bench-tuning bench-allreduce bench-scaling bench-tables bench-defaults bench-cnn
 bench-trees bench-serving: bench-%: java $(VENV)/.trees
 	$(BIN)/python benchmarks/$*.py
 
+bench-elephas: java $(VENV)/.dev .venv-elephas/.ready
+	$(BIN)/python benchmarks/keras_race.py .venv-elephas/bin/python
+
+.venv-elephas/.ready:
+	$(PYTHON) -m venv .venv-elephas
+	.venv-elephas/bin/pip install -q elephas "pyarrow<21"
+	touch $@
+
 java:
 	@"$${JAVA_HOME:+$$JAVA_HOME/bin/}java" -version >/dev/null 2>&1 || { echo "Spark needs Java 17 or 21: run 'sudo apt-get install default-jre-headless' or 'brew install openjdk@17'."; exit 1; }
 

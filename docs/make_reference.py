@@ -11,7 +11,7 @@ from typing import Any
 import sparktrain as st
 from sparktrain.cli.arguments import parsers
 
-MODULES = ["", ".torch", ".paramserver", ".ml", ".mlflow", ".testing"]
+MODULES = ["", ".torch", ".keras", ".paramserver", ".ml", ".mlflow", ".testing"]
 
 # A method or property is in the manual only if it is named here, under one class. The others serve sparktrain itself.
 MEMBERS = {

@@ -1,6 +1,6 @@
-"""Fine-tune the pretrained MiniLM on text messages through Spark. It needs transformers, and downloads the model.
+"""Fine-tune the pretrained MiniLM on raw text messages. It needs transformers and peft, and downloads the model.
 
-Usage: python examples/sms_transformer.py SMSSpamCollection
+Usage: python examples/sms_transformer.py SMSSpamCollection [full|lora] [FOLDER TO SAVE THE MODEL IN]
 The data is Tiago A. Almeida's and José María Gómez Hidalgo's SMS Spam Collection.
 """
 
@@ -14,22 +14,33 @@ import sparktrain as st
 from sparktrain.torch import TorchModel
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
+is_lora = sys.argv[2:3] == ["lora"]
+tokenizer = AutoTokenizer.from_pretrained(NAME)  # It goes with the function, to the executors and into the saved model.
+
+
+def tokenize(columns):
+    return tokenizer(columns["text"], truncation=True, max_length=48)  # Each minibatch is padded for itself.
 
 
 def build():
     module = AutoModelForSequenceClassification.from_pretrained(NAME, num_labels=2)
-    for part in (module.bert.embeddings, *module.bert.encoder.layer[:3]):
-        part.requires_grad_(False)  # Frozen tensors travel once, and not in every round.
+    if is_lora:  # Only small added matrices and the head train. Frozen tensors travel once, and not in every round.
+        from peft import LoraConfig, inject_adapter_in_model
+
+        inject_adapter_in_model(LoraConfig(r=8, lora_alpha=16, target_modules=["query", "value"]), module)
+        module.classifier.requires_grad_(True)
     return module
 
 
 spark = SparkSession.builder.config("spark.ui.showConsoleProgress", "false").getOrCreate()
 table = pd.read_csv(sys.argv[1], sep="\t", names=["label", "text"], quoting=3)
-tokens = AutoTokenizer.from_pretrained(NAME)(table["text"].tolist(), truncation=True, max_length=48)
-table = table.assign(ids=tokens["input_ids"], mask=tokens["attention_mask"])  # Each minibatch is padded for itself.
 train, test = spark.createDataFrame(table[table.index % 5 > 0]), spark.createDataFrame(table[::5])
 
-optimizer = st.AdamW(learning_rate=st.WarmUp(st.LinearDecay(3e-4)), clip_norm=1.0)
-master = st.ParameterAveragingTrainingMaster(num_workers=2, batch_size=16, averaging_frequency=35, optimizer=optimizer)
-fitted = master.fit(TorchModel(build), train, features={"input_ids": "ids", "attention_mask": "mask"}, epochs=1)
-print(f"Test accuracy: {fitted.evaluate(test)['accuracy']:.4f}")
+optimizer = st.AdamW(learning_rate=st.WarmUp(st.LinearDecay(3e-3 if is_lora else 2e-4)), clip_norm=1.0)
+master = st.ParameterAveragingTrainingMaster(num_workers=2, batch_size=16, averaging_frequency=47, optimizer=optimizer)
+fitted = master.fit(TorchModel(build, preprocess=tokenize), train, epochs=1)
+metrics = fitted.evaluate(test)
+print(f"Test accuracy: {metrics['accuracy']:.4f}\nTest auc: {metrics['auc']:.4f}")
+print(fitted.predict(["See you at lunch?", "WINNER! Call 09061701461 now to claim your £900 prize"]))
+if sys.argv[3:]:
+    fitted.save(sys.argv[3])  # st.load(folder, trust=True) then takes raw text too.

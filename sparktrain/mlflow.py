@@ -21,6 +21,8 @@ with needing("mlflow", "sparktrain.mlflow"):
     import mlflow
     from mlflow import pyfunc
 
+    from sparktrain.tracking import mlflow_signature
+
 __all__ = ["load_model", "log_model", "save_model"]
 _LIBRARIES = ("numpy", "pandas", "pyarrow", "safetensors", "scipy", "threadpoolctl")
 _TRUSTED, _PROBABILITIES = "trusted", "probabilities"  # Empty files beside the model's own.
@@ -39,7 +41,8 @@ def save_model(
     Args:
         probabilities: Have the pyfunc return a table with ``prediction`` and ``probability``, and not just an array.
         trust: A PyTorch module is code. This says that whoever loads the MLflow model may run it.
-        options: Those of ``mlflow.pyfunc.save_model``, such as ``signature`` and ``input_example``.
+        options: Those of ``mlflow.pyfunc.save_model``, whose ``signature`` and ``input_example`` come from the
+            model unless you give them.
     """
     checks.instance("The model", fitted, FittedModel, "a fitted model (an estimator's gives one with to_local())")
     if fitted.model.is_users_code and not trust:
@@ -47,6 +50,11 @@ def save_model(
     if probabilities and fitted.encoder.class_labels is None:
         raise ValueError("probabilities=True is for a classifier with one label. Leave it out.")
     libraries = _LIBRARIES + (("torch", "cloudpickle") if fitted.model.is_users_code else ())
+    libraries += ("keras",) * hasattr(fitted.model, "trained_keras")
+    if options.get("signature") is None:
+        options["signature"] = mlflow_signature.signature_of(fitted, probabilities=probabilities)
+        if options.get("input_example") is None:
+            options["input_example"] = mlflow_signature.example_of(fitted)
     if not options.keys() & {"pip_requirements", "conda_env"}:
         pinned = [f"{name}=={importlib.metadata.version(name).partition('+')[0]}" for name in libraries]
         options["pip_requirements"] = [*pinned, *(options.pop("extra_pip_requirements", None) or ())]

@@ -17,6 +17,7 @@ from scipy import sparse
 from sparktrain.checks import closest
 
 C = TypeVar("C", bound=type)
+NOT_STORED = {"is_stored": False}  # The metadata of a field that opens with its default.
 _STORABLE: dict[str, type] = {}
 
 
@@ -64,8 +65,8 @@ def serialize(value: object, tensors: dict[str, np.ndarray], path: str = "", *, 
             writer.write_table(table)
         return tensor("arrow", np.frombuffer(sink.getvalue(), np.uint8))
     if dataclasses.is_dataclass(value) and _STORABLE.get(type(value).__name__) is type(value):
-        fields = {field.name: child(getattr(value, field.name), field.name) for field in dataclasses.fields(value)}
-        return {"type": type(value).__name__, **fields}
+        names = [each.name for each in dataclasses.fields(value) if each.metadata != NOT_STORED]
+        return {"type": type(value).__name__, **{name: child(getattr(value, name), name) for name in names}}
     name = getattr(value, "__name__", type(value).__name__)
     if strict:
         raise TypeError(f"{path} is your own code ({name}), which JSON cannot hold. Use one of sparktrain's classes.")

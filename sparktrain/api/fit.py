@@ -139,7 +139,9 @@ def _ingest(checked: Checked[A], prepared: _Prepared, backend: Backend) -> _Inge
             "With repartition=False, the %d partitions replace num_workers=%s.", workers, options.num_workers
         )
     shares = encoder.class_shares(summary)
-    return _Ingested(encoder=encoder, model=model, stored_model=stored, class_shares=shares, workers=workers)
+    return _Ingested(
+        encoder=replace(encoder, row_names=None), model=model, stored_model=stored, class_shares=shares, workers=workers
+    )
 
 
 def _try_metrics(metrics: OwnMetrics, encoder: Encoder, summary: Summary) -> None:
@@ -194,7 +196,8 @@ def _plan(checked: Checked[A], prepared: _Prepared, ingested: _Ingested, content
     checked.resumption.check_rows(contents, algorithm.schedule)
     hooks, listeners = model.adopt((options.hooks, options.workers_listeners))  # They may refer to the model.
     job = algorithm.job(problem, run_id=checked.run_id, labels=encoder.heads, hooks=hooks, listeners=listeners)
-    job = replace(job, metrics=checked.metrics)
+    augmenter = encoder.preprocessed if encoder.preprocessed and encoder.preprocessed.augments else None
+    job = replace(job, metrics=checked.metrics, augmenter=augmenter)
     untrained = FittedModel(
         model=model,
         encoder=encoder.centred(sum(each.sums for each in contents), sum(shard_rows)),

@@ -19,19 +19,31 @@ def load(path: str | os.PathLike[str], *, module: object = None, trust: bool = F
 
     Args:
         module: For a ``TorchModel``: a module built like the trained one, a function that builds it, or a
-            ``TorchModel`` that also brings the loss. All its weights come from the file.
+            ``TorchModel`` that also brings the loss and any ``preprocess``. For a ``KerasModel``: the same in
+            Keras. All its weights come from the file.
         trust: Unpickle the saved module in place of ``module``. This runs the file's code; nothing else ever does.
     """
     return from_stored(*model_format.read(open_folder(path)), module, trust=trust)
 
 
+def _adapter(stored: StoredTorchModel) -> Any:
+    if stored.is_keras:
+        from sparktrain.keras import KerasModel
+
+        return KerasModel
+    from sparktrain.torch import TorchModel
+
+    return TorchModel
+
+
 def from_stored(parts: dict[str, Any], notes: dict[str, Any], module: object, *, trust: bool) -> FittedModel:
     if isinstance(parts["model"], StoredTorchModel):
+        kind = _adapter(parts["model"])
         from sparktrain.torch.loading import restore
 
-        parts["model"] = restore(
-            parts["model"], Signature.of(parts["encoder"]), module, trust=checks.flag("trust", trust)
-        )
+        signature = Signature.of(parts["encoder"])
+        model = restore(kind, parts["model"], signature, module, trust=checks.flag("trust", trust))
+        parts |= {"model": model, "encoder": parts["encoder"].with_function(model.preprocess)}
     elif module is not None:
         raise ValueError(f"module= is for a saved TorchModel, but this is {parts['model']!r}. Leave it out.")
     stats = SparkTrainingStats(Event(*event) for event in notes["stats"])

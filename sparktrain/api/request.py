@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Generic
 
@@ -30,6 +30,7 @@ from sparktrain.training.observers.routing import Routing
 from sparktrain.training.own_metrics import OwnMetrics
 
 _OWN_HOLD_OUT = 0.1
+_PATH = "path"  # Spark's binaryFile source names each row so.
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,9 @@ def check(request: Request[A], backend: Backend) -> Checked[A]:
         encoder = warm_start.encoder(earlier, schema, columns, needs)
     else:
         encoder = plan_encoder(schema, columns, needs, backend.time_zone)
-    encoder = resumption.reader(encoder, schema)
+    encoder = resumption.reader(encoder, schema).with_function(needs.preprocess)
+    if encoder.preprocessed and schema.names.count(_PATH) == 1 and _PATH not in encoder.feature_columns:
+        encoder = replace(encoder, row_names=_PATH)
     if has_table:
         backend.add_validation(encoder, request.validation)
     metrics = own_metrics.checked(request.metrics, encoder)

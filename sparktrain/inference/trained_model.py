@@ -218,6 +218,12 @@ class TrainedModel:
             raise TypeError(f"{self.model!r} is not a TorchModel. Its weights are in named_parameters.")
         return self.model.trained_module(self.signature, self.state.values, self.state.tables)
 
+    def to_keras(self) -> Any:
+        """A ``KerasModel``'s trained model: a new one, compiled as the first was. It takes what ``encode`` gives."""
+        if not hasattr(self.model, "trained_keras"):
+            raise TypeError(f"{self.model!r} is not a KerasModel. Call to_onnx to take it elsewhere.")
+        return self.model.trained_keras(self.signature, self.state.values)
+
     @property
     def kept_record(self) -> dict[str, Any]:
         """The history's record of the best epoch, or else of the last."""

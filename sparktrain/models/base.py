@@ -227,6 +227,14 @@ class Model(ABC):
         """A linear model's network for scoring, whose weights are in a parameter server's table."""
         raise TypeError(f"{self!r} keeps no weights in row tables.")
 
+    def own_optimizer(self) -> Optimizer | None:
+        """One that came with the model, and takes the place of ``"auto"``."""
+        return None
+
+    def seeded(self, random: np.random.Generator) -> AbstractContextManager[None]:
+        """Inside, any random numbers of the model's own library derive from that generator."""
+        return nullcontext()
+
     def require_trainable(self) -> None:  # noqa: B027
         """Before a warm start."""
 

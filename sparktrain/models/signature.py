@@ -47,8 +47,7 @@ class Signature:
 
     @classmethod
     def of(cls, encoder: Encoder) -> Signature:
-        inputs = zip(encoder.input_names or ["features"], encoder.inputs, strict=True)
-        fields = [Field(name, each.kind, each.width, _columns(each)) for name, each in inputs]
+        fields = [Field(name, each.kind, each.width, _columns(each)) for name, each in encoder.network_inputs.items()]
 
         def head(labels: Labels) -> Signature:
             if isinstance(labels, Targets):

@@ -19,7 +19,7 @@ class StoredTorchModel:
     output: str | int | None
     autocast: str | None
     readings: Sequence[Any]  # Each output's name, and what turns it into logits or values.
-    own_code: Sequence[str]  # Which of "loss" and "output" were code, and so are only in the pickle.
+    own_code: Sequence[str]  # Which of "loss", "output" and "preprocess" were code, and so are only in the pickle.
     trained: Sequence[Any]  # The name and shape of each parameter in the flat vector, in order.
     buffers: Sequence[Any]  # The same for the buffers.
     frozen: Sequence[Any]  # The name and values of each parameter that is not trained.
@@ -27,6 +27,6 @@ class StoredTorchModel:
     ignores_masks: bool | None = None  # True if the module takes masks, but was trained without them.
     row_tables: Sequence[str] = ()  # Those of the trained parameters that are not in the flat vector.
     row_rate: float = 0.0
-    id_inputs: Sequence[
-        Any
-    ] = ()  # For each: its name and column, the embeddings that it indexes, and if they can grow.
+    # For each: its name and column, the embeddings that it indexes, and if they can grow.
+    id_inputs: Sequence[Any] = ()
+    is_keras: bool = False

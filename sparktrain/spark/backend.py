@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import TypeVar
 
 import pyarrow as pa
@@ -76,7 +77,7 @@ class SparkBackend:
         kind, keeps_order = _implementation(self._frame)[0], not self._options.shuffle_limit
         self._ingested = kind(
             self._cluster,
-            chunker,
+            replace(chunker, encoder=chunker.encoder.with_function(None)),  # Rows stay raw until they are filled in.
             self._frame,
             self._validation,
             keeps_order=keeps_order,
@@ -90,6 +91,8 @@ class SparkBackend:
             self._shipment.check({"The model": model})
 
     def fill(self, encoder: Encoder, workers: int) -> list[Contents]:
+        if encoder.preprocessed:
+            encoder = encoder.with_function(self._shipment.wrap(encoder.preprocessed.function))
         self._shards = _implementation(self._frame)[1](self._ingested, workers, encoder, self._run_id)
         self._cleanup.callback(_quietly, self._shards.close)
         return self._shards.fill()

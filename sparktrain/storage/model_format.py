@@ -16,7 +16,7 @@ from sparktrain.serialization import deserialize, serialize
 from sparktrain.storage.folders import DamagedError, Folder
 from sparktrain.version import VERSION
 
-FORMAT, FORMAT_VERSION = "sparktrain-model", 6
+FORMAT, FORMAT_VERSION = "sparktrain-model", 7
 MANIFEST = "model.json"
 _GIVE_A_MODEL = Advice("Give the folder that fitted.save wrote.", "Give the folder that sparktrain train wrote.")
 _SEAL = b', "checksum": "'  # The manifest's last entry, which covers all the bytes before it.

@@ -63,7 +63,7 @@ def traced(module: nn.Module, scores: Callable[[Any], ByHead], features: Any) ->
         cause = str(error.__cause__ or error).strip().splitlines()[0]
         raise ValueError(
             f"torch's exporter cannot express {type(module).__name__} in ONNX: {cause:.300}. Keep branches on values "
-            "and calls of NumPy out of its forward, or serve it with st.load."
+            "out of its forward, or serve it with st.load."
         ) from error
     finally:
         for logger, level in levels.items():

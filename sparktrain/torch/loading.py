@@ -17,10 +17,14 @@ from sparktrain.torch import copying, modules, tables, wrappers
 from sparktrain.torch.model import TorchModel
 
 
-def restore(stored: StoredTorchModel, signature: Signature, module: Any, *, trust: bool) -> TorchModel:
+def restore(
+    kind: type[TorchModel], stored: StoredTorchModel, signature: Signature, module: Any, *, trust: bool
+) -> TorchModel:
     """``module`` is a module, a function that builds one, or a ``TorchModel`` that also brings the loss and output."""
     given = module if isinstance(module, TorchModel) else None
-    code: dict[str, Any] = {"loss": None, "output": None} if given is None else given.code
+    code: dict[str, Any] = (
+        {"loss": None, "output": None} if given is None else {**given.code, "preprocess": given.preprocess}
+    )
     if module is None:
         if not trust or stored.pickled is None:
             cause = f"This model's module is code. Pass a new one, as module={stored.class_name}(...)."
@@ -33,8 +37,14 @@ def restore(stored: StoredTorchModel, signature: Signature, module: Any, *, trus
     if "output" in stored.own_code and code["output"] is None:
         remedy = "Pass module=TorchModel(module, output=...) or ", option("trust", True), "."
         raise ValueError(Message("This model's output= was a function. ", *remedy))
-    model = TorchModel(
+    if "preprocess" in stored.own_code and code.get("preprocess") is None:
+        remedy = f"Pass module={kind.__name__}(..., preprocess=...) or ", option("trust", True), "."
+        raise ValueError(Message("This model was trained with a preprocess function. ", *remedy))
+    if "preprocess" not in stored.own_code and code.get("preprocess") is not None:
+        raise ValueError("This model was trained without a preprocess function. Load it without one.")
+    model = kind.restored(
         module if given is None else given.module,
+        preprocess=code.get("preprocess"),
         loss=code["loss"],
         task=stored.task if isinstance(stored.task, str) else dict(stored.task),
         output=code["output"] if "output" in stored.own_code else stored.output,
@@ -42,7 +52,7 @@ def restore(stored: StoredTorchModel, signature: Signature, module: Any, *, trus
         autocast=stored.autocast,
     )
     model.readings = dict(stored.readings)
-    model.has_lost_its_loss = "loss" in stored.own_code and model.loss is None
+    model.has_lost_its_loss |= "loss" in stored.own_code and model.loss is None
     model.attachments = code.get("attachments", [])
     # In format 1, a module that was compiled as a whole has its wrapper's name, and was trained without masks.
     model.ignores_masks = bool(stored.ignores_masks) or stored.class_name == "OptimizedModule"

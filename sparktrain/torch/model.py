@@ -8,7 +8,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -19,6 +19,7 @@ from torch import nn
 
 from sparktrain import checks
 from sparktrain.data.dataset import Matrix, MultiDataSet, Rows
+from sparktrain.data.encoding.preprocessing import Preprocess
 from sparktrain.data.encoding.schema import IdNeeds, Needs, by_name
 from sparktrain.errors import DataError
 from sparktrain.models.base import Model, Network, Values
@@ -54,9 +55,14 @@ class TorchModel(Model):
             ``"logits"`` is found without it.
         device: ``"auto"`` is the worker's GPU if it was given one, and else the CPU. Or ``"cpu"`` or ``"cuda"``.
         autocast: ``"bfloat16"`` runs the forward pass in that type. Parameters and the loss stay float32.
+        preprocess: A function from a dict of some rows' raw columns to the module's inputs, as a dict of arrays or
+            one array. If it has a parameter ``random``, it augments: it gets a NumPy generator for each minibatch of
+            training, and ``None`` otherwise.
     """
 
     is_users_code = True
+    network_type = TorchNetwork
+    preprocess: Preprocess | None = None
     scoring_rows = 256
 
     def __init__(
@@ -68,7 +74,11 @@ class TorchModel(Model):
         output: calling.Output = None,
         device: str | torch.device = "auto",
         autocast: str | None = None,
+        preprocess: Preprocess | None = None,
     ) -> None:
+        modules.require_no_keras(module)
+        if not (preprocess is None or callable(preprocess)):
+            raise TypeError(f"preprocess must be a function of a dict of columns, but it is {preprocess!r:.80}.")
         if not callable(module):
             raise TypeError(
                 f"module must be a torch.nn.Module or a function that builds one, but it is {module!r:.80}."
@@ -87,7 +97,7 @@ class TorchModel(Model):
             losses.require_no_parameters(each_loss.values(), module)
         self.module: Any = module
         self.loss = each_loss if isinstance(loss, Mapping) else each_loss[None]
-        self.task, self.output, self.device = task, output, str(device)
+        self.task, self.output, self.device, self.preprocess = task, output, str(device), preprocess
         dtype = str(autocast).removeprefix("torch.")
         self.autocast = None if autocast is None else checks.one_of("autocast", dtype, ["bfloat16"])
         self.readings: dict[str | None, list[str]] = {}  # How each output is read, once the module has been tried.
@@ -106,6 +116,18 @@ class TorchModel(Model):
         return {"loss": self.loss, "output": self.output, "attachments": self.attachments}
 
     @property
+    def stored_code(self) -> dict[str, Any]:
+        hooks = [each for each in self.attachments if each.kind != wrappers.COMPILE]  # A compiler suits one torch only.
+        return {**self.code, "attachments": hooks, "preprocess": self.preprocess}
+
+    @classmethod
+    def restored(cls, module: Any, **options: Any) -> TorchModel:
+        return cls(module, **options)
+
+    def seeded(self, random: np.random.Generator) -> AbstractContextManager[None]:
+        return RandomStream(_CPU, int(random.integers(2**63))).as_default()
+
+    @property
     def needs(self) -> Needs:
         tasks = by_name(self.task)
         of_targets = [each for name, each in by_name(self.loss).items() if tasks.get(name) != "classification"]
@@ -116,6 +138,7 @@ class TorchModel(Model):
             is_task_a_guess=self._is_task_a_guess,
             may_scale_targets=scalable,
             ids=IdNeeds(min_count=2),
+            preprocess=self.preprocess,
         )
 
     @property
@@ -220,6 +243,7 @@ class TorchModel(Model):
             count = sum(each.kind <= each.POSITIONAL_OR_KEYWORD for each in required)
             given = {0: (), 1: (tables.vocabulary_sizes(signature),), 2: sizes}.get(count, ())
             module = module(*given, **named)
+            modules.require_no_keras(module)
             checks.instance("What the module's function returns", module, nn.Module, "a torch.nn.Module")
         if isinstance(module, torch.jit.ScriptModule):
             raise TypeError(
@@ -266,7 +290,7 @@ class TorchModel(Model):
         if isinstance(self.loss, Mapping) and set(self.loss) != set(signature.heads or ()):
             raise ValueError(f"loss names the outputs {list(self.loss)}. Pass label= a dict with those same keys.")
         features = inputs_of(sample)
-        with RandomStream(_CPU, int(generator(seed, "initialize").integers(2**63))).as_default():
+        with self.seeded(generator(seed, "initialize")):
             bound = self.with_own_module(signature)
             bound.ignores_masks, bound.hidden_matrices = False, []
             with _explained(features, signature):
@@ -277,7 +301,7 @@ class TorchModel(Model):
                 if not modules.trained_parameters(bound.module):
                     raise DataError("The module has no parameter to train. Set requires_grad on at least one.")
                 bound._take_out_tables(signature)
-                network = TorchNetwork(bound, signature, _CPU)
+                network = self.network_type(bound, signature, _CPU)
                 network.initialize(generator(seed, "initialize"))
                 bound._find_id_inputs(signature, network, features)
                 bound.readings = network.readings(sample)
@@ -288,14 +312,20 @@ class TorchModel(Model):
                 network.score(sample)
                 strays = network.stray_parameters(sample)
         _report_strays(strays, bound.module)
-        if isinstance(sample, MultiDataSet) and (unused := calling.unused_masks(bound.module, sample)):
+        if isinstance(sample, MultiDataSet):
+            self._warn_of_padding(bound.module, sample)
+        return bound
+
+    def _warn_of_padding(self, module: nn.Module, sample: MultiDataSet) -> None:
+        """What ``preprocess`` gives may have a mask although all its rows are equally long."""
+        unused = calling.unused_masks(module, sample)
+        if unused := [name for name in unused if self.preprocess is None or not sample.features_masks[name].all()]:
             warnings.warn(
                 f"The input {unused[0]!r} is padded with zeros to each minibatch's longest row. "
                 "Unless the module ignores zeros, a row's result depends on the others. "
                 f"Give forward a parameter {unused[0]}_mask.",
-                stacklevel=5,
+                stacklevel=6,
             )
-        return bound
 
     def adopt(self, objects: T) -> T:
         adopted = copying.redirected(objects, self._copies or [])
@@ -308,11 +338,11 @@ class TorchModel(Model):
         return adopted
 
     def build(self, signature: Signature, *, gpu: int | None = None) -> Network:
-        return TorchNetwork(self, signature, choose_device(self.device, gpu))
+        return self.network_type(self, signature, choose_device(self.device, gpu))
 
     def trained_module(self, signature: Signature, values: Values, tables: Sequence[RowTable] = ()) -> nn.Module:
         """A module of its own with those values, on the CPU and in eval mode."""
-        network = TorchNetwork(self, signature, _CPU)
+        network = self.network_type(self, signature, _CPU)
         network.load(values)
         network.attach({each.name: each.values for each in tables})
         return copying.clone(network.module, lambda name, tensor: tensor.clone()).module.eval()
@@ -340,7 +370,7 @@ class TorchModel(Model):
     def stored(self) -> StoredTorchModel:
         is_code = {"loss": self.loss is not None or self.has_lost_its_loss, "output": callable(self.output)}
         frozen = modules.frozen_parameters(self.module)
-        hooks = [each for each in self.attachments if each.kind != wrappers.COMPILE]  # A compiler suits one torch only.
+        is_code["preprocess"] = self.preprocess is not None
         return StoredTorchModel(
             class_name=type(self.module).__name__,
             task=list(self.task.items()) if isinstance(self.task, Mapping) else self.task,
@@ -351,7 +381,7 @@ class TorchModel(Model):
             trained=modules.named_shapes(modules.trained_parameters(self.module)),
             buffers=modules.named_shapes(modules.saved_buffers(self.module)),
             frozen=[(name, each.detach().numpy().ravel()) for name, each in frozen.items()],
-            pickled=copying.pickled_without_state(self.module, {**self.code, "attachments": hooks}),
+            pickled=copying.pickled_without_state(self.module, self.stored_code),
             ignores_masks=self.ignores_masks or None,
             row_tables=self.row_tables or (),
             row_rate=self.row_rate,

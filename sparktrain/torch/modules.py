@@ -8,6 +8,16 @@ import torch
 from torch import nn
 
 
+def require_no_keras(module: object) -> None:
+    """On its torch backend, a Keras layer is a torch module, but one that ignores ``train()`` and its regularizers."""
+    for layer in module.modules() if isinstance(module, nn.Module) else [module]:
+        if any(each.__module__.partition(".")[0] in ("keras", "tf_keras") for each in type(layer).__mro__):
+            raise TypeError(
+                f"{type(layer).__name__} is Keras's, which TorchModel would train wrongly. Compile the Keras model "
+                "under KERAS_BACKEND=torch, and pass it to sparktrain.keras.KerasModel."
+            )
+
+
 def trained_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
     """A tied parameter appears once."""
     return {name: each for name, each in module.named_parameters() if each.requires_grad}

@@ -59,6 +59,7 @@ class TorchNetwork(Network):
     def __init__(self, model: BoundModel, signature: Signature, device: torch.device) -> None:
         self._model, self.device = model, device
         self._heads = None if signature.heads is None else list(signature.heads)
+        self._head_keys: list[str | None] = [None] if self._heads is None else [*self._heads]
         trained, self._id_inputs = modules.trained_parameters(model.module), list(tables.vocabulary_sizes(signature))
         self._tables = {
             name: trained[name].detach()[:1].to(device).expand_as(trained[name]) for name in model.row_tables or ()
@@ -184,15 +185,16 @@ class TorchNetwork(Network):
             return self._for_numpy(outputs), float(self._mean_loss(outputs, rows)) * (1 if is_summed else len(rows))
 
     def ignored_label(self, head: str) -> int:
-        return getattr(_for_head(self._loss, head), "ignore_index", -100)
+        return getattr(for_head(self._loss, head), "ignore_index", -100)
 
     def readings(self, rows: Rows) -> dict[str | None, list[str]]:
         """How each output is to be read, as those rows show."""
         with torch.enable_grad():
             outputs = self._outputs(inputs_of(rows), is_training=False)
+        shapes = dict(zip(self._head_keys, (each.shape for each in labels_of(rows).values()), strict=True))
         return {
-            head: losses.reading_of(_for_head(self._loss, head), _for_head(self._model.task, head), each, own.shape)
-            for (head, each), own in zip(outputs.items(), _labels_of(rows).values(), strict=True)
+            head: losses.reading_of(for_head(self._loss, head), for_head(self._model.task, head), each, shapes[head])
+            for head, each in outputs.items()
         }
 
     def find_hidden_matrices(self, rows: Rows) -> list[str]:
@@ -254,7 +256,7 @@ class TorchNetwork(Network):
 
     def _mean_loss(self, outputs: ByHead, rows: Rows) -> torch.Tensor:
         weights = None if rows.weights is None else to_tensor(rows.weights, self.device)
-        labels = to_tensors(_labels_of(rows), self.device)
+        labels = to_tensors(labels_of(rows), self.device)
         masks = to_tensors(getattr(rows, "labels_masks", {}), self.device)
         if self._heads is not None and callable(self._loss) and not losses.has_reduction(self._loss):
             if masks and "masks" not in inspect.signature(getattr(self._loss, "forward", self._loss)).parameters:
@@ -263,10 +265,10 @@ class TorchNetwork(Network):
             return losses.mean_loss(self._loss(outputs, labels, **({"masks": masks} if masks else {})), weights)
         parts = []
         for (head, each), name in zip(outputs.items(), self._heads or labels, strict=True):
-            loss, reading = _for_head(self._loss, head), self._model.readings.get(head, [])
+            loss, reading = for_head(self._loss, head), self._model.readings.get(head, [])
             # The default losses take logits. The user's takes what the module gives.
             each = losses.as_scores(each, [step for step in reading if loss is None or step == "classes_first"])
-            task = _for_head(self._model.task, head)
+            task = for_head(self._model.task, head)
             parts.append(losses.head_loss(loss, task, each, labels[name], masks.get(name), weights))
         return sum(parts[1:], parts[0])
 
@@ -283,11 +285,11 @@ def inputs_of(rows: Rows) -> Matrix | MultiDataSet:
     return rows if isinstance(rows, MultiDataSet) else rows.features
 
 
-def _labels_of(rows: Rows) -> dict[str, np.ndarray]:
+def labels_of(rows: Rows) -> dict[str, np.ndarray]:
     return rows.labels if isinstance(rows, MultiDataSet) else {"": rows.labels}
 
 
-def _for_head(setting: Any, head: str | None) -> Any:
+def for_head(setting: Any, head: str | None) -> Any:
     return setting.get(head) if isinstance(setting, Mapping) else setting
 
 

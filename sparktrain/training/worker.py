@@ -13,8 +13,9 @@ from itertools import islice
 
 import numpy as np
 
-from sparktrain.data.dataset import Rows
+from sparktrain.data.dataset import MultiDataSet, Rows
 from sparktrain.data.encoding.labels import Labels
+from sparktrain.data.encoding.preprocessing import PACKED, Preprocessed
 from sparktrain.data.loader.base import Loader, ShardLoader
 from sparktrain.data.shards.shard import Shard
 from sparktrain.models.base import Model, Network
@@ -52,6 +53,7 @@ class Job:
     hooks: Sequence[TrainingHook] = ()
     listeners: Sequence[TrainingListener] = ()
     metrics: OwnMetrics = field(default_factory=dict)
+    augmenter: Preprocessed | None = None  # The shards then hold raw training rows.
     staged: dict[int, Shard] = field(default_factory=dict)  # Shards that this process keeps on a device, by worker.
 
     @property
@@ -131,6 +133,12 @@ class Replica:
         job, network, context, size = self.job, self.network, self._context, len(minibatch)
         if minibatch.position is not None:  # A small shard has no rows at some steps, and skips them.
             context.step = (self._round.epoch - 1) * job.schedule.steps_per_epoch + minibatch.position.step
+        if job.augmenter and isinstance(minibatch, MultiDataSet) and PACKED in minibatch.features and size:
+            began = time.perf_counter()
+            random = generator(job.schedule.seed, "augment", round=context.step, worker=self.worker)
+            with job.model.seeded(random):
+                minibatch = job.augmenter.augmented(minibatch, random)
+            etl_seconds += time.perf_counter() - began
         started, loss, self._thread = time.perf_counter(), 0.0, threading.get_native_id()
         for hook in self.hooks if size else ():
             hook.pre_update(minibatch, network)

@@ -137,7 +137,7 @@ def test_categories_take_two_bytes_each_and_come_back_as_flags(tmp_path, reading
     shop, size = random.integers(60, size=500), random.normal(size=500)
     encoder, batch = fit_encoder({"shop": [f"{each:02}" for each in shop], "size": size, "label": shop % 2})
     batch = batch.set_column(0, "shop", pa.array(["unseen", *batch["shop"].to_pylist()[1:]]))
-    flags, codes = (encoder.encode(encoder.read(batch), for_training=True, keeps_codes=each) for each in (False, True))
+    flags, codes = (encoder.encode(encoder.read(batch), for_training=True, for_shard=each) for each in (False, True))
     writer = ShardWriter(tmp_path / "codes")
     writer.add((0,), codes)
     writer.close()

@@ -11,7 +11,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from support import Crash, blobs, end_process, wait_until, wrapper
+from pyspark.sql import functions as F
+from support import Crash, blobs, brief_master, end_process, wait_until, wrapper
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import sparktrain as st
@@ -19,6 +20,7 @@ import sparktrain.mlflow
 from sparktrain.torch import TorchModel
 
 pytestmark = pytest.mark.ecosystem
+NULLS = {"ignoreNullFields": "false"}
 X, Y = blobs(100)
 TABLE = pd.DataFrame(
     {"size": X[:, 0].astype(float), "kind": np.array(["a", "b"])[Y], "label": np.array(["no", "yes"])[Y]}
@@ -74,33 +76,61 @@ def test_tensorboard_reads_the_curves(tmp_path):
         np.testing.assert_allclose([(each.step, each.value) for each in events.Scalars(name)], expected, rtol=1e-6)
 
 
-def test_a_logged_model_loads_and_is_served(store, tmp_path):
-    fitted, rows = fit(), TABLE[["size", "kind"]].head()
+def with_nulls_and_dates(spark):
+    columns = {
+        "count": "id % 7",
+        "size": "id % 11 / 3",
+        "kind": "elt(int(id % 3) + 1, 'a', '007', 'None')",
+        "flag": "id % 2 = 0",
+        "day": "date_add(date'2024-02-20', int(id % 30))",
+        "instant": "timestamp_seconds(1709900000 + id * 3777)",
+    }
+    nullable = [f"if(id % 9 = {at}, null, {value}) {name}" for at, (name, value) in enumerate(columns.items())]
+    return spark.range(0, 90, 1, 2).selectExpr("id", *nullable, "if(id % 7 < 3, 'yes', 'no') label"), list(columns)
+
+
+def test_a_logged_model_has_a_signature_and_gives_transforms_answers_as_a_udf_and_when_served(spark, store):
+    frame, names = with_nulls_and_dates(spark)
+    fitted = brief_master().fit(st.MLPClassifier(hidden_layer_sizes=[8]), frame, features=names, epochs=2)
+    expected = sorted(fitted.transform(frame).collect())
     with mlflow.start_run():
-        uri = sparktrain.mlflow.log_model(fitted, input_example=rows, probabilities=True).model_uri
-    assert mlflow.pyfunc.load_model(uri).predict(rows).prediction.tolist() == fitted.predict(rows).tolist()
+        uri = sparktrain.mlflow.log_model(fitted, probabilities=True).model_uri
     np.testing.assert_array_equal(sparktrain.mlflow.load_model(uri).flat_parameters, fitted.flat_parameters)
+    pyfunc = mlflow.pyfunc.load_model(uri)
+    assert pyfunc.metadata.signature.inputs.input_names() == names
+    assert list(pyfunc.predict(pyfunc.input_example)) == pyfunc.metadata.signature.outputs.input_names()
+
+    def assert_as_transform(found):
+        assert [each["prediction"] for each in found] == [row.prediction for row in expected[: len(found)]]
+        probabilities = [row.probability for row in expected[: len(found)]]
+        np.testing.assert_allclose([each["probability"] for each in found], probabilities, atol=1e-6)
+
+    udf = mlflow.pyfunc.spark_udf(spark, uri, env_manager="local")
+    assert_as_transform([scores for _, scores in sorted(frame.select("id", udf()).collect())])
+    records = [json.loads(row[1]) for row in sorted(frame.select("id", F.to_json(F.struct(names), NULLS)).collect())]
 
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = ["models", "serve", "-m", uri, "--env-manager", "local", "--host", "127.0.0.1", "--port", str(port)]
     environment = {**os.environ, "PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
     server = subprocess.Popen([sys.executable, "-m", "mlflow", *command], env=environment)
-    body = json.dumps({"dataframe_records": rows.to_dict("records")}).encode()
-    request = urllib.request.Request(f"http://127.0.0.1:{port}/invocations", body, {"Content-Type": "application/json"})
-    answers = []
 
-    def answered():
+    def answer(rows):
+        body, headers = json.dumps({"dataframe_records": rows}).encode(), {"Content-Type": "application/json"}
+        request = urllib.request.Request(f"http://127.0.0.1:{port}/invocations", body, headers)
+        return json.load(urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request))["predictions"]
+
+    def is_up():
         assert server.poll() is None
-        with suppress(OSError):
-            answers.append(json.load(urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request)))
-        return answers
+        with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+            return True
 
     try:
-        wait_until(answered)
+        wait_until(is_up)
+        assert_as_transform(answer(records))
+        assert_as_transform([answer([each])[0] for each in records[:9]])  # A column is then nothing but null.
     finally:
         end_process(server)
-    np.testing.assert_allclose([each["probability"] for each in answers[0]["predictions"]], fitted.predict_proba(rows))
 
 
 def test_a_module_is_logged_only_with_trust(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 from compatibility import manual
 from support import ROOT, run_example, run_python
 
-SLOW = dict.fromkeys(["docs/ids.md", "docs/notebooks.md", "docs/pipelines.md"], pytest.mark.ecosystem)
+SLOW = {f"docs/{page}.md": pytest.mark.ecosystem for page in ("ids", "keras", "notebooks", "pipelines")}
 
 
 def pages_with(find):
@@ -32,6 +32,11 @@ def test_the_demo_learns_the_digits():
 def test_the_example_with_two_outputs_learns_both():
     scores = re.findall(r"Test \w+: ([\d.]+)", run_example("two_outputs.py"))
     assert [float(score) > 0.9 for score in scores] == [True, True]
+
+
+@pytest.mark.ecosystem
+def test_the_example_with_png_files_learns_the_digits(spark):
+    assert float(re.search(r"Test accuracy: ([\d.]+)", run_example("png_files.py"))[1]) > 0.9
 
 
 def test_the_two_towers_learn_tastes_and_serve_new_users_from_their_facts():

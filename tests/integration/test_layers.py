@@ -9,7 +9,7 @@ LAYERS = [
     "checks errors randomness serialization spreadsheet unpickling version",
     "kernels",
     "data",
-    "models torch optim metrics",
+    "models torch keras optim metrics",
     "training",
     "storage inference",
     "mesh",
@@ -52,10 +52,11 @@ def test_no_import_goes_in_a_circle():
     assert len(list(TopologicalSorter(IMPORTS).static_order())) >= len(FILES)  # A circle raises an error that names it.
 
 
-def test_only_the_torch_folder_imports_torch_and_nothing_below_spark_imports_pyspark():
+def test_only_the_adapters_import_torch_and_nothing_below_spark_imports_pyspark():
     for module, found in IMPORTS.items():
         libraries = {each.partition(".")[0] for each in found}
-        assert "torch" not in libraries or folder(module) == "torch", module
+        assert "torch" not in libraries or folder(module) in ("torch", "keras"), module
+        assert "keras" not in libraries or folder(module) == "keras", module
         assert "pyspark" not in libraries or HEIGHT[folder(module)] >= HEIGHT["spark"], module
 
 

@@ -6,7 +6,7 @@ import runpy
 
 import pandas as pd
 import pytest
-from support import ROOT, master, run_example, server_master, wrapper
+from support import ROOT, master, run_example, run_python, server_master, wrapper
 
 import sparktrain as st
 from sparktrain.paramserver import FTRL
@@ -20,8 +20,8 @@ pytestmark = [
 ]
 
 
-def printed_scores(example, path):
-    output = run_example(example, DATA / path)
+def printed_scores(example, path, *arguments):
+    output = run_example(example, DATA / path, *arguments)
     return {name: float(value) for name, value in re.findall(r"Test (\w+): ([\d.]+)", output)}
 
 
@@ -115,8 +115,16 @@ def test_accuracy_holds_with_32_workers():
     assert wrapper(num_workers=32, batch_size=64).fit(model, train, epochs=10).evaluate(test)["accuracy"] >= 0.896
 
 
-def test_the_transformer_example(spark):
-    assert printed_scores("sms_transformer.py", "sms/SMSSpamCollection")["accuracy"] >= 0.98
+SCORE_RAW_TEXT = """
+import sys, sparktrain as st
+print(st.load(sys.argv[1], trust=True).predict(["See you at lunch?", "WINNER! Call 09061701461 to claim your prize"]))
+"""
+
+
+def test_the_transformer_example_learns_from_raw_text_and_its_saved_model_scores_it(spark, tmp_path):
+    assert printed_scores("sms_transformer.py", "sms/SMSSpamCollection", "lora", tmp_path)["auc"] >= 0.99
+    offline = {**os.environ, "HF_HOME": str(tmp_path / "nothing"), "HF_HUB_OFFLINE": "1"}
+    assert run_python("-c", SCORE_RAW_TEXT, tmp_path, env=offline).stdout.strip() == "['ham' 'spam']"
 
 
 def test_cross_validation_over_adults_raw_columns_reloads(spark, tmp_path):

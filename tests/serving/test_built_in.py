@@ -260,7 +260,7 @@ def test_many_threads_share_a_fresh_model(classifier):
 def test_an_empty_string_in_training_brings_a_warning(tmp_path):
     table = pd.DataFrame({"kind": ["", None, "a"] * 20, "label": [0, 1, 0] * 20})
     fitted = fit(st.LogisticRegression(), table, features=None, categorical=None)
-    with pytest.warns(UserWarning, match="'kind' had the empty string in training.*for null"):
+    with pytest.warns(UserWarning, match=r"'kind' had the empty string in training.*for null"):
         session = session_of(fitted, tmp_path)
     assert_scores_alike(fitted, table[1:3], run(session, feed(session, table[1:3])))
 

@@ -50,13 +50,17 @@ class AveragingOptions(AlgorithmOptions[Averaging]):
             raise DataError(
                 f"The fitted model has {width:,} features, above the limit of {MAX_WIDTH:,}. {USE_A_SERVER}"
             )
-        return model.needs
+        needs = model.needs
+        if self.optimizer == "auto":
+            model.own_optimizer()  # It may refuse.
+        return needs
 
     def plan(self, problem: Problem) -> Averaging:
         batch_size = auto.batch_size(problem) if self.batch_size == "auto" else self.batch_size
         steps = problem.steps_per_epoch(batch_size)
         epochs = auto.epochs(problem, steps, batch_size) if problem.epochs == "auto" else problem.epochs
         frequency, optimizer, outer = self.averaging_frequency, self.optimizer, self.outer_optimizer
+        optimizer = problem.model.own_optimizer() or optimizer if optimizer == "auto" else optimizer
         if frequency == "auto":
             workers, is_sparse = auto.workers_for_rounds(problem), problem.signature.is_sparse
             frequency = self.auto_frequency(workers, steps, epochs, batch_size, is_sparse)

@@ -7,7 +7,7 @@ training rows' statistics, ``fit`` gives the finished part, and ``encode`` gives
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -20,10 +20,11 @@ from sparktrain.data.encoding.features.base import FEW_ROWS, Feature
 from sparktrain.data.encoding.features.tensors import Padded
 from sparktrain.data.encoding.inputs import Input
 from sparktrain.data.encoding.labels import ClassLabels, Labels, Targets
+from sparktrain.data.encoding.preprocessing import PACKED, Preprocess, Preprocessed, named
 from sparktrain.data.histograms import Histogram
 from sparktrain.data.statistics import Moments
 from sparktrain.errors import DataError
-from sparktrain.serialization import storable
+from sparktrain.serialization import NOT_STORED, storable
 
 ClassWeight = str | Mapping[Any, float] | None
 _SAMPLE_ROWS = 2
@@ -78,6 +79,23 @@ class Encoder:
     mean_weight: float = 1.0
     layouts: Mapping[str, pa.Array] | None = None  # By column, where its metadata gave one.
     centre: np.ndarray | None = None  # The training rows' mean, if they are encoded as one dense matrix.
+    row_names: str | None = field(
+        default=None, metadata=NOT_STORED
+    )  # A column for errors, while training rows are read.
+
+    @property
+    def preprocessed(self) -> Preprocessed | None:
+        """The only input, if the user's function makes the network's own from it."""
+        return self.inputs[0] if isinstance(self.inputs[0], Preprocessed) else None
+
+    def with_function(self, function: Preprocess | None) -> Encoder:
+        return replace(self, inputs=[replace(self.preprocessed, function=function)]) if self.preprocessed else self
+
+    @property
+    def network_inputs(self) -> dict[str, Input]:
+        if self.preprocessed:
+            return self.preprocessed.inputs
+        return dict(zip(self.input_names or ["features"], self.inputs, strict=True))
 
     @property
     def features(self) -> list[Feature]:
@@ -102,8 +120,8 @@ class Encoder:
 
     @property
     def columns(self) -> list[str]:
-        weight = [] if self.weight_column is None else [self.weight_column]
-        return list(dict.fromkeys([*self.input_columns, *self.label_columns, *weight]))
+        others = [each for each in (self.weight_column, self.row_names) if each is not None]
+        return list(dict.fromkeys([*self.input_columns, *self.label_columns, *others]))
 
     @property
     def rows_in_a_batch(self) -> int:
@@ -115,7 +133,7 @@ class Encoder:
 
     @property
     def is_multi(self) -> bool:
-        return self.input_names is not None or self.label_names is not None
+        return self.input_names is not None or self.label_names is not None or self.preprocessed is not None
 
     @property
     def heads(self) -> dict[str, Labels]:
@@ -133,11 +151,15 @@ class Encoder:
 
     def for_columns(self, present: Sequence[str]) -> Encoder:
         """Validation rows are weighted only if they have the weight column too."""
-        return self if self.weight_column in present else replace(self, weight_column=None)
+        lacking: dict[str, Any] = {
+            name: None for name in ("weight_column", "row_names") if getattr(self, name) not in present
+        }
+        return replace(self, **lacking)
 
     def read(self, table: pa.RecordBatch) -> Block:
         weights = None if self.weight_column is None else _read_weights(self.weight_column, table)
         inputs = [part.read(table) for part in self.inputs]
+        inputs[0] += [] if self.row_names is None else [table.column(self.row_names)]
         return Block(len(table), inputs, [part.read(table) for part in self.labels], weights)
 
     def summarize(self, block: Block) -> Summary:
@@ -153,14 +175,17 @@ class Encoder:
     def fit(self, summary: Summary, class_weight: ClassWeight = None) -> Encoder:
         """A feature's far value may be what explains a far target, so features may reach twice as far as those do."""
         far = 2 * max((part.reach(each) for part, each in self.targets_with(summary)), default=0.0)
-        inputs = [part.fit(each, far) for part, each in zip(self.inputs, summary.parts, strict=False)]
+        if self.preprocessed:
+            inputs: list[Input] = [self.preprocessed.tried_on(summary.sample.inputs[0])]
+        else:
+            inputs = [part.fit(each, far) for part, each in zip(self.inputs, summary.parts, strict=False)]
         labels = [part.fit(each) for part, each in zip(self.labels, summary.parts[len(inputs) :], strict=True)]
         return replace(self, inputs=inputs, labels=labels).reweighted(summary, class_weight)
 
     def refit(self, summary: Summary, class_weight: ClassWeight = None, growing: Collection[str] = ()) -> Encoder:
         """For a warm start. Every feature keeps its meaning, and the ``growing`` inputs take in new values."""
-        named = zip(self.input_names or ["features"], self.inputs, summary.parts, strict=False)
-        inputs = [part.widened(each, grows=name in growing) for name, part, each in named]
+        triples = zip(self.input_names or ["features"], self.inputs, summary.parts, strict=False)
+        inputs = [part.widened(each, grows=name in growing) for name, part, each in triples]
         return replace(self, inputs=inputs).reweighted(summary, class_weight)
 
     def targets_with(self, summary: Summary) -> list[tuple[Targets, Histogram | Moments]]:
@@ -192,6 +217,8 @@ class Encoder:
         return self._inputs([part.read(table) for part in self.inputs])
 
     def _inputs(self, values: list[list[object]], keeps_codes: bool = False) -> Matrix | MultiDataSet:
+        if self.preprocessed:
+            return self.joined(self.preprocessed.encoded(values[0]))
         encoded = [part.encode(each, keeps_codes=keeps_codes) for part, each in zip(self.inputs, values, strict=True)]
         return self.joined(encoded)
 
@@ -199,23 +226,27 @@ class Encoder:
         """What a network's ``forward`` takes, from what each input gave."""
         if not self.is_multi:
             return encoded[0]
-        features, masks = _named(self.input_names or ["features"], encoded)
+        features, masks = named(list(self.network_inputs), encoded)
         return MultiDataSet(features, features_masks=masks)
 
-    def encode(self, block: Block, *, for_training: bool, keeps_codes: bool = False) -> Rows:
+    def encode(self, block: Block, *, for_training: bool, for_shard: bool = False) -> Rows:
         """Class weights shape the training loss only. Rows for scoring keep their targets in float64."""
         labels = [part.encode(values) for part, values in zip(self.labels, block.labels, strict=True)]
-        named, masks = _named(list(self.heads), labels)
+        arrays, masks = named(list(self.heads), labels)
         weights = block.weights
         if for_training:
             if self.class_weights is not None:
                 weights = self.class_weights[labels[0]] * (1 if weights is None else weights)
             weights = None if weights is None else (weights / self.mean_weight).astype(np.float32)
-            named |= {name: each.astype(np.float32) for name, each in named.items() if each.dtype == "float64"}
-        inputs = self._inputs(block.inputs, keeps_codes)
+            arrays |= {name: each.astype(np.float32) for name, each in arrays.items() if each.dtype == "float64"}
+        if for_shard and for_training and self.preprocessed and self.preprocessed.augments:
+            packed, mask = self.preprocessed.packed(block.inputs[0])
+            inputs = MultiDataSet({PACKED: packed}, features_masks={PACKED: mask})
+        else:
+            inputs = self._inputs(block.inputs, keeps_codes=for_shard)
         if not isinstance(inputs, MultiDataSet):
-            return DataSet(inputs, next(iter(named.values())), weights)
-        return replace(inputs, labels=named, labels_masks=masks, weights=weights)
+            return DataSet(inputs, next(iter(arrays.values())), weights)
+        return replace(inputs, labels=arrays, labels_masks=masks, weights=weights)
 
     def sums(self, rows: Rows) -> np.ndarray | float:
         """What those rows add to the ``centre``."""
@@ -246,13 +277,6 @@ class Encoder:
             }
             for feature in self.features
         ]
-
-
-def _named(names: Sequence[str], encoded: Sequence[Matrix | Padded]) -> tuple[dict[str, Matrix], dict[str, np.ndarray]]:
-    """The arrays by name, and the masks of those that are padded."""
-    pairs = list(zip(names, encoded, strict=True))
-    arrays = {name: each.values if isinstance(each, Padded) else each for name, each in pairs}
-    return arrays, {name: each.mask for name, each in pairs if isinstance(each, Padded)}
 
 
 def _read_weights(name: str, table: pa.RecordBatch) -> np.ndarray:

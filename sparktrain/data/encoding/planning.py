@@ -19,6 +19,7 @@ from sparktrain.data.encoding.features.hashing import DEFAULT_HASH_BUCKETS, Hash
 from sparktrain.data.encoding.features.ids import IdFeature
 from sparktrain.data.encoding.features.numbers import NumberFeature, VectorFeature
 from sparktrain.data.encoding.features.outliers import Outliers
+from sparktrain.data.encoding.features.raw import RawFeature
 from sparktrain.data.encoding.features.tensors import TensorFeature
 from sparktrain.data.encoding.features.times import TimeFeature
 from sparktrain.data.encoding.features.wide import WideHashedFeature, WideVectorFeature
@@ -27,6 +28,7 @@ from sparktrain.data.encoding.labels import ClassLabels, Labels, Targets, Tensor
 from sparktrain.data.encoding.layouts import layouts_of
 from sparktrain.data.encoding.multi_label import MultiLabels
 from sparktrain.data.encoding.no_labels import NoLabels
+from sparktrain.data.encoding.preprocessing import Preprocess, Preprocessed, augments
 from sparktrain.data.encoding.schema import (
     ColumnOptions,
     HashFeatures,
@@ -71,6 +73,14 @@ def plan_encoder(schema: pa.Schema, options: ColumnOptions, needs: Needs, time_z
     if both := [name for name in labels if name in names and not arrow.is_vector(schema.field(name).type)]:
         raise DataError(f"Column {both[0]!r} is the label, and is in features too. Leave it out of features.")
 
+    if needs.preprocess is not None:
+        return Encoder(
+            inputs=[_preprocessed(schema, names, options, needs.preprocess)],
+            labels=_labels(schema, heads, replace(options, normalize="none"), needs),
+            label_names=None if None in heads else list(map(str, heads)),
+            weight_column=options.sample_weight,
+        )
+
     # Under a name, a column alone is a tensor as it is, and a list of columns is an encoded matrix.
     is_tensor = [key is not None and isinstance(each, str) for key, each in inputs.items()]
     encoded = [name for group, as_it_is in zip(groups, is_tensor, strict=True) if not as_it_is for name in group]
@@ -107,6 +117,18 @@ def plan_encoder(schema: pa.Schema, options: ColumnOptions, needs: Needs, time_z
         weight_column=options.sample_weight,
         layouts=layouts_of(schema, [*names, *labels]),
     )
+
+
+def _preprocessed(schema: pa.Schema, names: list[str], options: ColumnOptions, function: Preprocess) -> Preprocessed:
+    if isinstance(options.features, Mapping):
+        raise TypeError("features is a dict, but preprocess names the module's inputs. Pass a list of its columns.")
+    normalizes = not (checks.is_auto(options.normalize) or options.normalize == "none")
+    for name in ["normalize"] * normalizes + [
+        each for each in ("categorical", "hash_features") if getattr(options, each)
+    ]:
+        raise ValueError(f"{name} does not apply with preprocess, which gets the raw columns. Do that in the function.")
+    features = [RawFeature.for_type(name, schema.field(name).type) for name in names]
+    return Preprocessed(features=features, normalizer=NoNormalizer(), augments=augments(function), function=function)
 
 
 def _no_heads(schema: pa.Schema, options: ColumnOptions) -> Mapping[str | None, Names]:
@@ -261,7 +283,7 @@ def _no_feature(name: str, kind: pa.DataType) -> DataError:
         remedy = Message("Pass ", errors.option("hash_features", [name]))
     elif is_binary(kind):
         remedy = f"If it holds codes, pass categorical=[{name!r}]. If it holds files, such as images, decode each "
-        remedy += "into an array of numbers"
+        remedy += "with a TorchModel's preprocess="
     cause = f"Column {name!r} is {kind}, which is not a feature as it is. "
     return DataError(Message(cause, remedy, ", or leave it ", OUT_OF_FEATURES, "."))
 

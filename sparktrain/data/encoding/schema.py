@@ -15,6 +15,7 @@ from sparktrain.data.encoding.encoder import ClassWeight, Encoder
 from sparktrain.data.encoding.inputs import FieldKind
 from sparktrain.data.encoding.layouts import require_same_layouts
 from sparktrain.data.encoding.objectives import SQUARED, Objective
+from sparktrain.data.encoding.preprocessing import Preprocess
 from sparktrain.data.normalize import Normalizer
 from sparktrain.errors import DataError
 
@@ -70,6 +71,7 @@ class Needs(NamedTuple):
     is_keyed: bool = False  # Its weights are on a parameter server, and so may be very many.
     objective: Objective = SQUARED  # Of a regression.
     ids: IdNeeds | None = None  # Without them, it takes no ids.
+    preprocess: Preprocess | None = None
 
     @property
     def takes_named_tensors(self) -> bool:

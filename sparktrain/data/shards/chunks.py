@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparktrain.data.encoding.encoder import Block, Encoder, Summary
+from sparktrain.data.encoding.preprocessing import ROWS_IN_A_CALL
 from sparktrain.data.shards.checksums import Checksums
 from sparktrain.data.shards.hold_out import HoldOut, Picks, Tally, by_chunk, held, tallies
 from sparktrain.data.shards.shard import Shard, ShardWriter
@@ -137,9 +138,9 @@ def write_shards(folder: Path, encoder: Encoder, records: Iterable[Chunk | Picks
     writers = {split: ShardWriter(folder / split) for split in SPLITS}
     counts = {split: encoder.count_by_class() for split in SPLITS}
     sums: np.ndarray | float = 0.0
-    for _, split, key, block, _ in settled(records, folder):
+    for split, key, block in _pieces(encoder, settled(records, folder)):
         try:
-            encoded = encoder.encode(block, for_training=split == "train", keeps_codes=True)
+            encoded = encoder.encode(block, for_training=split == "train", for_shard=True)
         except DataError as error:
             raise _in_split(split, error) from None
         writers[split].add(key, encoded)
@@ -148,6 +149,16 @@ def write_shards(folder: Path, encoder: Encoder, records: Iterable[Chunk | Picks
     for writer in writers.values():
         writer.close()
     return Contents(counts, {split: writer.checksums for split, writer in writers.items()}, sums)
+
+
+def _pieces(encoder: Encoder, chunks: Iterable[Chunk]) -> Iterator[tuple[str, tuple[int, ...], Block]]:
+    """A user's function may make a whole image of a short path, and so gets few rows at once."""
+    for _, split, key, block, _ in chunks:
+        if not encoder.preprocessed:
+            yield split, key, block
+            continue
+        for start in range(0, len(block), ROWS_IN_A_CALL):
+            yield split, (*key, start), block.take(np.arange(start, min(start + ROWS_IN_A_CALL, len(block))))
 
 
 def open_shards(folder: Path) -> dict[str, Shard]:

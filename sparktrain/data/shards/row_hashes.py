@@ -25,10 +25,13 @@ from sparktrain.randomness import scramble
 
 def of_rows(encoder: Encoder, batch: pa.RecordBatch, block: Block, salt: int) -> np.ndarray:
     """``block`` is what the encoder read from the batch. The hashes are the same before and after it is fitted."""
-    inputs = [
-        [_stable(feature, batch, values) for feature, values in zip(each.features, columns, strict=True)]
-        for each, columns in zip(encoder.inputs, block.inputs, strict=True)
-    ]
+    if encoder.preprocessed:
+        inputs = [[pa.array(encoder.preprocessed.pickled(block.inputs[0]), pa.large_binary())]]
+    else:
+        inputs = [
+            [_stable(feature, batch, values) for feature, values in zip(each.features, columns, strict=True)]
+            for each, columns in zip(encoder.inputs, block.inputs, strict=True)
+        ]
     hashes = np.zeros(len(block), np.uint64)
     for part in (*inputs, *([each] for each in (*block.labels, block.weights) if each is not None)):
         place = 0  # It runs on through an input, so numbers give the same hash as columns and as one vector.

@@ -232,8 +232,9 @@ def tensors(feature: TensorFeature) -> Column:
     def read(x: Array, mask: Array = None) -> Array | Padded:
         return x.astype(own) if mask is None else Padded(x.astype(own), mask)
 
-    def fed(array: pa.Array) -> list[np.ndarray]:
-        values = feature.tensor(feature.checked(array))
-        return [values.values.astype(dtype), values.mask] if isinstance(values, Padded) else [values.astype(dtype)]
+    return Column(ports, read, lambda array: as_fed(ports, feature.tensor(feature.checked(array))))
 
-    return Column(ports, read, fed)
+
+def as_fed(ports: Sequence[Port], tensor: np.ndarray | Padded) -> list[np.ndarray]:
+    arrays = tensor if isinstance(tensor, Padded) else [tensor]
+    return [each.astype(port.example.dtype) for port, each in zip(ports, arrays, strict=True)]

@@ -30,6 +30,11 @@ _ROWS = "rows"
 
 def inputs_for(encoder: Encoder, batch: pa.RecordBatch) -> dict[str, np.ndarray]:
     fed: dict[str, np.ndarray] = {}
+    if part := encoder.preprocessed:
+        for tensor, values in zip(part.arrays.values(), part.encoded(part.read(batch)), strict=True):
+            ports = onnx_columns.tensors(tensor).ports
+            fed |= {port.name: each for port, each in zip(ports, onnx_columns.as_fed(ports, values), strict=True)}
+        return fed
     for feature in [*encoder.features, *_exposure(encoder)]:
         column = onnx_columns.column_of(feature)
         fed |= dict(zip((port.name for port in column.ports), column.fed(batch[feature.column]), strict=True))
@@ -129,7 +134,9 @@ def _outputs(graph: Graph, predictor: Predictor, read: _Reader) -> Mapping[str, 
         encoding = Encoding(encoder.inputs[0])
         return {heads[0]: network.serving_function(encoding.layout)(_encoded(encoding, read))}
     inputs = []
-    for part in encoder.inputs:
+    if encoder.preprocessed:
+        read.require_preprocessed("The model's preprocess is a Python function")
+    for part in encoder.network_inputs.values():
         if part.kind == "tensor":
             inputs.append(read(onnx_columns.column_of(part.features[0])))
         else:

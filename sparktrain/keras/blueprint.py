@@ -1,0 +1,123 @@
+"""A Keras model without its weights, from which any process builds a twin."""
+
+from __future__ import annotations
+
+import json
+import random
+import threading
+import uuid
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+
+from sparktrain.errors import DataError
+
+_KEPT_TWINS = 4  # By each thread.
+_local, _building = threading.local(), threading.RLock()
+_OWN_CODE = ("activation", "regularizer", "constraint", "initializer", "function", "cell", "layer")
+
+
+def require_torch_backend() -> None:
+    if (backend := getattr(keras.backend, "backend", str)()) != "torch" or not keras.__version__.startswith("3"):
+        raise ValueError(
+            f"KerasModel needs Keras 3 on its torch backend, but this process has Keras {keras.__version__} on "
+            f"{backend}. Set KERAS_BACKEND=torch before keras is first imported: in your shell, and for executors with "
+            "spark.executorEnv.KERAS_BACKEND. A model that was saved as .keras under another backend loads there."
+        )
+
+
+def layers_of(model: keras.Layer) -> list[keras.Layer]:
+    """Itself and all inside it, each before its own layers."""
+    return list(model._flatten_layers())
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Keras draws the seeds of initializers from Python's own generator, which is the user's and is put back."""
+    with _building:
+        before = random.getstate()
+        random.seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(before)
+
+
+@dataclass(frozen=True, eq=False)
+class Blueprint:
+    config: str  # As JSON, with the settings of ``compile``.
+    custom_objects: dict[str, Any]
+    trainable_layers: list[bool]
+    trainable_weights: list[bool]
+    key: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    @classmethod
+    def of(cls, model: keras.Model, given: dict[str, Any]) -> Blueprint:
+        layers = layers_of(model)
+        if any(isinstance(each, keras.layers.TorchModuleWrapper) for each in layers):
+            raise TypeError("The Keras model wraps a torch module. Train that with TorchModel, or write it in Keras.")
+        held = [each for layer in layers for name, each in vars(layer).items() if name.endswith(_OWN_CODE)]
+        compiled = [*keras.tree.flatten(getattr(model, "loss", None)), getattr(model, "optimizer", None)]
+        compiled += [getattr(compiled[-1], "_learning_rate", None), *(getattr(each, "fn", None) for each in compiled)]
+        own: list[Any] = [each if hasattr(each, "__qualname__") else type(each) for each in (*layers, *held, *compiled)]
+        custom = {each.__name__: each for each in own if each.__module__.partition(".")[0] not in ("keras", "builtins")}
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Of lambdas, which a saved file should not hold.
+            config = keras.saving.serialize_keras_object(model)
+        if config.get("compile_config"):
+            config["compile_config"] |= {"metrics": None, "weighted_metrics": None}
+        registered = {keras.saving.get_registered_name(each): each for each in custom.values()}
+        trainable = [each.trainable for each in layers], [each.trainable for each in model.weights]
+        return cls(json.dumps(config), custom | registered | given, *trainable)
+
+    def __deepcopy__(self, memo: object) -> Blueprint:
+        return self
+
+    def build(self) -> keras.Model:
+        """A model of its own, with weights that are not yet the right ones."""
+        require_torch_backend()
+        try:
+            with _seeded(0), keras.device("cpu"), keras.saving.custom_object_scope(self.custom_objects):
+                model = keras.saving.deserialize_keras_object(json.loads(self.config), self.custom_objects, False)
+            for layer, is_trainable in zip(layers_of(model), self.trainable_layers, strict=True):
+                layer.trainable = is_trainable
+            for weight, is_trainable in zip(model.weights, self.trainable_weights, strict=True):
+                weight.trainable = is_trainable
+        except Exception as error:
+            cause = " ".join(str(error).split()).rpartition("Exception encountered: ")[2]
+            raise DataError(
+                f"Workers build the Keras model from its config, which fails with: {cause:.300}. Give your own layers "
+                "a get_config and a build method, and pass any others of your own classes as custom_objects=."
+            ) from error
+        return model
+
+    def twin(self) -> Twin:
+        """This thread's. Building one takes as long as many steps, so it is kept for later rounds."""
+        twins = vars(_local).setdefault("twins", {})
+        if self.key not in twins:
+            if len(twins) >= _KEPT_TWINS:
+                del twins[next(iter(twins))]
+            twins[self.key] = Twin(self.build())
+        return twins[self.key]
+
+
+class Twin:
+    """A Keras model that computes with tensors that are lent to it."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self.model, self.weights, layers = model, model.weights, layers_of(model)
+        self.seeds = [each for each in model.variables if each.name == "seed_generator_state"]
+        self._derived = [each for each in layers if hasattr(each, "finalize_state")]
+        self._lent: list[Any] = []
+
+    def borrow(self, tensors: list[Any]) -> None:
+        if len(tensors) != len(self._lent) or any(a is not b for a, b in zip(tensors, self._lent, strict=True)):
+            for weight, tensor in zip(self.weights, tensors, strict=True):
+                weight._value = tensor
+            self._lent = tensors
+        for layer in self._derived:  # Normalization computes with a copy of its weights.
+            layer.finalize_state()

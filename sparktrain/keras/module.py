@@ -1,0 +1,97 @@
+"""A Keras model as a plain torch module, which can be copied, pickled and averaged as any other."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import torch
+from keras.src.random.seed_generator import global_seed_generator
+from torch import nn
+
+from sparktrain.errors import DataError
+from sparktrain.keras.blueprint import Blueprint, layers_of
+
+
+class KerasModule(nn.Module):
+    """It holds the weights, and a twin of the model computes with them. Weights are named by their order.
+
+    A weight that its layer updates by itself, as batch norm does its statistics, is a buffer.
+    """
+
+    def __init__(self, model: keras.Model, custom_objects: dict[str, Any]) -> None:
+        super().__init__()
+        self.blueprint = Blueprint.of(model, custom_objects)
+        self.names = [f"{each.name}_{place}" for place, each in enumerate(model.weights)]
+        trained = set(map(id, model.trainable_weights))
+        updated = {id(each) for layer in layers_of(model) if layer.trainable for each in layer._non_trainable_variables}
+        for name, weight in zip(self.names, model.weights, strict=True):
+            values = weight.value.detach().cpu().clone()
+            if id(weight) in updated:
+                self.register_buffer(name, values)
+            else:
+                self.register_parameter(name, nn.Parameter(values, requires_grad=id(weight) in trained))
+        self._inputs = _inputs_of(model)
+        self._takes_a_dict = isinstance(getattr(model, "_inputs_struct", None), Mapping)
+        self.output_names = list(getattr(model, "output_names", None) or ())
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [getattr(self, name) for name in self.names]
+
+    def forward(self, *only: torch.Tensor, **named: torch.Tensor) -> Any:
+        """Several outputs come as a dict by name, where they have names."""
+        outputs = self.call(self.structured(only[0] if only else named))
+        if isinstance(outputs, list | tuple) and len(outputs) == len(self.output_names) > 1:
+            return dict(zip(self.output_names, outputs, strict=True))
+        flat = keras.tree.flatten(outputs)
+        return flat[0] if len(flat) == 1 else outputs
+
+    def call(self, inputs: Any) -> Any:
+        twin, tensors = self.blueprint.twin(), self.tensors
+        with keras.device(str(tensors[0].device)):
+            twin.borrow(tensors)
+            if self.training:  # Keras's own seeds would give all workers the same masks, and again in each round.
+                for state in [*twin.seeds, global_seed_generator().state]:
+                    state._value = torch.randint(2**30, (2,), dtype=torch.int32, device=tensors[0].device)
+            return (
+                twin.model(inputs, training=self.training) if twin.model._call_has_training_arg else twin.model(inputs)
+            )
+
+    def structured(self, given: torch.Tensor | Mapping[str, torch.Tensor]) -> Any:
+        """The inputs as the model takes them. A flat row takes the input's shape if it has just so many values."""
+        named = given if isinstance(given, Mapping) else {"features": given}
+        if not self._inputs:  # A subclass, whose inputs are not declared.
+            return dict(named) if len(named) > 1 else next(iter(named.values()))
+        if len(named) == len(self._inputs) == 1:
+            named = dict(zip(self._inputs, named.values(), strict=True))
+        if lacking := [name for name in self._inputs if name not in named]:
+            raise DataError(
+                f"The Keras model has the inputs {list(self._inputs)}, but gets no {lacking[0]!r}. Pass "
+                "features= a dict from each input's name to its columns."
+            )
+        if unused := [name for name in named if name not in self._inputs]:
+            raise DataError(f"The Keras model has no input {unused[0]!r}, only {list(self._inputs)}. Leave it out.")
+        shaped = {name: _shaped(named[name], shape) for name, shape in self._inputs.items()}
+        return shaped if self._takes_a_dict else list(shaped.values()) if len(shaped) > 1 else shaped.popitem()[1]
+
+    def to_keras(self) -> keras.Model:
+        model = self.blueprint.build()
+        model.set_weights([each.detach().cpu().numpy() for each in self.tensors])
+        for layer in layers_of(model):
+            getattr(layer, "finalize_state", tuple)()
+        return model
+
+
+def _inputs_of(model: keras.Model) -> dict[str, tuple[int | None, ...]]:
+    """Each input's shape for one row, by name."""
+    if isinstance(struct := getattr(model, "_inputs_struct", None), Mapping):
+        return {name: tuple(each.shape[1:]) for name, each in struct.items()}
+    return {each.name: tuple(each.shape[1:]) for each in getattr(model, "inputs", None) or ()}
+
+
+def _shaped(rows: torch.Tensor, shape: Any) -> torch.Tensor:
+    is_flat = rows.dim() <= 2 and None not in shape and rows.dim() != len(shape) + 1
+    return rows.reshape(-1, *shape) if is_flat and math.prod(rows.shape[1:]) == math.prod(shape) else rows

@@ -1,0 +1,144 @@
+"""What Keras's own training step does beyond a torch module's: its losses, its clipping and its constraints."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import torch
+from torch.nn import functional as F
+
+from sparktrain.data.dataset import Matrix, MultiDataSet, Rows
+from sparktrain.errors import DataError
+from sparktrain.keras.module import KerasModule
+from sparktrain.optim.base import Optimizer, Updater
+from sparktrain.torch.calling import ByHead
+from sparktrain.torch.devices import to_tensor, to_tensors
+from sparktrain.torch.network import TorchNetwork, for_head, labels_of
+from sparktrain.torch.updater import TorchGradient
+
+
+def name_of(loss: object) -> str:
+    """That of one of Keras's own losses, in lower case and without underscores. The user's own has none."""
+    loss = keras.losses.get(loss) if isinstance(loss, str) else loss
+    own = loss if hasattr(loss, "__name__") else type(loss)
+    return own.__name__.replace("_", "").lower() if own.__module__.startswith("keras.") else ""
+
+
+def losses_of(model: keras.Model) -> dict[str | None, Any]:
+    """By the output's name, or under ``None`` if there is one for all."""
+    loss = getattr(model, "loss", None)
+    if isinstance(loss, list | tuple):
+        loss = dict(zip(getattr(model, "output_names", None) or map(str, range(len(loss))), loss, strict=True))
+    if isinstance(loss, Mapping):
+        return dict(loss) if len(loss) > 1 else {None: next(iter(loss.values()))}
+    return {None: loss}
+
+
+class KerasNetwork(TorchNetwork):
+    module: KerasModule
+    _model: Any
+    _clips = False
+
+    def _outputs(self, features: Matrix | MultiDataSet, *, is_training: bool) -> ByHead:
+        if self.module.training != is_training:
+            self.module.train(is_training)
+        is_multi = isinstance(features, MultiDataSet)
+        given = to_tensors(features.features, self.device) if is_multi else to_tensor(features, self.device)
+        inputs = self.module.structured(given)
+        returned = self.module.call(inputs)
+        return _Outputs(zip(self._order(returned), keras.tree.flatten(returned), strict=True), inputs, returned)
+
+    def _order(self, returned: Any) -> list[str | None]:
+        """The head of each of the flattened outputs."""
+        count, heads = len(keras.tree.flatten(returned)), self._head_keys
+        names = sorted(returned) if isinstance(returned, Mapping) else self.module.output_names
+        if count == len(heads) and (count == 1 or not names):
+            return list(heads)
+        if set(names) != set(heads):
+            raise DataError(
+                f"The Keras model has the outputs {names or count}. Pass label= a dict with a column for each name."
+            )
+        return list(names)
+
+    def _mean_loss(self, outputs: ByHead, rows: Rows) -> torch.Tensor:
+        assert isinstance(outputs, _Outputs)
+        labels, masks = labels_of(rows), getattr(rows, "labels_masks", {})
+        targets, weights = [], []
+        for head, own in outputs.items():
+            name = next(iter(labels)) if head is None else head
+            targets.append(self._targets(head, to_tensor(labels[name], self.device), own))
+            weights.append(
+                None if (each := _weights(rows.weights, masks.get(name))) is None else to_tensor(each, self.device)
+            )
+        if any(each is not None for each in weights):
+            weights = [torch.ones(len(rows), device=self.device) if each is None else each for each in weights]
+        y, weight = (keras.tree.pack_sequence_as(outputs.returned, each) for each in (targets, weights))
+        with keras.device(str(self.device)):
+            model = self.module.blueprint.twin().model
+            weight = None if weights[0] is None else weight
+            return model._compute_loss(outputs.inputs, y, outputs.returned, weight, self.module.training)
+
+    def _targets(self, head: str | None, labels: torch.Tensor, outputs: torch.Tensor) -> torch.Tensor:
+        """Classes come as indices, and become one-hot for those of Keras's losses that want it."""
+        if labels.numel() == outputs.numel():
+            return labels.reshape(outputs.shape).float()
+        name = self._model.loss_names.get(head, self._model.loss_names.get(None))
+        if labels.is_floating_point() or not name or name.startswith("sparse"):
+            return labels
+        return F.one_hot(labels.long(), outputs.shape[-1]).float()
+
+    def readings(self, rows: Rows) -> dict[str | None, list[str]]:
+        """A cross-entropy says whether it is given logits, whatever the model ends in."""
+        readings = super().readings(rows)
+        for head, reading in readings.items():
+            declared = self._model.declared_readings.get(head, self._model.declared_readings.get(None))
+            found = [each for each in reading if each != "classes_first"]
+            readings[head] = found or (declared if for_head(self._model.task, head) == "classification" else [])
+        return readings
+
+    def loss_and_gradient(self, minibatch: Rows) -> tuple[float, TorchGradient]:
+        loss, gradient = super().loss_and_gradient(minibatch)
+        norm, value = self._model.clipping if self._clips else (None, None)
+        for _, start, stop in self._spans if norm else ():
+            own = gradient.values[start:stop]
+            own *= norm / torch.linalg.vector_norm(own).clamp(min=norm)
+        if value:
+            gradient.values.clamp_(-value, value)
+        return loss, gradient
+
+    def updater(self, optimizer: Optimizer, state: np.ndarray | None) -> Updater:
+        updater, self._clips = super().updater(optimizer, state), optimizer == self._model.compiled_optimizer
+        pairs = zip(self.module.blueprint.twin().weights, self.module.tensors, strict=True)
+        constrained = [
+            (weight.constraint, tensor) for weight, tensor in pairs if weight.constraint and weight.trainable
+        ]
+        if constrained:
+            step = updater.step
+
+            def constrained_step(gradient: Any, rate: float, count: int) -> None:
+                step(gradient, rate, count)
+                with torch.no_grad(), keras.device(str(self.device)):
+                    for constraint, tensor in constrained:
+                        tensor.copy_(constraint(tensor))
+
+            updater.step = constrained_step  # type: ignore[method-assign]
+        return updater
+
+
+class _Outputs(dict[str | None, torch.Tensor]):
+    """With what the model was given and what it returned, in the structures that its loss takes."""
+
+    def __init__(self, by_head: Any, inputs: Any, returned: Any) -> None:
+        super().__init__(by_head)
+        self.inputs, self.returned = inputs, returned
+
+
+def _weights(of_rows: np.ndarray | None, mask: np.ndarray | None) -> np.ndarray | None:
+    """Keras divides by all the places, so those that a mask keeps are weighted up to give their own mean."""
+    if mask is None:
+        return of_rows
+    weights = mask * np.float32(mask.size / max(mask.sum(), 1))
+    return weights if of_rows is None else weights * of_rows.reshape(-1, *[1] * (mask.ndim - 1))
