@@ -17,10 +17,10 @@ from common import fashion_mnist, report, write_parquet
 
 ACCURACY = 0.87
 # The mode, the batch size, the peak rate and the epochs. The first fit only warms the session.
-OURS = [["tree", 256, 0.005, 1], *[["tree", 256, 0.005, epochs] for epochs in (2, 3)], ["tree", 512, 0.007, 3]]
-ELEPHAS = [["synchronous", 256, 0.005, 1], ["synchronous", 256, 0.003, 4]]
-ELEPHAS += [["asynchronous", 256, rate, epochs] for rate in (0.001, 0.002) for epochs in (3, 5)]
-ELEPHAS += [["asynchronous", 128, 0.001, 4]]
+OURS = [["tuned", 256, 0.005, 1], ["default", 256, 0.005, 3], ["tuned", 128, 0.003, 2]]
+OURS += [["tuned", 256, 0.003, 3], ["tuned", 256, 0.004, 3], ["tuned", 320, 0.004, 3]]
+ELEPHAS = [["synchronous", 256, 0.005, 1], ["synchronous", 256, 0.003, 4], ["asynchronous", 128, 0.001, 3]]
+ELEPHAS += [["asynchronous", 256, 0.002, 2], ["asynchronous", 256, 0.002, 3], ["asynchronous", 384, 0.002, 4]]
 
 
 def fastest(python: str, backend: str, folder: Path, candidates: list[list[Any]]) -> tuple[float, float]:
