@@ -5,8 +5,8 @@ from __future__ import annotations
 from torch import nn
 
 
-def mlp() -> nn.Module:
-    return nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 10))
+def mlp(first: int = 256, second: int = 128) -> nn.Module:
+    return nn.Sequential(nn.Linear(784, first), nn.ReLU(), nn.Linear(first, second), nn.ReLU(), nn.Linear(second, 10))
 
 
 def cnn() -> nn.Module:

@@ -31,6 +31,7 @@ class Settings(NamedTuple):
     period: int = 0  # Steps between two averagings. With none, DDP sums the gradients in every step.
     decays: bool = True  # The rate rises for a tenth of the fit, and then falls to zero.
     seed: int = 0
+    halves: bool = False  # DDP sends its gradients as float16.
 
 
 class Trained(NamedTuple):
@@ -45,9 +46,11 @@ class Trained(NamedTuple):
             return module.eval()(torch.tensor(x) - self.mean).argmax(1).numpy()
 
 
-def distributed(folder: Path, runs: Sequence[Settings], build: Build = networks.mlp) -> list[Trained]:
+def distributed(
+    folder: Path, runs: Sequence[Settings], build: Build = networks.mlp, ranks: int = WORKERS
+) -> list[Trained]:
     """All the runs in one launch."""
-    distributor = TorchDistributor(num_processes=WORKERS, local_mode=False, use_gpu=False)
+    distributor = TorchDistributor(num_processes=ranks, local_mode=False, use_gpu=False)
     distributor.logger.setLevel(logging.ERROR)
     return [Trained(*each) for each in distributor.run(_rank, build, str(folder), list(runs))]
 
@@ -70,7 +73,7 @@ def _rank(build: Build, folder: str, runs: Sequence[Settings]) -> list[tuple[Any
     torch.set_flush_denormal(True)
     dist.init_process_group("gloo")
     x, y = _tensors(pq.read_table(f"{folder}/part-{dist.get_rank()}.parquet"))
-    mean = x.mean(0) / WORKERS
+    mean = x.mean(0) / dist.get_world_size()
     dist.all_reduce(mean)
     x -= mean
     trained = [tuple(_train(build, x, y, mean, each, is_alone=False)) for each in runs]
@@ -97,6 +100,10 @@ def _train(
         model = nn.parallel.DistributedDataParallel(
             module, gradient_as_bucket_view=True, static_graph=True, forward_sync_buffers=False
         )
+        if settings.halves:
+            from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+
+            model.register_comm_hook(None, fp16_compress_hook)
     optimizer = torch.optim.Adam(model.parameters(), lr=settings.rate, fused=True)
     batches = [rows for _ in range(settings.epochs) for rows in torch.randperm(len(x)).split(settings.batch_size)]
     began = time.perf_counter()

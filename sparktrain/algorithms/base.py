@@ -58,8 +58,18 @@ class Problem:
         )
 
     @cached_property
+    def _layout(self) -> tuple[Matrices, int]:
+        network = self.model.on_cpu().build(self.signature)
+        return network.hidden_matrices, len(network.flat_parameters)
+
+    @property
     def hidden_matrices(self) -> Matrices:
-        return self.model.on_cpu().build(self.signature).hidden_matrices
+        return self._layout[0]
+
+    @property
+    def parameters(self) -> int:
+        """Those of the dense vector."""
+        return self._layout[1]
 
     @property
     def prior_bias(self) -> np.ndarray | None:

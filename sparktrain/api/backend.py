@@ -33,10 +33,13 @@ class Backend(Protocol):
     def prepare_workers(
         self, model: Model, users_objects: Mapping[str, object], kernels: str
     ) -> tuple[int, str | None]:
-        """Prove that the workers can load the objects. Gives how many can run at once, and any obstacle to kernels."""
+        """Prove that the workers can load the objects. Gives the most that are of use, and any obstacle to kernels."""
 
     def ingest(self, chunker: Chunker) -> tuple[Summary, int]:
         """Deal the rows. Gives the summary of the training rows, and the number of shards."""
+
+    def workers_for(self, rows: int) -> int:
+        """The most that are of use for so many rows."""
 
     def check_model(self, model: Model) -> None: ...
 

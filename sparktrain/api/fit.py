@@ -132,8 +132,11 @@ def _ingest(checked: Checked[A], prepared: _Prepared, backend: Backend) -> _Inge
         _try_metrics(checked.metrics, encoder, summary)
     backend.check_model(model)
     if options.repartition:
-        most = math.ceil(summary.rows / _FEWEST_ROWS_OF_A_WORKER) if options.num_workers == "auto" else workers
-        workers = resumption.workers(min(workers, most))
+        if options.num_workers == "auto":
+            workers = min(
+                workers, backend.workers_for(summary.rows), math.ceil(summary.rows / _FEWEST_ROWS_OF_A_WORKER)
+            )
+        workers = resumption.workers(workers)
     elif options.num_workers not in ("auto", workers):
         logger.warning(
             "With repartition=False, the %d partitions replace num_workers=%s.", workers, options.num_workers
@@ -242,6 +245,8 @@ def _run_rounds(checked: Checked[A], planned: _Planned[A], exchange: Exchange) -
         return checked.resumption.with_own(parts, notes, checked.journal)
 
     exchange.start(checked.resumption.restore(checked.journal) or planned.algorithm.first_state(planned.problem))
+    if planned.untrained.config.get("exchange") == "auto":
+        planned.untrained.config["exchange"] = exchange.name
     callbacks = Callbacks(
         _callbacks(checked, planned), checked.journal, lambda best: _finish(checked, planned, best or exchange.state)
     )
@@ -294,5 +299,7 @@ def _config(checked: Checked[A], encoder: Encoder, algorithm: Algorithm, workers
         **{name: getattr(checked.options, name) for name in ("hooks", "listeners", "callbacks")},
         **{name: each.tolist() if hasattr(each, "tolist") else each for name, each in choices.items()},
     }
+    if config.get("transfer_dtype") == "auto":  # The algorithm names any other choice.
+        config["transfer_dtype"] = "float32"
     kept = {name: checked.earlier.config.get(name) for name in ("label", *choices)} if checked.earlier else {}
     return {**serialize(config, {}, strict=False), **kept}

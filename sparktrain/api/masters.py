@@ -14,7 +14,8 @@ from sparktrain.algorithms.averaging import auto
 from sparktrain.algorithms.averaging.algorithm import Averaging
 from sparktrain.algorithms.averaging.allreduce import Allreduce
 from sparktrain.algorithms.averaging.options import AveragingOptions
-from sparktrain.algorithms.base import A, AlgorithmOptions
+from sparktrain.algorithms.averaging.transfer import Transfer
+from sparktrain.algorithms.base import A, AlgorithmOptions, Problem
 from sparktrain.algorithms.parameter_server.algorithm import ParameterServer
 from sparktrain.algorithms.parameter_server.options import ServerOptions
 from sparktrain.api.fit import fit
@@ -144,27 +145,37 @@ class ParameterAveragingTrainingMaster(SparkMaster[Averaging], AveragingOptions)
         kernels: By default, the hot loops run compiled if every executor has Numba. ``"numba"`` insists on that, and
             ``"numpy"`` gives the same model more slowly.
         exchange: How a round travels. ``"tree"`` is one Spark job for each round. With ``"allreduce"``, the workers
-            stay up and average among themselves, which needs a task slot for each.
+            stay up and average among themselves, which needs a task slot for each. ``"auto"`` takes that where it can.
         aggregation_depth: The depth of the tree that merges the results.
-        transfer_dtype: With ``"bfloat16"``, ``"allreduce"`` sends half the bytes.
+        transfer_dtype: ``"int8"`` sends about a fifth of the bytes of ``"float32"``, and is ``"auto"`` for a large
+            network. ``"bfloat16"`` sends half, and is for ``"allreduce"``.
         bind_address: Where ``"allreduce"`` listens: a subnet, an address, or ``"auto"`` for the route to the driver.
         port_range: The first and last port that it may listen on. By default, any free one.
-        timeout: The seconds of silence after which one of its workers counts as lost.
+        timeout: The seconds of silence after which one of its workers counts as lost, and that it waits for executors.
         max_restarts: How often in a row it starts its workers again without getting further.
         repartition: Deal the rows evenly to the workers. With ``False``, the frame's partitions are the shards.
     """
 
     exchange: str = "tree"
     aggregation_depth: int = 2
-    transfer_dtype: str = "float32"
+    transfer_dtype: str = "auto"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.one_of("exchange", self.exchange, ["tree", "allreduce"])
-        checks.one_of("transfer_dtype", self.transfer_dtype, ["float32", "bfloat16"])
-        if self.transfer_dtype != "float32" and self.exchange != "allreduce":
-            raise ValueError(Message("transfer_dtype is for ", _ALLREDUCE, ". Choose that exchange, or leave it out."))
+        checks.one_of("exchange", self.exchange, ["tree", "allreduce", "auto"])
+        checks.one_of("transfer_dtype", self.transfer_dtype, ["auto", "float32", "bfloat16", "int8"])
+        if self.transfer_dtype == "bfloat16" and self.exchange != "allreduce":
+            remedy = '. Choose that exchange, or "int8", which sends less on any.'
+            raise ValueError(Message('As "bfloat16", transfer_dtype is for ', _ALLREDUCE, remedy))
         self.aggregation_depth = checks.whole_number("aggregation_depth", self.aggregation_depth)
+
+    def plan(self, problem: Problem) -> Averaging:
+        """A hook may set values that must arrive as they are, as pruning does its zeros."""
+        planned, is_auto = super().plan(problem), self.transfer_dtype == "auto"
+        if not (self.transfer_dtype == "int8" or (is_auto and not self.hooks and auto.compresses(problem))):
+            return planned
+        rules = planned.optimizer, planned.outer_optimizer, planned.schedule
+        return replace(planned, transfer=Transfer.of(*rules, sends_state=self.average_optimizer_state))
 
     def auto_frequency(self, workers: int, steps: int, epochs: int, batch_size: int, is_sparse: bool) -> int:
         # Sparse steps are cheap beside a round, which sends every weight.
@@ -173,13 +184,19 @@ class ParameterAveragingTrainingMaster(SparkMaster[Averaging], AveragingOptions)
         return auto.cheap_averaging_frequency(workers, steps, epochs, batch_size)
 
     def _barrier(self) -> SlotRequirement | None:
-        return SlotRequirement(_ALLREDUCE, option("exchange", "tree")) if self.exchange == "allreduce" else None
+        return self._slots if self.exchange == "allreduce" else None
+
+    @property
+    def _slots(self) -> SlotRequirement:
+        return SlotRequirement(_ALLREDUCE, option("exchange", "tree"), self.timeout)
 
     def _exchange(self, backend: SparkBackend, job: Job, algorithm: Averaging) -> Exchange:
         if self.exchange == "tree":
             return backend.tree_exchange(job, algorithm, self.aggregation_depth)
         is_narrow, reports_means = self.transfer_dtype == "bfloat16", any(map(takes_results, self.listeners))
         allreduce = Allreduce(averaging=algorithm, is_narrow=is_narrow, reports_means=reports_means)
+        if self.exchange == "auto":
+            return backend.either_exchange(job, allreduce, self, self._slots, self.aggregation_depth)
         return backend.barrier_exchange(job, allreduce, self)
 
 
@@ -201,7 +218,9 @@ class ParameterServerTrainingMaster(SparkMaster[ParameterServer], ServerOptions)
 
     def _barrier(self) -> SlotRequirement:
         python = 'ParameterAveragingTrainingMaster, whose "tree" exchange runs anywhere'
-        return SlotRequirement("The parameter server", Advice(python, "--exchange tree, which runs anywhere"))
+        return SlotRequirement(
+            "The parameter server", Advice(python, "--exchange tree, which runs anywhere"), self.timeout
+        )
 
     def _exchange(self, backend: SparkBackend, job: Job, algorithm: ParameterServer) -> Exchange:
         return backend.barrier_exchange(job, algorithm, self)

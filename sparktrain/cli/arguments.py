@@ -68,7 +68,11 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
     add("--encoding", default="UTF-8", metavar="NAME", help="of a CSV file, such as windows-1252 (default: UTF-8)")
     add("--keep-case", action="store_true", help="keep apart categories that are spelled nearly alike")
     add = parser.add_argument_group("running").add_argument
-    add("--master", metavar="URL", help="the Spark master (default: spark-submit's, or else local Spark)")
+    add(
+        "--master",
+        metavar="URL",
+        help="the Spark master, or sc://HOST for Connect (default: spark-submit's, or else local Spark)",
+    )
     add("--conf", type=_setting, action="append", default=[], metavar="KEY=VALUE", help="a Spark setting")
     add("--config", metavar="FILE", help="a JSON file of flags and of the master's options; flags given here win")
     add("--debug", action="store_true", help="show Spark's warnings and full tracebacks")
@@ -101,7 +105,11 @@ def _add_training(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, metavar="N", help="(default: 0)")
     add("--validation", metavar="DATA", help="data to score after each epoch, or a fraction to hold out")
     add("--patience", type=_count, metavar="N", help="stop after this many epochs with no better validation loss")
-    add("--exchange", choices=["tree", "allreduce", "parameter-server"], help="how rounds travel (default: tree)")
+    add(
+        "--exchange",
+        choices=["tree", "allreduce", "auto", "parameter-server"],
+        help="how rounds travel (default: tree)",
+    )
     add("--num-workers", type=_count, metavar="N", help="how many shards are trained")
     add("--batch-size", type=_count, metavar="N", help="rows in a worker's minibatch")
     add("--averaging-frequency", type=_count, metavar="N", help="minibatches in a round")

@@ -2,46 +2,65 @@
 
 from __future__ import annotations
 
+import csv
+import gzip
+import os
 import re
+import tempfile
 import uuid
+from abc import ABC, abstractmethod
 from argparse import Namespace
+from functools import cached_property
+from pathlib import Path
 
+import pyarrow.parquet as pq
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import AtomicType, StringType, StructField
 
-from sparktrain.cli.paths import SparkPath
+from sparktrain.cli.paths import SparkPath, escaped, files_at, pattern_of
 from sparktrain.cli.readers import cells
 from sparktrain.cli.readers.sources import ENDINGS
 from sparktrain.spark import tasks
 from sparktrain.spark.frames import column
+from sparktrain.spark.session.cluster import is_connect
 from sparktrain.spreadsheet import FORMULA_STARTS, as_text
+from sparktrain.storage.folders import is_uri
 
 
-class Output:
+def output_for(spark: SparkSession, args: Namespace) -> Output:
+    return (_ConnectOutput if is_connect(spark) else _HadoopOutput)(spark, args)
+
+
+class Output(ABC):
     """A path with a known ending becomes one file, and any other a folder of parts."""
 
     def __init__(self, spark: SparkSession, args: Namespace) -> None:
-        self._path, self._shown, name = SparkPath(spark, args.out), args.out, args.out.lower()
+        self._spark, self._shown, name = spark, args.out, args.out.lower()
         self._ending, self._is_gzip = name.removesuffix(".gz").rpartition(".")[2], name.endswith(".gz")
-        self.format = args.out_format or ENDINGS.get(self._ending, "parquet")
+        self.format, self._is_file = args.out_format or ENDINGS.get(self._ending, "parquet"), self._ending in ENDINGS
         if self._ending in ("xls", "xlsx", "txt") and not args.out_format:
             raise ValueError(f"--out cannot be a .{self._ending} file. End it in .csv, .tsv, .jsonl or .parquet.")
-        if not self._path.exists():
+        if (names := self._present()) is None:
             return
         if not args.overwrite:
             raise FileExistsError(f"--out {args.out} already exists. Pass --overwrite, or choose another path.")
-        inputs = [each for text in (args.data, args.saved) for each in SparkPath(spark, text).matches()]
-        if any(self._path.holds(each) or each.holds(self._path) for each in inputs):
+        if self._overlaps(args.data) or self._overlaps(args.saved):
             raise ValueError(f"--out {args.out} would replace this command's own input. Choose another path.")
-        if self._path.is_folder() and not all(
-            re.match(r"part-|[_.].*crc$|_SUCCESS", each) for each in self._path.names()
-        ):
+        if not all(re.match(r"part-|[_.].*crc$|_SUCCESS", each) for each in names):
             raise FileExistsError(f"--out {args.out} is a folder with other files in it. Choose another path.")
 
+    @abstractmethod
+    def _present(self) -> list[str] | None:
+        """The names in the folder that is there, none for a file, and ``None`` if there is neither."""
+
+    @abstractmethod
+    def _overlaps(self, path: str) -> bool: ...
+
+    @abstractmethod
+    def _write(self, frame: DataFrame, options: dict[str, str]) -> None: ...
+
     def write(self, frame: DataFrame) -> None:
-        staging = self._path.beside(f".sparktrain-{uuid.uuid4().hex}")
-        new, is_file = SparkPath(self._path.spark, f"{staging}/new"), self._ending in ENDINGS
         options = {"compression": "gzip"} if self._is_gzip else {}
         if self.format == "csv":
             frame = frame.select(list(map(_for_spreadsheet, frame.schema)))
@@ -49,9 +68,26 @@ class Output:
             options |= {"ignoreLeadingWhiteSpace": "false", "ignoreTrailingWhiteSpace": "false"}
         if self.format == "json":
             options["ignoreNullFields"] = "false"
+        with tasks.readable_errors():
+            self._write(frame, options)
+
+
+class _HadoopOutput(Output):
+    @cached_property
+    def _path(self) -> SparkPath:
+        return SparkPath(self._spark, self._shown)
+
+    def _present(self) -> list[str] | None:
+        return None if not self._path.exists() else self._path.names() if self._path.is_folder() else []
+
+    def _overlaps(self, path: str) -> bool:
+        return any(self._path.holds(each) or each.holds(self._path) for each in SparkPath(self._spark, path).matches())
+
+    def _write(self, frame: DataFrame, options: dict[str, str]) -> None:
+        staging = self._path.beside(f".sparktrain-{uuid.uuid4().hex}")
+        new, is_file = SparkPath(self._spark, f"{staging}/new"), self._is_file
         try:
-            with tasks.readable_errors():
-                (frame.coalesce(1) if is_file else frame).write.format(self.format).options(**options).save(str(new))
+            (frame.coalesce(1) if is_file else frame).write.format(self.format).options(**options).save(str(new))
             parts = [name for name in new.names() if name.startswith("part-")]
             if not parts:
                 raise OSError(f"The executors do not share {self._shown} with the driver. Use a shared file system.")
@@ -65,6 +101,51 @@ class Output:
                 raise
         finally:
             staging.delete()
+
+
+class _ConnectOutput(Output):
+    """A client cannot move the server's files. So a folder is written in its place, and one file on this machine."""
+
+    @cached_property
+    def _local(self) -> Path:
+        return Path(self._shown).expanduser().absolute()
+
+    @cached_property
+    def _files(self) -> list[str] | None:
+        return files_at(self._spark, escaped(self._shown))
+
+    def _present(self) -> list[str] | None:
+        if not self._is_file:
+            return self._files and [each.rpartition("/")[2] for each in self._files]
+        if is_uri(self._shown):
+            raise ValueError(
+                f"Over Connect, one file is written on this machine, but --out is {self._shown}. Name a folder."
+            )
+        return os.listdir(self._local) if self._local.is_dir() else [] if self._local.exists() else None
+
+    def _overlaps(self, path: str) -> bool:
+        if self._is_file:
+            return self._local.is_relative_to(Path(path).expanduser().absolute())
+        theirs = files_at(self._spark, pattern) if (pattern := pattern_of(self._spark, path)) else None
+        return bool(set(self._files or ()) & set(theirs or ()))
+
+    def _write(self, frame: DataFrame, options: dict[str, str]) -> None:
+        if not self._is_file:
+            frame.write.format(self.format).options(**options).mode("overwrite").save(self._shown)
+            return
+        self._local.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".sparktrain-", dir=self._local.parent) as staging:
+            if self.format == "parquet":
+                pq.write_table(frame.toArrow(), new := Path(staging, "new"))
+            else:
+                with (gzip.open if self._is_gzip else open)(
+                    new := Path(staging, "new"), "wt", encoding="utf-8", newline=""
+                ) as file:
+                    if self.format == "csv":
+                        csv.writer(file, delimiter=options["sep"], lineterminator="\n").writerow(frame.columns)
+                    lines = (F.to_csv if self.format == "csv" else F.to_json)(F.struct("*"), options)
+                    file.writelines(f"{line}\n" for (line,) in frame.select(lines).toLocalIterator())
+            new.replace(self._local)
 
 
 def _for_spreadsheet(field: StructField) -> Column:

@@ -7,7 +7,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from pyspark.errors import AnalysisException, IllegalArgumentException
 from pyspark.sql import SparkSession
+
+from sparktrain.spark.session.cluster import is_connect
 
 
 class SparkPath:
@@ -37,10 +40,6 @@ class SparkPath:
     def holds(self, other: SparkPath) -> bool:
         return f"{other}/".startswith(f"{self}/")
 
-    def pattern(self) -> str:
-        """Spark's readers take a glob, so a name with brackets in it needs escapes."""
-        return re.sub(r"[][{}*?]", r"\\\g<0>", str(self)) if self.exists() else str(self)
-
     def matches(self) -> Iterator[SparkPath]:
         if self.exists():
             return iter([self])
@@ -52,3 +51,26 @@ class SparkPath:
 
     def delete(self) -> None:
         self._system.delete(self._path, True)
+
+
+def files_at(spark: SparkSession, pattern: str) -> list[str] | None:
+    """The files in a folder or a glob, as far as a DataFrame can tell; ``None`` if it is not there."""
+    try:
+        return spark.read.format("binaryFile").option("recursiveFileLookup", "true").load(pattern).inputFiles()
+    except (AnalysisException, IllegalArgumentException) as error:
+        if "PATH_NOT_FOUND" not in str(error) and "/" in pattern:  # A server may take no relative path at all.
+            raise
+        return None
+
+
+def escaped(path: str) -> str:
+    """Spark's readers take a glob, so a name with brackets in it needs escapes."""
+    return re.sub(r"[][{}*?]", r"\\\g<0>", path)
+
+
+def pattern_of(spark: SparkSession, text: str) -> str | None:
+    """What Spark's readers take for a path or a glob, if anything is there."""
+    if is_connect(spark):
+        return next((each for each in dict.fromkeys([escaped(text), text]) if files_at(spark, each) is not None), None)
+    place = SparkPath(spark, text)
+    return escaped(str(place)) if place.exists() else str(place) if next(place.matches(), None) else None

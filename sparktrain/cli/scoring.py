@@ -10,7 +10,7 @@ from pyspark.sql import functions as F
 from sparktrain.api.fitted_model import FittedModel
 from sparktrain.api.loading import load
 from sparktrain.cli import results
-from sparktrain.cli.output import Output
+from sparktrain.cli.output import output_for
 from sparktrain.cli.readers.tables import Table
 from sparktrain.cli.session import spark_session
 from sparktrain.errors import DataError
@@ -42,7 +42,7 @@ def evaluate(args: Namespace) -> None:
 def predict(args: Namespace) -> None:
     fitted = _load_early(args)
     with spark_session(args) as spark:
-        output = Output(spark, args)
+        output = output_for(spark, args)
         fitted = fitted or load(args.saved, trust=args.trust)
         table = Table(spark, args.data, fitted.encoder.input_columns, args)
 

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import logging
 import os
+import sys
+import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from typing import IO
 
-from pyspark.errors import PySparkRuntimeError
+from pyspark.errors import PySparkException, PySparkRuntimeError
 from pyspark.sql import SparkSession
-
-from sparktrain.spark.session.cluster import is_connect
 
 _FOR_READING = {
     "spark.sql.legacy.timeParserPolicy": "CORRECTED",  # Spark 3 raises where a date does not fit a pattern.
@@ -35,27 +36,47 @@ def spark_session(args: Namespace) -> Iterator[SparkSession]:
     with ExitStack() as cleanup:
         if (session := SparkSession.getActiveSession()) is None:
             cleanup.callback((session := _started(args)).stop)
-        if is_connect(session):
-            raise ValueError("The command line needs a classic Spark session. Unset SPARK_REMOTE, or use Python.")
         for name, value in _FOR_READING.items():
-            if session.conf.get(name, None) is None:
-                session.conf.set(name, value)
-                cleanup.callback(session.conf.unset, name)
+            with suppress(PySparkException):  # A managed server lets few settings be read or changed.
+                if session.conf.get(name, None) is None:
+                    session.conf.set(name, value)
+                    cleanup.callback(session.conf.unset, name)
         yield session
 
 
 def _started(args: Namespace) -> SparkSession:
+    if (remote := args.master or os.environ.get("SPARK_REMOTE", "")).startswith("sc://"):
+        return SparkSession.builder.remote(remote).config(map=dict(args.conf)).getOrCreate()
     settings = {"spark.app.name": f"sparktrain {args.command}"}
     if "PYSPARK_GATEWAY_PORT" not in os.environ:
         settings |= {**_EMBEDDED, "spark.master": "local[*]", "spark.log.level": "WARN" if args.debug else "OFF"}
         if (args.master or "local").startswith("local"):
             os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
     settings |= dict(args.conf) | ({"spark.master": args.master} if args.master else {})
+    with tempfile.TemporaryFile() as said:
+        try:
+            with nullcontext() if args.debug else _stderr_into(said):
+                return SparkSession.builder.config(map=dict(settings)).getOrCreate()
+        except PySparkRuntimeError as error:
+            if "JAVA_GATEWAY_EXITED" not in str(error):
+                raise
+            said.seek(0)
+            cause = "".join(
+                f" It said: {each}" for each in said.read().decode(errors="replace").strip().splitlines()[:1]
+            )
+            raise OSError(
+                f"Spark did not start. It needs Java 17 or 21, and a --master such as spark://host:7077.{cause}"
+            ) from None
+
+
+@contextmanager
+def _stderr_into(file: IO[bytes]) -> Iterator[None]:
+    """A JVM that starts inside keeps that file as its stderr. Its first lines come before any setting is read."""
+    sys.stderr.flush()
+    own = os.dup(2)
+    os.dup2(file.fileno(), 2)
     try:
-        return SparkSession.builder.config(map=dict(settings)).getOrCreate()
-    except PySparkRuntimeError as error:
-        if "JAVA_GATEWAY_EXITED" not in str(error):
-            raise
-        raise OSError(
-            "Spark did not start. It needs Java 17 or 21, and a --master such as spark://host:7077."
-        ) from None
+        yield
+    finally:
+        os.dup2(own, 2)
+        os.close(own)

@@ -15,7 +15,7 @@ from sparktrain.errors import DataError
 from sparktrain.keras.module import KerasModule
 from sparktrain.optim.base import Optimizer, Updater
 from sparktrain.torch.calling import ByHead
-from sparktrain.torch.devices import to_tensor, to_tensors
+from sparktrain.torch.devices import make_current, to_tensor, to_tensors
 from sparktrain.torch.network import TorchNetwork, for_head, labels_of
 from sparktrain.torch.updater import TorchGradient
 
@@ -43,6 +43,7 @@ class KerasNetwork(TorchNetwork):
     _clips = False
 
     def _outputs(self, features: Matrix | MultiDataSet, *, is_training: bool) -> ByHead:
+        make_current(self.device)
         if self.module.training != is_training:
             self.module.train(is_training)
         is_multi = isinstance(features, MultiDataSet)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import base64
 import warnings
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from pyspark import cloudpickle
+from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
 
 from sparktrain import unpickling
@@ -20,7 +22,9 @@ _VERSION = 1
 
 def is_trusted() -> bool:
     session = SparkSession.getActiveSession()
-    return session is not None and str(session.conf.get(TRUST, "false")).lower() == "true"
+    with suppress(PySparkException):  # A managed server may hide it.
+        return session is not None and str(session.conf.get(TRUST, "false")).lower() == "true"
+    return False
 
 
 class Packed(dict[str, Any]):

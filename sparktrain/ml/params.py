@@ -46,9 +46,9 @@ class TrainParams(HasLabelCol, HasFeaturesCol, HasPredictionCol, HasWeightCol, H
         "averageOptimizerState", "whether the optimizer's state is averaged too", _To.toBoolean
     )
     rowLearningRate = param("rowLearningRate", "the rate that trains row tables, such as embeddings of ids")
-    exchange = param("exchange", "how a round travels: tree or allreduce", _To.toString)
+    exchange = param("exchange", "how a round travels: tree, allreduce or auto", _To.toString)
     aggregationDepth = param("aggregationDepth", "the depth of the tree that merges results", _To.toInt)
-    transferDtype = param("transferDtype", "float32, or bfloat16 to halve allreduce's traffic", _To.toString)
+    transferDtype = param("transferDtype", "auto, float32, int8, or bfloat16 for allreduce", _To.toString)
     updater = param("updater", "a ModelUpdater, or auto; setting it trains through a parameter server")
     numServers = param("numServers", "how many parameter servers; setting it trains through them")
     sharding = param("sharding", "how keys are divided among the servers: hash or range", _To.toString)

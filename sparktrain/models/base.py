@@ -162,6 +162,13 @@ class Model(ABC):
         """The same model for the driver, which need not have the workers' device."""
         return self
 
+    def for_scoring(self) -> Model:
+        """The same model for this machine, which need not have the device that it was trained on."""
+        return self
+
+    def leave_other_gpus(self, gpu: int | None) -> None:  # noqa: B027
+        """Free what this process keeps of the model on any other."""
+
     def bind(self, signature: Signature, sample: Rows, seed: int) -> Model:
         """The model that the workers get, once the data is known and before the first round."""
         return self

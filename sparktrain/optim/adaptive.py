@@ -18,6 +18,8 @@ from sparktrain.serialization import storable
 class _Adaptive(Optimizer):
     epsilon: float = 1e-8
 
+    keeps_squares = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.number("epsilon", self.epsilon, "(0, inf)")
@@ -40,6 +42,10 @@ class Adam(_Adaptive):
         super().__post_init__()
         checks.number("beta1", self.beta1, "[0, 1)")
         checks.number("beta2", self.beta2, "[0, 1)")
+
+    @property
+    def momentum_decay(self) -> float:
+        return self.beta1
 
     def total_weights(self, steps: int) -> list[float]:
         return [decayed_count(self.beta1, steps), decayed_count(self.beta2, steps)]

@@ -69,6 +69,17 @@ class Optimizer(ABC):
     def slots(self) -> int:
         """How many values the rule keeps for each parameter."""
 
+    # These two say how the state may be compressed. A slot that neither names travels exactly.
+    @property
+    def momentum_decay(
+        self,
+    ) -> float | None:  # If the first slot is a momentum: the factor by which it fades in a step.
+        return None
+
+    @property
+    def keeps_squares(self) -> bool:  # Whether the last slot adds up squares of gradients.
+        return False
+
     # With each "auto" chosen, for its place as the workers' optimizer or as the outer one.
     def settled(self, *, is_outer: bool) -> Optimizer:
         return self

@@ -74,6 +74,14 @@ class Muon(Optimizer):
     def slots(self) -> int:
         return self._plain.slots
 
+    @property
+    def momentum_decay(self) -> float | None:
+        return self._plain.momentum_decay
+
+    @property
+    def keeps_squares(self) -> bool:
+        return self._plain.keeps_squares
+
     def total_weights(self, steps: int) -> list[float]:
         return self._plain.total_weights(steps)
 

@@ -31,6 +31,10 @@ class SGD(Optimizer):
     def slots(self) -> int:
         return 1 if self.momentum else 0
 
+    @property
+    def momentum_decay(self) -> float | None:
+        return self.momentum or None
+
     def total_weights(self, steps: int) -> list[float]:
         return [decayed_count(self.momentum, steps)] * self.slots
 

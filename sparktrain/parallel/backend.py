@@ -68,7 +68,8 @@ class ThreadBackend:
         self, model: Model, users_objects: Mapping[str, object], kernels: str
     ) -> tuple[int, str | None]:
         self._cleanup.enter_context(library.using(kernels != "numpy"))
-        return model.local_gpus or _cores(), None if kernels == "numpy" else library.obstacle(waits=kernels == "numba")
+        self._slots = model.local_gpus or _cores()
+        return self._slots, None if kernels == "numpy" else library.obstacle(waits=kernels == "numba")
 
     def ingest(self, chunker: Chunker) -> tuple[Summary, int]:
         encoder, shards = chunker.encoder, chunker.workers or len(self._tables)
@@ -93,6 +94,9 @@ class ThreadBackend:
 
     def _records_of(self, worker: int, workers: int) -> Iterator[Chunk | Picks]:
         return (each for each in self._records if each.shard % workers == worker)
+
+    def workers_for(self, rows: int) -> int:
+        return self._slots
 
     def check_model(self, model: Model) -> None:
         """Threads can run whatever this process can."""

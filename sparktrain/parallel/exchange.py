@@ -27,6 +27,8 @@ from sparktrain.training.worker import Job, Replica, timed
 class ThreadExchange:
     """The trainers' threads last for the whole fit. The first error of any of them stops them all."""
 
+    name = "threads"
+
     def __init__(
         self,
         job: Job,

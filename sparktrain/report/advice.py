@@ -30,6 +30,11 @@ def _on_time(fitted: TrainedModel, timing: Timing) -> Iterator[str]:
     config, rounds = fitted.config, len(fitted.rounds)
     if obstacle := config.get("kernels_obstacle"):
         yield f"The hot loops ran in NumPy, because {obstacle}. With Numba's kernels, the same model trains sooner."
+    for host, first in timing.events.query("phase == 'slow_executor'").groupby("machine")["round"].min().items():
+        yield (
+            f"An executor on {host} was much slower than the others, who took over its shards after round {first}. "
+            "Check what else runs on that machine."
+        )
     workers = timing.turns.groupby("worker").agg({"compute": "sum", "rows": "sum", "machine": "last"})
     slowest = workers.compute.idxmax()
     others = workers.drop(slowest)

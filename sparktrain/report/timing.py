@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from sparktrain.training.observers.stats import SparkTrainingStats
+from sparktrain.training.observers.stats import COMPUTE, SparkTrainingStats
 
 _INGEST = ["check_executors", "ingest", "fill_shards"]
 _BESIDE_ROUNDS = ["validate", "checkpoint"]
-_COMPUTE = ["get_data", "gradient", "update", "hooks"]
+_COMPUTE = list(COMPUTE)
 _MOST_MARKS_IN_A_LANE = 120
 DRIVER = -1
 

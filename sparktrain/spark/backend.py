@@ -6,12 +6,14 @@ import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
 
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
 from sparktrain.algorithms.averaging.algorithm import Averaging
+from sparktrain.algorithms.averaging.allreduce import Allreduce
 from sparktrain.algorithms.peers import Part, PeerAlgorithm
 from sparktrain.data.encoding.encoder import Encoder, Summary
 from sparktrain.data.encoding.schema import ColumnOptions, require_like_training
@@ -20,7 +22,9 @@ from sparktrain.data.shards.shard import Shard
 from sparktrain.mesh.options import MeshOptions
 from sparktrain.models.base import Model
 from sparktrain.spark import frames, tasks
+from sparktrain.spark.exchange.either import EitherExchange
 from sparktrain.spark.exchange.tree import TreeExchange
+from sparktrain.spark.session import capacity
 from sparktrain.spark.session.cluster import is_connect
 from sparktrain.spark.session.detect import cluster_of
 from sparktrain.spark.session.shipping import Shipment
@@ -33,6 +37,10 @@ from sparktrain.training.observers.stats import SparkTrainingStats
 from sparktrain.training.options import FitOptions
 from sparktrain.training.worker import Job
 
+if TYPE_CHECKING:
+    from sparktrain.spark.exchange.barrier import BarrierExchange
+
+_FEWEST_ROUNDS_TO_MEET = 16
 logger = logging.getLogger("sparktrain")
 R = TypeVar("R")
 
@@ -66,12 +74,22 @@ class SparkBackend:
     ) -> tuple[int, str | None]:
         options = self._options
         least = options.num_workers if options.repartition and options.num_workers != "auto" else 1
-        slots = self._barrier.require(self._cluster, least) if self._barrier else self._cluster.slots
+        if self._barrier:
+            self._barrier.require(self._cluster, least)
         with self._stats.timed("check_executors"):
             self._shipment = Shipment(self._cluster)
             obstacle = self._shipment.check(users_objects, kernels)
         self._is_compiled = kernels != "numpy" and obstacle is None
-        return slots, obstacle
+        self._most_workers = capacity.auto_workers(self._cluster, None)  # The check has waited for an executor.
+        if self._barrier and options.repartition and options.num_workers == "auto":
+            wanted = min(self._most_workers, capacity.requested_slots(self._cluster) or 1)
+            self._most_workers = self._barrier.require(
+                self._cluster, int(wanted) if capacity.is_granted(self._cluster) else 1
+            )
+        return self._most_workers, obstacle
+
+    def workers_for(self, rows: int) -> int:
+        return self._most_workers if self._barrier else capacity.auto_workers(self._cluster, rows)
 
     def ingest(self, chunker: Chunker) -> tuple[Summary, int]:
         kind, keeps_order = _implementation(self._frame)[0], not self._options.shuffle_limit
@@ -105,7 +123,21 @@ class SparkBackend:
         self._cleanup.callback(_quietly, exchange.close)
         return exchange
 
-    def barrier_exchange(self, job: Job, algorithm: PeerAlgorithm[Part], options: MeshOptions) -> Exchange:
+    def either_exchange(
+        self, job: Job, algorithm: Allreduce, options: MeshOptions, slots: SlotRequirement, depth: int
+    ) -> Exchange:
+        """Allreduce pays once a fit has a few rounds. Speculation shows a wish not to wait for slow workers."""
+        cluster, workers = self._cluster, len(self._shards.workers)
+        tree = partial(self.tree_exchange, job, algorithm.averaging, depth)
+        speculates = (cluster.setting("spark.speculation") or "").lower() == "true"
+        pays = workers > 1 and (job.schedule.total_rounds >= _FEWEST_ROUNDS_TO_MEET or algorithm.averaging.transfer)
+        if speculates or not (pays and slots.is_met(cluster, workers)):
+            return tree()
+        self._barrier = slots
+        barrier = self.barrier_exchange(job, algorithm, options)
+        return EitherExchange(barrier, barrier.meet, tree)
+
+    def barrier_exchange(self, job: Job, algorithm: PeerAlgorithm[Part], options: MeshOptions) -> BarrierExchange[Part]:
         from sparktrain.spark.exchange.barrier import BarrierExchange  # A Connect client may have no RDDs to import.
         from sparktrain.spark.shards.classic import RddShards
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -15,6 +16,7 @@ from sparktrain.data.dataset import Key, Matrix, Rows, from_arrays, to_arrays
 from sparktrain.data.shards.shard import Shard
 
 _ROWS_IN_A_COPY = 4096
+_USED: set[torch.device] = set()
 _LOCKS: dict[torch.device, threading.Lock] = defaultdict(threading.Lock)
 _LOCKS[torch.device("cpu")] = threading.Lock()
 
@@ -27,6 +29,25 @@ def choose_device(asked: str, gpu: int | None) -> torch.device:
         cause = "Spark gave this task a GPU" if asked == "auto" else f"The model has device={asked!r}"
         raise RuntimeError(f'{cause}, but torch sees none here. Install a CUDA build of torch, or pass device="cpu".')
     return torch.device("cuda", gpu or 0) if asked in ("auto", "cuda") else torch.device(asked)
+
+
+def is_present(name: str) -> bool:
+    return torch.cuda.is_available() and (torch.device(name).index or 0) < torch.cuda.device_count()
+
+
+def make_current(device: torch.device) -> None:
+    """For this thread. A module's own ``.cuda()``, and kernels that take no device, would use the first GPU."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        _USED.add(device)
+
+
+def release_others(device: torch.device) -> None:
+    """Hand back the memory that torch has cached, if this process has used another GPU."""
+    if _USED - {device}:
+        gc.collect()
+        torch.cuda.empty_cache()
+        _USED.intersection_update({device})
 
 
 def to_tensor(array: Matrix | torch.Tensor, device: torch.device) -> torch.Tensor:

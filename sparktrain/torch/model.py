@@ -28,7 +28,7 @@ from sparktrain.models.signature import Signature
 from sparktrain.models.stored import StoredTorchModel
 from sparktrain.optim.rows import RowAdaGrad
 from sparktrain.randomness import generator
-from sparktrain.torch import calling, copying, losses, modules, tables, wrappers
+from sparktrain.torch import calling, copying, devices, losses, modules, tables, wrappers
 from sparktrain.torch.devices import RandomStream, choose_device
 from sparktrain.torch.network import TorchNetwork, inputs_of
 from sparktrain.torch.references import References
@@ -228,6 +228,15 @@ class TorchModel(Model):
         model = copy.copy(self)
         model.device = "cpu"
         return model
+
+    def for_scoring(self) -> TorchModel:
+        return self if self.device in ("auto", "cpu") or devices.is_present(self.device) else self.on_cpu()
+
+    def leave_other_gpus(self, gpu: int | None) -> None:
+        own, copies = choose_device(self.device, gpu), _FROZEN.get(self.module, {})
+        for device in [each for each in copies if each.type == "cuda" and each != own]:
+            del copies[device]
+        devices.release_others(own)
 
     def private_module(self, signature: Signature) -> nn.Module:
         """A float32 module on the CPU that nothing else refers to."""

@@ -23,7 +23,7 @@ from sparktrain.optim.base import Optimizer, Updater
 from sparktrain.optim.matrices import Matrices
 from sparktrain.torch import calling, copying, exporting, losses, matrices, modules, tables
 from sparktrain.torch.calling import ByHead
-from sparktrain.torch.devices import RandomStream, StagedRows, to_tensor, to_tensors
+from sparktrain.torch.devices import RandomStream, StagedRows, make_current, to_tensor, to_tensors
 from sparktrain.torch.updater import TorchGradient, TorchUpdater
 
 T = TypeVar("T")
@@ -58,6 +58,7 @@ class TorchNetwork(Network):
 
     def __init__(self, model: BoundModel, signature: Signature, device: torch.device) -> None:
         self._model, self.device = model, device
+        make_current(device)
         self._heads = None if signature.heads is None else list(signature.heads)
         self._head_keys: list[str | None] = [None] if self._heads is None else [*self._heads]
         trained, self._id_inputs = modules.trained_parameters(model.module), list(tables.vocabulary_sizes(signature))
@@ -234,6 +235,7 @@ class TorchNetwork(Network):
         }
 
     def _outputs(self, features: Matrix | MultiDataSet, *, is_training: bool) -> ByHead:
+        make_current(self.device)
         if self._is_training != is_training:
             self.module.train(is_training)
             for layer in self._kept_in_eval:

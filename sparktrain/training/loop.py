@@ -30,6 +30,10 @@ class Commit(NamedTuple):
 
 class Exchange(Protocol):
     @property
+    def name(self) -> str:
+        """What ``exchange="auto"`` turned out to be, once it has started."""
+
+    @property
     def state(self) -> State:
         """The state after the latest round that committed."""
 

@@ -61,7 +61,7 @@ class State:
     def network(self, model: Model, signature: Signature, gpu: int | None = None) -> Network:
         if self.tables and model.is_linear:
             return model.build_on_tables(signature, self.tables)
-        network = model.build(signature, gpu=gpu)
+        network = model.for_scoring().build(signature, gpu=gpu)
         network.load(self.values)
         if self.tables:
             network.attach({each.name: each.values for each in self.tables})

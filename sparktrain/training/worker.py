@@ -28,7 +28,7 @@ from sparktrain.training.evaluation import Evaluation
 from sparktrain.training.observers.hooks import TrainingHook
 from sparktrain.training.observers.listeners import TrainingListener, WorkerContext
 from sparktrain.training.observers.records import StatsStorage
-from sparktrain.training.observers.stats import SparkTrainingStats
+from sparktrain.training.observers.stats import COMPUTE, SparkTrainingStats
 from sparktrain.training.own_metrics import OwnMetrics
 from sparktrain.training.result import ParameterAveragingTrainingResult
 from sparktrain.training.schedule import Round, Schedule
@@ -54,7 +54,13 @@ class Job:
     listeners: Sequence[TrainingListener] = ()
     metrics: OwnMetrics = field(default_factory=dict)
     augmenter: Preprocessed | None = None  # The shards then hold raw training rows.
-    staged: dict[int, Shard] = field(default_factory=dict)  # Shards that this process keeps on a device, by worker.
+    staged: dict[tuple[int, int | None], Shard] = field(default_factory=dict)  # This process's, by worker and GPU.
+
+    def keep_only(self, gpu: int | None) -> None:
+        """Spark may give a reused process another GPU, and the earlier one to a process that needs its memory."""
+        for key in [key for key in self.staged if key[1] != gpu]:
+            del self.staged[key]
+        self.model.leave_other_gpus(gpu)
 
     @property
     def averaged_slots(self) -> int:
@@ -66,7 +72,7 @@ class Replica:
     """One worker's copy of the model. A round is ``load``, ``begin``, a ``step`` for each minibatch, and ``finish``."""
 
     def __init__(self, job: Job, worker: int, gpu: int | None = None, network: Network | None = None) -> None:
-        self.job, self.worker = job, worker
+        self.job, self.worker, self._gpu = job, worker, gpu
         self.network = network or job.model.build(job.signature, gpu=gpu)
         self._steps_before_state = 0  # Those taken before the optimizer's state began.
         self._rate_scale = 1.0
@@ -75,11 +81,11 @@ class Replica:
 
     def loader(self, shards: Mapping[str, Shard]) -> Loader:
         """Hooks expect NumPy arrays, so rows are kept on the network's device only when there are none."""
-        train = self.job.staged.get(self.worker) or (
+        train = self.job.staged.get((self.worker, self._gpu)) or (
             shards["train"] if self.job.hooks else self.network.stage(shards["train"])
         )
         if train is not shards["train"]:
-            self.job.staged[self.worker] = train
+            self.job.staged[self.worker, self._gpu] = train
         schedule = self.job.schedule
         return ShardLoader(
             {"train": train},
@@ -123,7 +129,7 @@ class Replica:
         )
         self._rows, self._loss_sum, self._opening_loss, self._began = 0, 0.0, 0.0, time.time()
         self._diverged: list[tuple[int, int, str]] = []
-        self._seconds = dict.fromkeys(("get_data", "gradient", "update", "hooks"), 0.0)
+        self._seconds = dict.fromkeys(COMPUTE, 0.0)
         if round.number == 1:
             for listener in self._listeners:
                 listener.on_start(self._context)

@@ -24,18 +24,23 @@ def output(script, *arguments):
 
 
 LARGE = """
-spark = start_spark("local[2]", **{"spark.driver.memory": "480m"})
+spark = start_spark("local[2]", **{"spark.driver.memory": sys.argv[1]})
 frame, before = frame_of(spark, *blobs(64)), leftovers(spark)
-model = st.MLPClassifier(hidden_layer_sizes=[2900] * 2)
-fitted = master(batch_size=32, optimizer=st.Adam()).fit(model, frame, epochs=2)
+model = st.MLPClassifier(hidden_layer_sizes=[int(sys.argv[2])] * 2)
+fitted = master(batch_size=32, optimizer=st.Adam(), transfer_dtype=sys.argv[3]).fit(model, frame, epochs=2)
 assert [each["examples"] for each in fitted.history] == [64, 64]
 wait_until(lambda: leftovers(spark) <= before, 20)
+print(fitted.state.size // 10**6, fitted.config["transfer_dtype"])
 """
 
 
 def test_a_model_whose_results_would_fill_the_heap_trains():
     """Each worker's result takes 100 MB, of which Spark would make several copies."""
-    output(LARGE)
+    assert output(LARGE, "480m", 2900, "float32") == "8 float32\n"
+
+
+def test_30_million_parameters_train_on_the_tree_with_a_driver_of_2_gb():
+    assert output(LARGE, "2g", 5500, "auto") == "30 int8\n"
 
 
 WIDE = """

@@ -22,6 +22,8 @@ def served(loader):
     return loader
 
 
+# The old default is still what "auto" gives, but for the cases that docs/upgrading.md lists.
+NOW_AUTOMATIC = {("transfer_dtype", "'auto'")}
 # For the classes whose attributes exist only on an instance.
 INSTANCES = {
     "sparktrain.FittedModel": lambda: st.load(ROOT / "tests/fixtures/format-1/classifier"),
@@ -65,7 +67,7 @@ def breaks(old, new):
     for name, default in new_defaults.items():
         if name not in old_defaults and not default:
             found.append(f"{name} is new and has no default")
-        elif old_defaults.get(name) not in (None, "", default):
+        elif old_defaults.get(name) not in (None, "", default) and (name, default) not in NOW_AUTOMATIC:
             found.append(f"the default of {name} was {old_defaults[name]}")
     return found
 

@@ -1,14 +1,18 @@
 """Fits, scoring and the estimators, against a real Spark Connect server in a process of its own."""
 
 import os
+import shutil
+import sys
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
 from awkward import check_every_path
 from connect_server import connect_session
+from pyspark.errors import AnalysisException
 from pyspark.ml import Pipeline, PipelineModel
 from pyspark.ml.evaluation import MulticlassClassificationEvaluator
 from pyspark.ml.feature import VectorAssembler
@@ -17,6 +21,7 @@ from pyspark.sql import functions as F
 from support import Crash, blobs, master, press_ctrl_c, ratings, server_master, wrapper
 
 import sparktrain as st
+from sparktrain.cli.main import main
 from sparktrain.ml import SparkTrainClassifier, SparkTrainClassifierModel
 from sparktrain.spark.session import value_rows
 from sparktrain.spark.session.table_folder import TableFolder
@@ -219,6 +224,69 @@ def test_ties_are_broken_within_the_users_order(remote):
     assert one == sorted(one, key=lambda row: -(row.id % 7))
 
 
-def test_a_model_that_would_fill_the_servers_heap_is_refused(frame):
-    with pytest.raises(st.TrainingError, match=r"take 56 MB.*spark.driver.memory=22\d\dm or more \(it is 1g\)"):
-        master(optimizer=st.Adam()).fit(st.MLPClassifier(hidden_layer_sizes=[2200] * 2), frame)
+def test_a_model_that_no_request_would_hold_trains_and_scores(frame):
+    """With Adam's state it takes 130 MB, and the server has a heap of 1 GB."""
+    model, options = st.MLPClassifier(hidden_layer_sizes=[3300] * 2), {"num_workers": 1, "batch_size": 200}
+    fitted = master(**options, optimizer=st.Adam(), transfer_dtype="float32").fit(model, frame, epochs=2)
+    expected = wrapper(**options, optimizer=st.Adam()).fit(model, partitions(frame), epochs=2)
+    assert fitted.state.parameters.nbytes + fitted.state.updater_state.nbytes > 124 * 2**20
+    assert fitted.history == [pytest.approx(each, rel=1e-3) for each in expected.history]
+    scored = [row.probability for row in fitted.transform(frame).collect()]
+    np.testing.assert_allclose(scored, fitted.predict_proba(X), atol=1e-5)
+
+
+@pytest.fixture
+def serverless(remote, monkeypatch):
+    """The real server, behind a client that refuses what Databricks lists as unsupported on serverless compute."""
+
+    def refuse(*arguments, **options):
+        raise AnalysisException("[NOT_SUPPORTED_WITH_SERVERLESS] This is not supported on serverless compute.")
+
+    def only_listed(method):
+        def call(conf, key, *arguments):
+            is_listed = key in ("spark.sql.session.timeZone", "spark.sql.legacy.timeParserPolicy")
+            if not is_listed and sys._getframe(1).f_globals["__name__"].startswith("sparktrain"):
+                raise AnalysisException(f"[CONFIG_NOT_AVAILABLE] Configuration {key} is not available.")
+            return method(conf, key, *arguments)
+
+        return call
+
+    for name in ("cache", "persist", "unpersist", "checkpoint", "localCheckpoint", "createGlobalTempView"):
+        monkeypatch.setattr(type(remote.range(1)), name, refuse)
+    for name in ("cacheTable", "uncacheTable", "clearCache", "refreshTable"):
+        monkeypatch.setattr(type(remote.catalog), name, refuse)
+    for name in ("get", "set", "unset"):
+        monkeypatch.setattr(type(remote.conf), name, only_listed(getattr(type(remote.conf), name)))
+    monkeypatch.setattr(type(remote), "addArtifacts", refuse)
+    monkeypatch.setattr("sparktrain.spark.session.connect._artifacts", set())
+    yield remote
+    assert not remote.catalog.listTables()
+
+
+def test_a_serverless_session_gives_the_same_model_and_keeps_no_table(frame, undisturbed, serverless, scratch):
+    class Wipe(st.Callback):
+        def on_round_end(self, context):
+            assert len(serverless.catalog.listTables()) == 2
+            for folder in scratch.glob("**/sparktrain-*/[01]") if context.round == 1 else ():
+                shutil.rmtree(folder)
+
+    fitted = master(**OPTIONS, exchange="auto", callbacks=[Wipe()]).fit(MLP, frame, validation=0.1, epochs=2)
+    np.testing.assert_array_equal(fitted.flat_parameters, undisturbed.flat_parameters)
+    assert fitted.config["exchange"] == "tree"
+    assert fitted.evaluate(frame) == undisturbed.evaluate(frame)
+    with pytest.raises(st.DataError, match="'label'"):
+        master().fit(MLP, frame.withColumn("label", F.when(F.col("label") > 0, F.col("label"))))
+
+
+def test_the_command_line_works_over_connect(serverless, tmp_path, capsys):
+    rows = pd.DataFrame({"size": X[:, 0], "note": ['=a, "b"', "c"] * 100, "label": np.array(["x", "y", "z"])[Y]})
+    rows.to_csv(data := tmp_path / "rows [1].csv", sep=";", index=False)
+    model, options = tmp_path / "model", ["--model", "linear", "--epochs", "1", "--num-workers", "1", "--quiet"]
+    assert main(["train", str(data), "--out", str(model), *options]) == 0
+    for name, read in (("out.csv.gz", pd.read_csv), ("parts", pd.read_parquet)):
+        assert main(["predict", str(model), str(data), "--out", str(tmp_path / name)]) == 0
+        assert read(tmp_path / name).prediction.tolist() == st.load(model).predict(rows).tolist()
+        assert main(["predict", str(model), str(data), "--out", str(tmp_path / name)]) == 2
+    assert pd.read_csv(tmp_path / "out.csv.gz").note[0] == '\'=a, "b"'
+    assert main(["evaluate", str(model), str(tmp_path / "absent.csv")]) == 2
+    assert "on the Connect server" in capsys.readouterr().err

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from sparktrain.algorithms.averaging import growth, rollback, unlike_shards, warm_start
+from sparktrain.algorithms.averaging.transfer import Transfer
 from sparktrain.algorithms.base import Algorithm, Problem
 from sparktrain.errors import DivergenceError
 from sparktrain.optim.base import Optimizer, Updater
@@ -28,6 +29,7 @@ class Averaging(Algorithm):
     starts_at_prior: bool = False
     is_guarded: bool = False
     matrices: Matrices = field(default_factory=Matrices)  # For the outer optimizer.
+    transfer: Transfer | None = None  # Without one, values travel as they are.
 
     def attempt(self, state: State, round: Round, train: rollback.Train) -> tuple[State, Result]:
         """Run the round, and again if it must be taken back. Gives what to commit."""
@@ -91,6 +93,7 @@ class Averaging(Algorithm):
     def settings(self) -> dict[str, object]:
         settings = {**vars(self.schedule), "optimizer": self.optimizer, "outer_optimizer": self.outer_optimizer}
         settings["averaging_frequency"] = settings.pop("steps_per_round")
+        settings |= {"transfer_dtype": "int8"} if self.transfer else {}
         return settings | ({"row_learning_rate": self.row_optimizer.learning_rate} if self.row_optimizer else {})
 
     def round_settings(self, round: Round) -> dict[str, float]:

@@ -14,6 +14,7 @@ import numpy as np
 from sparktrain.algorithms.averaging.algorithm import Averaging
 from sparktrain.algorithms.averaging.bfloat16 import from_bfloat16, to_bfloat16
 from sparktrain.algorithms.averaging.slices import SlicedMatrices, bounds, joined, joined_tables, sliced, sliced_tables
+from sparktrain.algorithms.averaging.transfer import Packed
 from sparktrain.algorithms.peers import Means, Peer, PeerAlgorithm, PeerContext
 from sparktrain.errors import DivergenceError
 from sparktrain.mesh.wire import message
@@ -44,6 +45,7 @@ class ResultSlice:
     diverged: Sequence[tuple[int, int, str]]
     arrays: dict[str, np.ndarray]
     changed_rows: dict[str, ChangedRows]
+    packed: Packed  # Under a ``Transfer``, it stands for the parameters and the optimizer's state.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +89,7 @@ class Allreduce(PeerAlgorithm[State]):
 class _Reducer(Peer[State]):
     """``_own`` is this worker's slice of the true state, and ``_shared`` is the whole as every worker knows it.
 
-    They differ only with 16-bit transfer. Each side then sends what the other still lacks, so no error builds up.
+    They differ under a ``Transfer``, and with bfloat16, where each side sends what the other still lacks.
     Every worker has the whole row tables. It merges the changes to its own range of rows, and shares those rows.
     """
 
@@ -95,7 +97,8 @@ class _Reducer(Peer[State]):
         self._allreduce, self._context, self._own = allreduce, context, replace(own, tables=())
         self._replica = Replica(context.job, context.worker, context.gpu)
         self._loader = self._replica.loader(context.shards) if len(context.shards["train"]) else None
-        whole = allreduce.join(context.node.share(own.for_workers(), context.size))
+        self._transfer = allreduce.averaging.transfer
+        whole = self._whole(own.for_workers())
         self._shared, self._tables = replace(whole, tables=()), Tables.of(whole.tables)
         self._replica.follow(self._tables)
         matrices = SlicedMatrices(allreduce.averaging.matrices, context, len(self._shared.parameters))
@@ -137,7 +140,9 @@ class _Reducer(Peer[State]):
         with stats.timed("reduce_scatter", round.number, worker), np.errstate(all="ignore"):
             slices = self._context.node.swap(self._sliced(self._result, self._is_exact(round)))
         with stats.timed("process_params", round.number, worker), np.errstate(all="ignore"):
-            return Result.merge(*map(self._to_result, slices))
+            merged = Result.merge(*map(self._to_result, slices))
+            changes = [(each.rows, each.packed) for each in slices if each.rows]
+            return self._transfer.completed(merged, start, changes) if self._transfer else merged
 
     def _is_exact(self, round: Round) -> bool:
         lacks_state = self._shared.updater_state is None and self._context.job.averaged_slots > 0
@@ -150,6 +155,12 @@ class _Reducer(Peer[State]):
             arrays |= self._as_changes(arrays, is_exact)
         if is_exact:
             self._unsent = None
+        packed: list[Packed] = [{}] * self._context.size
+        if arrays and self._transfer:
+            change, slots = arrays.pop("parameters") - self._shared.parameters, arrays.pop("updater_state", None)
+            pairs = zip(sliced(change, len(packed)), sliced(slots, len(packed)), strict=True)
+            sender = self._shared.updater_steps, 1 + self._context.worker
+            packed = [self._transfer.of_change(*each, *sender) for each in pairs]
         slices = {name: sliced(array, self._context.size) for name, array in arrays.items()}
         owned = ({name: each[rank] for name, each in slices.items()} for rank in range(self._context.size))
         scores = result.score, result.opening_score
@@ -158,7 +169,7 @@ class _Reducer(Peer[State]):
             for own, span in zip(changed, bounds(len(self._tables.arrays[name][0]), len(changed)), strict=True):
                 own[name] = each.total.between(*span)
         common = result.rows, *scores, result.counters, result.diverged
-        return [ResultSlice(*common, *each) for each in zip(owned, changed, strict=True)]
+        return [ResultSlice(*common, *each) for each in zip(owned, changed, packed, strict=True)]
 
     def _as_changes(self, arrays: dict[str, np.ndarray], is_exact: bool) -> dict[str, np.ndarray]:
         change = arrays["parameters"] - self._shared.parameters
@@ -210,14 +221,21 @@ class _Reducer(Peer[State]):
             lacking = {name: getattr(own, name) - self._own_slice(getattr(self._shared, name)) for name in narrow}
             changes: dict[str, Any] = {name: to_bfloat16(change) for name, change in lacking.items()}
             sent = replace(own.for_workers(), **changes)
-        parts = self._context.node.share(sent, self._context.size)
-        for part in parts:
-            if isinstance(part, str):
-                raise DivergenceError(part)
+        whole = self._whole(sent)
         assert isinstance(own, State)
-        whole = self._allreduce.join([part for part in parts if isinstance(part, State)])
         moved = {name: getattr(self._shared, name) + from_bfloat16(getattr(whole, name)) for name in narrow}
         self._own, self._shared = own, replace(whole, **moved)
+
+    def _whole(self, own: State | str) -> State:
+        """Share a slice, and join those of all workers."""
+        transfer, packed = self._transfer, {}
+        if transfer and isinstance(own, State):
+            packed, own = transfer.of_state(own), replace(own, parameters=own.parameters[:0], updater_state=None)
+        parts: list[Any] = self._context.node.share([own, packed], self._context.size)
+        states: list[Any] = [part for part, _ in parts]
+        for error in (each for each in states if isinstance(each, str)):
+            raise DivergenceError(error)
+        return self._allreduce.join([transfer.unpacked(*each) for each in parts] if transfer else states)
 
     def _own_slice(self, array: np.ndarray | None) -> Any:
         return sliced(array, self._context.size)[self._context.node.rank]

@@ -17,6 +17,7 @@ from sparktrain.optim.sgd import SGD
 from sparktrain.training.schedule import Schedule
 
 _FEWEST_WORKERS_FOR_MUON, _FEWEST_ROUNDS_FOR_MUON = 3, 16
+_FEWEST_PARAMETERS_TO_COMPRESS = 4_000_000
 
 
 def batch_size(problem: Problem) -> int:
@@ -131,6 +132,13 @@ def optimizer(problem: Problem, schedule: Schedule, outer: Optimizer) -> Optimiz
     if muon:  # It lengthens the workers' decay with the rest of their change.
         decay *= (1 - muon.momentum) / muon.gain
     return AdamW(**settings, weight_decay=_two_digits(decay / (peak * steps / 2)))
+
+
+def compresses(problem: Problem) -> bool:
+    """A large network's rounds are mostly transfer. Weights of sparse features differ too much to share a scale."""
+    model, signature = problem.model, problem.signature
+    is_sparse = model.is_linear or (signature.is_sparse and not model.is_users_code)
+    return not is_sparse and problem.parameters >= _FEWEST_PARAMETERS_TO_COMPRESS
 
 
 def row_optimizer(problem: Problem) -> RowAdaGrad | None:

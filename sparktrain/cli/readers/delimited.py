@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from argparse import Namespace
 from collections.abc import Sequence
 from functools import reduce
@@ -62,7 +63,7 @@ def read_csv(spark: SparkSession, path: str, lines: list[str], expected: Sequenc
         columnNameOfCorruptRecord="ragged",
         maxColumns=max(20_480, 2 * len(own)),
     )
-    frame = frame.where(~reduce(Column.__or__, [_is_row(own, row) for row in [[], layout.names, *layout.titles]]))
+    frame = frame.where(~reduce(operator.or_, [_is_row(own, row) for row in [[], layout.names, *layout.titles]]))
     unnamed = [each for each, name in zip(own, layout.names, strict=True) if not name]
     used = _check_rows(frame, own, unnamed, layout, odd_lines % 2 == 1, args)
     names = {each: name or f"column_{at + 1}" for at, (each, name) in enumerate(zip(own, layout.names, strict=True))}

@@ -9,22 +9,22 @@ from collections.abc import Sequence
 from pyspark.sql import SparkSession
 
 from sparktrain.cli.messages import spark_cause
-from sparktrain.cli.paths import SparkPath
+from sparktrain.cli.paths import pattern_of
 from sparktrain.cli.readers.delimited import Source, first_lines, read_csv
 from sparktrain.errors import DataError
+from sparktrain.spark.session.cluster import is_connect
 
 ENDINGS = {"csv": "csv", "tsv": "csv", "json": "json", "jsonl": "json", "ndjson": "json", "parquet": "parquet"}
 
 
 def read_source(spark: SparkSession, data: str, expected: Sequence[str], args: Namespace) -> Source:
     """``expected`` has names that a header should hold."""
-    place = None if args.format == "table" else SparkPath(spark, data)
-    if place is None or next(place.matches(), None) is None:
+    if (path := None if args.format == "table" else pattern_of(spark, data)) is None:
         if not (re.fullmatch(r"(\w+|`[^`]+`)(\.(\w+|`[^`]+`)){0,2}", data) and spark.catalog.tableExists(data)):
-            raise FileNotFoundError(f"{data} is not a file, a folder or a catalog table. Check its spelling.")
+            where = " on the Connect server" if is_connect(spark) else ""
+            raise FileNotFoundError(f"{data} is not a file, a folder or a catalog table{where}. Check its spelling.")
         return Source(spark.table(data), "table")
 
-    path = place.pattern()
     if not (files := sorted(spark.read.format("binaryFile").load(path).inputFiles())):
         raise DataError(f"{data} has no files to read. Spark skips those whose names start with _ or a dot.")
     kind = args.format or ENDINGS.get(files[0].lower().removesuffix(".gz").rpartition(".")[2])

@@ -40,7 +40,7 @@ _IDLE_SECONDS = 0.5
 class BarrierExchange(Generic[Part]):
     """Rounds are deterministic. So a new stage gets the last snapshot, and silently repeats the rounds since."""
 
-    is_stopped = False
+    name, is_stopped = "allreduce", False
 
     def __init__(
         self,
@@ -84,6 +84,20 @@ class BarrierExchange(Generic[Part]):
         if is_due and self._algorithm.can_restart_after(commits[-1].round):
             self._with_stage(self._take_snapshot)
         return commits
+
+    def meet(self) -> str | None:
+        """Start the workers now, with no second try. Gives the cause if they could not meet."""
+        with self._in_use:
+            try:
+                self._start_stage().ask(Request("train", []))  # They answer once they have reached each other.
+                self._used_at = time.monotonic()
+            except (LostError, TrainingError) as error:
+                cancellation = self._stage and self._stage.cancellation
+                self._end_stage(is_orderly=isinstance(error, MissedError))
+                if cancellation:
+                    raise TrainingError(f"The fit's Spark job was cancelled: {cancellation}") from None
+                return None if isinstance(error, MissedError) else str(error).splitlines()[0]
+        return None
 
     def validate(self) -> Evaluation:
         return reduce(Evaluation.merge, self._with_stage(lambda stage: stage.ask(Request("validate"))))

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from sparktrain.algorithms.averaging.algorithm import Averaging
+from sparktrain.algorithms.averaging.transfer import Packed, PackedResult, Transfer, merged, without_vectors
 from sparktrain.data.shards.shard import Shard
 from sparktrain.spark import tasks
 from sparktrain.spark.exchange.table_files import TableUpdate
-from sparktrain.spark.session import connect_heap
 from sparktrain.spark.session.broadcasts import Pickled
-from sparktrain.spark.session.cluster import Shared, is_connect
+from sparktrain.spark.session.cluster import Shared
 from sparktrain.spark.session.shipping import Shipment
 from sparktrain.spark.shards.base import Shards
 from sparktrain.spark.shards.merge_tree import Tree
@@ -33,13 +35,13 @@ _IDS_IN_A_ROW = 2  # A guess for each table, which only decides how the driver f
 
 
 class TreeExchange:
-    is_stopped = False
+    name, is_stopped = "tree", False
 
     def __init__(self, shards: Shards, job: Job, algorithm: Averaging, shipment: Shipment, depth: int) -> None:
         self._cluster, self._shards, self._algorithm, self._depth = shards.cluster, shards, algorithm, depth
         data = shipment.dumps(job)
         self._job: Shared[Any] = shards.cluster.share(Pickled(data))
-        self._job_bytes, self._slots = len(data), job.averaged_slots
+        self._slots = job.averaged_slots
         self._run_id = job.run_id
 
     @property
@@ -47,12 +49,14 @@ class TreeExchange:
         return replace(self._state, tables=self._tables.snapshot()) if self._tables.arrays else self._state
 
     def start(self, state: State) -> None:
-        of_model = len(state.parameters) + len(state.buffers) + 2 * len(state.counters)  # In float32s.
-        of_optimizer = len(state.parameters) * self._slots
-        workers, (limit, _) = len(self._shards.workers), self._cluster.driver_limits
-        if is_connect(self._cluster.session):
-            connect_heap.require_heap(self._cluster, self._job_bytes + 4 * (of_model + of_optimizer), workers)
-        self._tree = Tree.within_limit(limit, self._depth, workers, of_model, of_optimizer)
+        of_model = len(state.buffers) + 2 * len(state.counters)  # In float32s.
+        workers, (limit, _), transfer = len(self._shards.workers), self._cluster.driver_limits, self._algorithm.transfer
+        if transfer:
+            of_model += math.ceil(len(state.parameters) * transfer.result_bytes / 4)
+            self._tree = Tree.within_limit(limit, self._depth, workers, of_model, 0, merges_in_float64=False)
+        else:
+            of_optimizer = len(state.parameters) * self._slots
+            self._tree = Tree.within_limit(limit, self._depth, workers, of_model + len(state.parameters), of_optimizer)
         self._state, self._tables = replace(state, tables=()), Tables.of(state.tables)
         if state.tables:
             schedule = self._algorithm.schedule
@@ -77,15 +81,27 @@ class TreeExchange:
         self._shards.spread(stats, round.number)
         began = time.time()
         with ExitStack() as shared:
-            task = partial(_train, self._job, self._share(state.for_workers(), shared), round)
-            sent = time.time()
-            result = self._aggregate(task, Result(), Result.merge, self._tree, shared)
+            if transfer := self._algorithm.transfer:
+                rest = replace(state.for_workers(), parameters=state.parameters[:0], updater_state=None)
+                task = partial(
+                    _train_packed, transfer, self._job, self._share((rest, transfer.of_state(state)), shared), round
+                )
+                merge = partial(merged, transfer, self._tree.groups(self._shards.workers), state.updater_steps)
+                sent = time.time()
+                packed = self._aggregate(task, PackedResult(Result(), {}), merge, self._tree, shared)
+                result = transfer.completed(packed.result, state, packed.weighted)
+            else:
+                plain, sent = self._share(state.for_workers(), shared), time.time()
+                result = self._aggregate(
+                    partial(_train, self._job, plain, round), Result(), Result.merge, self._tree, shared
+                )
         # Spark is lazy, so one job holds both the training and the aggregation. The workers' timings part them.
         job_seconds, workers = time.time() - sent, result.training_stats or SparkTrainingStats()
         busy = min(workers.busy_seconds(), job_seconds)
         stats.add("broadcast", began, sent - began, round.number)
         stats.add("map_partitions", sent, busy, round.number, rows=result.rows)
         stats.add("aggregate", sent + busy, job_seconds - busy, round.number)
+        self._shards.note_pace(workers, stats, round.number)
         return result
 
     def validate(self) -> Evaluation:
@@ -128,9 +144,25 @@ def _train(
     with stats.timed("total", round.number, worker):
         with stats.timed("broadcast_get", round.number, worker):
             model, state, tables = job.value.model, shared.value, update.open() if update else None
+        job.value.keep_only(tasks.task_gpu())
         with tasks.task_threads(model):
             result = train_round(job.value, state, round, worker, shards, tasks.task_gpu(), tables)
     return result.merge(Result(training_stats=stats))
+
+
+def _train_packed(
+    transfer: Transfer,
+    job: Shared[Job],
+    shared: Shared[tuple[State, Packed]],
+    round: Round,
+    update: TableUpdate | None,
+    worker: int,
+    shards: Mapping[str, Shard],
+) -> PackedResult:
+    start = transfer.unpacked(*shared.value)
+    result = _train(job, SimpleNamespace(value=start), round, update, worker, shards)
+    change = transfer.of_result(result, start, worker) if result.rows else {}
+    return PackedResult(without_vectors(result) if result.rows else result, {(worker,): (result.rows, change)})
 
 
 def _validate(

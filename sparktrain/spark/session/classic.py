@@ -13,7 +13,7 @@ from typing import TypeVar
 from pyspark.sql import DataFrame, SparkSession
 
 from sparktrain.spark import jvm
-from sparktrain.spark.session import broadcasts, interrupts
+from sparktrain.spark.session import broadcasts, capacity, interrupts
 from sparktrain.spark.session.cluster import Cluster, Shared
 
 R = TypeVar("R")
@@ -29,6 +29,14 @@ class ClassicCluster(Cluster):
     @property
     def slots(self) -> int:
         return self._context.defaultParallelism
+
+    @property
+    def task_slots(self) -> int:
+        return max(jvm.task_slots(self._context), 1) if capacity.asks_for_more_than_a_core(self) else self.slots
+
+    @property
+    def slots_of_a_live_executor(self) -> int | None:
+        return None if jvm.is_local(self._context) else max(jvm.executor_slots(self._context).values(), default=None)
 
     @property
     def driver_limits(self) -> tuple[float, float]:

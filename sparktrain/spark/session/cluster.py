@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Generic, Protocol, TypeVar
 
 from pyspark.sql import DataFrame, SparkSession
@@ -32,6 +32,21 @@ class Cluster(ABC):
     @abstractmethod
     def slots(self) -> int:
         """Spark's default parallelism."""
+
+    @property
+    @abstractmethod
+    def task_slots(self) -> int:
+        """The same, unless a task takes several cores or a GPU. Then, how many run at once."""
+
+    @property
+    def slots_of_a_live_executor(self) -> int | None:
+        return None
+
+    def setting(self, name: str) -> str | None:
+        """A managed server may hide it."""
+        with suppress(Exception):
+            return self.session.conf.get(name, None)
+        return None
 
     @property
     @abstractmethod

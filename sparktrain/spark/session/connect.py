@@ -1,7 +1,9 @@
-"""A Spark Connect session, which has no RDDs and no broadcasts. Values travel inside the tasks' functions."""
+"""A Spark Connect session, which has no RDDs and no broadcasts."""
 
 from __future__ import annotations
 
+import hashlib
+import logging
 import math
 import pickle
 import re
@@ -11,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial, reduce
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import pyarrow as pa
 from pyspark.sql import DataFrame
@@ -19,13 +21,15 @@ from pyspark.sql import functions as F
 
 from sparktrain.errors import TrainingError
 from sparktrain.spark import tasks
-from sparktrain.spark.session import value_rows
+from sparktrain.spark.session import capacity, connect_heap, value_rows
 from sparktrain.spark.session.cluster import Cluster, Shared
-from sparktrain.spark.session.connect_heap import LARGEST_SHARED_BYTES
 
 R = TypeVar("R")
 Batches = Iterable[pa.RecordBatch]
-_packages: set[tuple[str, str]] = set()  # By session.
+logger = logging.getLogger("sparktrain")
+_MIB = 2**20
+_LARGEST_REQUEST = 120 * _MIB  # Of the 128 that a server takes.
+_artifacts: set[tuple[str, str]] = set()  # By session.
 
 
 class ConnectCluster(Cluster):
@@ -33,32 +37,67 @@ class ConnectCluster(Cluster):
 
     @cached_property
     def slots(self) -> int:
+        return self.count_slots()
+
+    def count_slots(self) -> int:
         last = self.session.range(2**16).where(F.col("id") == 2**16 - 1)
         return last.select(F.spark_partition_id()).collect()[0][0] + 1
 
     @property
+    def task_slots(self) -> int:
+        cores, each = self.setting("spark.executor.cores"), capacity.tasks_of_an_executor(self)
+        share = each / int(cores) if cores and each else 1 / float(self.setting("spark.task.cpus") or 1)
+        return max(int(self.slots * share), 1)
+
+    @property
     def driver_limits(self) -> tuple[float, float]:
-        setting = "1g"
-        with suppress(Exception):  # A managed server may hide it.
-            setting = self.session.conf.get("spark.driver.maxResultSize", setting) or setting
+        setting = self.setting("spark.driver.maxResultSize") or "1g"
         number, unit = re.findall(r"(\d+)\s*([kmgt]?)", setting.lower())[0]
         return int(number) * 1024 ** ("kmgt".index(unit) + 1 if unit else 0) or math.inf, math.inf
 
     def add_package(self, name: str, archive: bytes) -> None:
-        if (key := (self.session.client._session_id, name)) not in _packages:
+        """Where that is refused, the executors must have the package installed, and the fit's first job checks that."""
+        if refusal := self._add(name, archive, pyfile=True):
+            logger.info("The server does not take %s: %s", name, refusal)
+
+    def _add(self, name: str, data: bytes, **kind: bool) -> str | None:
+        """Gives the reason if the server refuses the file."""
+        if (key := (self.session.client._session_id, name)) not in _artifacts:
             with tempfile.TemporaryDirectory() as scratch:
-                Path(scratch, name).write_bytes(archive)
-                self.session.addArtifacts(str(Path(scratch, name)), pyfile=True)
-            _packages.add(key)
+                Path(scratch, name).write_bytes(data)
+                try:
+                    self.session.addArtifacts(str(Path(scratch, name)), **kind)
+                except Exception as error:
+                    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+            _artifacts.add(key)
+        return None
 
     def share(self, value: R) -> Shared[R]:
-        if (size := len(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))) > LARGEST_SHARED_BYTES:
+        """A small value travels inside the tasks' functions, and a large one as a file of the session."""
+        data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        inside = types.SimpleNamespace(value=value, destroy=tuple)  # Of no class that needs sparktrain.
+        if len(data) <= _MIB or len(data) <= connect_heap.largest_function(self):
+            return inside
+        name = f"sparktrain-{hashlib.sha256(data).hexdigest()[:16]}.pickle"
+        if refusal := self._add(name, data, file=True):
+            if len(data) <= _LARGEST_REQUEST:
+                return inside
             raise TrainingError(
-                f"The model and its optimizer's state take {size / 2**20:,.0f} MB, but Spark Connect sends at most "
-                f"{LARGEST_SHARED_BYTES // 2**20} MB to a task. Set average_optimizer_state=False, or use a smaller "
-                "model or a classic session."
+                f"The model takes {len(data) // _MIB:,} MB, and this server refuses it as a file ({refusal}). "
+                f"A request holds {_LARGEST_REQUEST // _MIB} MB. "
+                'Set transfer_dtype="int8", or use a smaller model or a classic session.'
             )
-        return types.SimpleNamespace(value=value, destroy=tuple)  # Of no class that needs sparktrain.
+
+        def load() -> object:  # Nested, so that it travels by value.
+            from pyspark import SparkFiles
+
+            return types.SimpleNamespace(value=pickle.loads(Path(SparkFiles.get(name)).read_bytes()))
+
+        class InFile(types.SimpleNamespace):
+            def __reduce__(self) -> tuple[Any, ...]:
+                return load, ()
+
+        return InFile(value=value, destroy=tuple)
 
     def run_tasks(self, function: Callable[[], R], tasks: int) -> list[R]:
         def run(batches: Batches) -> Iterator[pa.RecordBatch]:  # Nested, so that it travels by value.

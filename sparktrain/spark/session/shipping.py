@@ -27,8 +27,10 @@ import threadpoolctl
 from pyspark import cloudpickle
 
 from sparktrain.errors import TrainingError
+from sparktrain.spark.session import packages
 from sparktrain.spark.session.broadcasts import Pickled
 from sparktrain.spark.session.cluster import Cluster, Shared, is_connect
+from sparktrain.version import VERSION
 
 if TYPE_CHECKING:
     from importlib.resources.abc import Traversable
@@ -75,6 +77,7 @@ class Shipment:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._by_value: list[ModuleType] = []
+        self._packages: list[packages.Package] = []
         with _lock:
             cluster.add_package(*_package())
 
@@ -97,7 +100,7 @@ class Shipment:
     def for_query(self, value: object) -> Shared[Any]:
         """For a lazy query's function. A large value is broadcast in blocks, and is unpickled once by each process."""
         data = self.dumps(value)
-        if len(data) > _MOST_BYTES_IN_A_FUNCTION and not is_connect(self._cluster.session):
+        if len(data) > _MOST_BYTES_IN_A_FUNCTION or is_connect(self._cluster.session):
             return self._cluster.share(Pickled(data))  # Spark removes it when the query is collected as garbage.
         return SimpleNamespace(value=Pickled(data))
 
@@ -109,7 +112,7 @@ class Shipment:
             for module in added:
                 cloudpickle.register_pickle_by_value(module)
             try:
-                return cloudpickle.dumps(value)
+                return packages.dumps(value, self._packages)
             finally:
                 for module in added:
                     cloudpickle.unregister_pickle_by_value(module)
@@ -131,6 +134,8 @@ class Shipment:
         module = sys.modules.get(missing or "")
         if needed_by != "sparktrain" and module is not None and module not in self._by_value and _is_users_own(module):
             self._by_value.append(module)
+            with _lock:
+                self._packages += filter(None, [packages.ship(self._cluster, module)])
         elif missing is None:
             raise TrainingError(f"{needed_by} cannot be loaded by the executors' Python, {python}: {cause}")
         else:
@@ -149,7 +154,7 @@ def _is_users_own(module: ModuleType) -> bool:
 
 
 def _probe(cluster: Cluster, pickles: Mapping[str, bytes], kernels: str) -> list[_Problem | str | None]:
-    libraries, numpy_version, shared = LOWEST_VERSIONS, np.__version__, cluster.share(pickles)
+    libraries, version, numpy_version, shared = LOWEST_VERSIONS, VERSION, np.__version__, cluster.share(pickles)
 
     def load() -> _Problem | str | None:  # Nested, so that it travels by value and needs none of what it checks.
         import importlib
@@ -166,6 +171,9 @@ def _probe(cluster: Cluster, pickles: Mapping[str, bytes], kernels: str) -> list
                     remedy = f"Install '{library}>={lowest}' there, or point PYSPARK_PYTHON to an environment with it."
                     return name, None, f"it has {library} {theirs}, which is too old. {remedy}", sys.executable
             importlib.import_module("sparktrain.spark.exchange.tree")
+            if (theirs := sys.modules["sparktrain"].__version__) != version:
+                return name, None, f"it has sparktrain {theirs}, and the driver {version}. Match them.", sys.executable
+            importlib.import_module("sparktrain.spark.session.packages").unmount_all()
             if (theirs := sys.modules["numpy"].__version__).split(".")[0] != numpy_version.split(".")[0]:
                 return name, None, f"it has NumPy {theirs}, and the driver {numpy_version}. Match them.", sys.executable
             for name in shared.value:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from dataclasses import dataclass
 
 from sparktrain.errors import Advice, Message, TrainingError
+from sparktrain.spark.session import capacity
 from sparktrain.spark.session.cluster import Cluster, is_connect
 
-_YOUNG_SECONDS = 20  # The executors of a session that has just started may still be on their way.
+logger = logging.getLogger("sparktrain")
+_SECONDS_TO_START_EXECUTORS = 600  # A cloud may have to start machines for them.
 
 
 @dataclass(frozen=True)
@@ -17,29 +20,43 @@ class SlotRequirement:
 
     who: str | Advice
     alternative: Advice
+    timeout: float  # For so long after a session's start, its executors may still be on their way.
+
+    def is_met(self, cluster: Cluster, workers: int) -> bool:
+        if is_connect(cluster.session) or capacity.scales(cluster):
+            return False
+        from sparktrain.spark import jvm
+
+        return jvm.task_slots(cluster.session.sparkContext) >= workers
 
     def require(self, cluster: Cluster, workers: int, patience: float = 0) -> int:
-        """Gives the slots that there are, after waiting that many seconds for enough of them."""
+        """Gives the slots that there are. It waits that long for enough, or longer if the settings ask for them."""
         if is_connect(cluster.session):
             raise self._refusal(
                 "has the executors call this process, which Spark Connect does not allow", "use a classic session"
             )
-        from sparktrain.spark import jvm
-
-        context = cluster.session.sparkContext
-        is_local = jvm.is_local(context)
-        if jvm.is_set(context, "spark.dynamicAllocation.enabled") and not is_local:
+        if capacity.scales(cluster):
             raise self._refusal(
                 "keeps all workers up in one barrier stage, which Spark refuses under dynamic allocation",
                 "start the session with spark.dynamicAllocation.enabled=false",
             )
-        deadline = max(time.time() + patience, context.startTime / 1000 + _YOUNG_SECONDS)
+        from sparktrain.spark import jvm
+
+        context, began, has_said = cluster.session.sparkContext, time.time(), False
+        deadline = max(began + patience, context.startTime / 1000 + self.timeout)
+        if (capacity.requested_slots(cluster) or 0) >= workers:
+            deadline = began + max(self.timeout, _SECONDS_TO_START_EXECUTORS)
         while (slots := jvm.task_slots(context)) < workers:
-            if is_local or (time.time() > deadline and (slots or patience)):  # With none yet, any job would wait.
+            if jvm.is_local(context) or (
+                time.time() > deadline and (slots or patience)
+            ):  # With none, any job would wait.
+                waits = "" if jvm.is_local(context) else ", or raise timeout to wait longer for executors"
                 raise self._refusal(
                     f"runs all workers at once, and so needs {workers} task slots, but the session has {slots}",
-                    "lower num_workers (with repartition=False, the number of partitions)",
+                    f"lower num_workers (with repartition=False, the number of partitions){waits}",
                 )
+            if not has_said and (has_said := time.time() > began + 10):
+                logger.warning("Waiting for executors: the fit needs %d task slots, and has %d.", workers, slots)
             time.sleep(0.2)
         return slots
 

@@ -63,6 +63,9 @@ class Shards(ABC):
     def spread(self, stats: SparkTrainingStats, round: int, *, is_needed: bool = False) -> None:  # noqa: B027
         """When executors have come or gone, move shards so that all take equal turns, if Spark allows that."""
 
+    def note_pace(self, of_workers: SparkTrainingStats, stats: SparkTrainingStats, round: int) -> None:  # noqa: B027
+        """After a round, so that ``spread`` can take the shards from an executor that is slow."""
+
     def _collect(self) -> list[Handle]:
         try:
             handles = self._read_handles()
@@ -105,6 +108,7 @@ class Shards(ABC):
                 raise TrainingError("A shard's files vanished as it was filled. Check what cleans spark.local.dir.")
             outcome = combine(outcome, again)
         self._executors |= outcome.executors
+        self._displaced = outcome.displaced
         self.require_unchanged(outcome.checksums)
         return outcome.value
 
@@ -113,8 +117,11 @@ class Shards(ABC):
             if checksums[worker] != total_checksum(self._contents[worker].checksums):
                 raise DataError(changed(worker, "other rows, or the same in another order"))
 
-    def close(self) -> None:
+    def _forget_handles(self) -> None:
         self._handles.unpersist(blocking=True)
+
+    def close(self) -> None:
+        self._forget_handles()
         self._files.encoder.destroy()
         # A task cannot be sent to a chosen executor. Spark spreads a job over those with free slots, so repeat it
         # until all have answered. One that never does is gone or busy, and its files go when it ends.

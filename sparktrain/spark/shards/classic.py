@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import pickle
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial, reduce
 from typing import Any, TypeVar
@@ -27,7 +28,7 @@ from sparktrain.spark.shards.executor_files import (
 )
 from sparktrain.spark.shards.ingest import Ingested, Pack, Report, Step, stepped
 from sparktrain.spark.shards.merge_tree import Tree
-from sparktrain.training.observers.stats import SparkTrainingStats
+from sparktrain.training.observers.stats import Event, SparkTrainingStats
 
 logger = logging.getLogger("sparktrain")
 R = TypeVar("R")
@@ -114,6 +115,30 @@ class RddShards(Shards):
     _spread_over, _tries = "", 0
     _copy: RDD[bytes] | None = None
 
+    @cached_property
+    def _pace(self) -> placement.Pace:
+        return placement.Pace()
+
+    def note_pace(self, of_workers: SparkTrainingStats, stats: SparkTrainingStats, round: int) -> None:
+        if " " not in self._spread_over:  # There is just one executor.
+            return
+
+        def places() -> tuple[list[str | None], dict[str, int]]:
+            return jvm.cached_on(self._handles), jvm.executor_slots(self.context)
+
+        before = set(self._pace.slow)
+        self._pace.note(of_workers, self._displaced, round, places)
+        for location in self._pace.slow.keys() - before:
+            host = location.removeprefix("executor_").rpartition("_")[0]
+            logger.warning(
+                "Executor %s on %s is much slower than the others, who take over its shards.",
+                location.rpartition("_")[2],
+                host,
+            )
+            stats.extend([Event("slow_executor", round, None, time.time(), 0.0, 0, host, 0, 0)])
+        if self._pace.slow.keys() != before:
+            self._tries = _TRIES
+
     @property
     def context(self) -> SparkContext:
         return self._chunks.context
@@ -140,8 +165,8 @@ class RddShards(Shards):
         slots = jvm.executor_slots(context) if self._tries and present else {}
         if len(slots) != len(present.split()) or not slots:  # Spark has not yet noted the newest executor.
             return
-        homes = jvm.cached_on(self._handles)
-        wanted = placement.spread([homes[worker] for worker in self.workers], slots)
+        homes, usable = jvm.cached_on(self._handles), {key: slots[key] for key in slots if key not in self._pace.slow}
+        wanted = placement.spread([homes[worker] for worker in self.workers], usable or slots)
         moved = {worker: home for worker, home in zip(self.workers, wanted, strict=True) if home != homes[worker]}
         self._tries = self._tries - 1 if moved else 0
         if moved:

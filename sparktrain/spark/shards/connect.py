@@ -2,38 +2,88 @@
 
 from __future__ import annotations
 
+import logging
 import struct
+import time
+import uuid
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from itertools import chain
 from typing import TypeVar
 
 import pyarrow as pa
+from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from sparktrain.data.encoding.encoder import Encoder
+from sparktrain.data.shards.chunks import Contents
+from sparktrain.errors import TrainingError
 from sparktrain.spark import frames
 from sparktrain.spark.session import value_rows
+from sparktrain.spark.session.connect import ConnectCluster
 from sparktrain.spark.shards.base import Shards
 from sparktrain.spark.shards.executor_files import Files, Handle, Outcome, ShardTask
 from sparktrain.spark.shards.ingest import Ingested, Pack, Report, Step, stepped
 from sparktrain.spark.shards.merge_tree import Tree
+from sparktrain.training.observers.stats import SparkTrainingStats
 
 R = TypeVar("R")
 Batches = Iterable[pa.RecordBatch]
 _ADDRESSED = "address int, record binary"
+# A row takes megabytes, and a reader holds thousands of rows at once unless a row group ends first.
+_SMALL_ROW_GROUPS = {"parquet.block.size": str(2**24), "parquet.page.size.row.check.min": "1"}
+_SECONDS_BETWEEN_COUNTS = 5
+_LINGER = 3.5  # A task waits 3 seconds for the executor that it prefers.
+logger = logging.getLogger("sparktrain")
+
+
+class _Kept:
+    """Frames that are computed once: in Spark's cache or, where that is refused as on serverless compute, in tables."""
+
+    def __init__(self) -> None:
+        self.frames: list[DataFrame] = []
+        self._tables: list[str] = []
+
+    @property
+    def has_cache(self) -> bool:
+        return not self._tables
+
+    def add(self, frame: DataFrame) -> DataFrame:
+        try:
+            self.frames.append(frame.persist())
+        except Exception:
+            self.frames.append(self._in_a_table(frame))
+        return self.frames[-1]
+
+    def _in_a_table(self, frame: DataFrame) -> DataFrame:
+        self._session, name = frame.sparkSession, f"sparktrain_scratch_{uuid.uuid4().hex}"
+        self._tables.append(name)
+        try:
+            frame.write.options(**_SMALL_ROW_GROUPS).saveAsTable(name)
+        except AnalysisException as error:
+            raise TrainingError(
+                "This server has no cache, so a fit keeps its rows in a table of the current schema until it ends. "
+                f"That failed with: {str(error).splitlines()[0]} Run USE with a schema in which you may create tables."
+            ) from None
+        return self._session.table(name)
+
+    def close(self) -> None:
+        for name in self._tables:
+            self._session.sql(f"DROP TABLE IF EXISTS {name}")
+        for frame in self.frames if self.has_cache else ():
+            frame.unpersist(blocking=True)
 
 
 class CachedRows(Ingested[DataFrame]):
-    """A DataFrame's shuffle lasts for only one query, so the packed rows are kept in Spark's cache."""
+    """A DataFrame's shuffle lasts for only one query, so the packed rows are kept."""
 
-    _kept: tuple[DataFrame, ...] = ()
+    @cached_property
+    def kept(self) -> _Kept:
+        return _Kept()
 
     def _packed(self, frame: DataFrame, encoder: Encoder, pack: Pack) -> DataFrame:
-        packed = frames.map_batches(frame, encoder.columns, partial(_addressed, pack), _ADDRESSED).persist()
-        self._kept += (packed,)
-        return packed
+        return self.kept.add(frames.map_batches(frame, encoder.columns, partial(_addressed, pack), _ADDRESSED))
 
     def _deal(self, merge: Callable[[Report, Report], Report]) -> Report:
         def reports(packed: DataFrame) -> Report:
@@ -46,20 +96,21 @@ class CachedRows(Ingested[DataFrame]):
         return report if validation is None else merge(report, reports(validation))
 
     def _add_picks(self, tally: Step, ranges: int, pick: Step) -> None:
-        tallies = _sent(self._kept[0].where(F.col("address") >= self._first_shard), tally)
-        self._kept += (_sent(value_rows.dealt(tallies, F.col("address"), ranges), pick).persist(),)
+        tallies = _sent(self.kept.frames[0].where(F.col("address") >= self._first_shard), tally)
+        self.kept.add(_sent(value_rows.dealt(tallies, F.col("address"), ranges), pick))
 
     def _report(self, step: Step, merge: Callable[[Report, Report], Report]) -> Report:
         return self.cluster.fold(_sent(self.chunks(self.shards), step).select("record"), merge, Report())
 
     def chunks(self, workers: int) -> DataFrame:
-        rows = reduce(lambda one, other: one.union(other), self._kept).where(F.col("address") >= self._first_shard)
+        rows = reduce(lambda one, other: one.union(other), self.kept.frames).where(
+            F.col("address") >= self._first_shard
+        )
         worker = (F.col("address") - self._first_shard) % workers
         return value_rows.dealt(rows.select(worker.alias("source"), "record"), F.col("source"), workers)
 
     def close(self) -> None:
-        for frame in self._kept:
-            frame.unpersist(blocking=True)
+        self.kept.close()
 
 
 def _sent(records: DataFrame, step: Step) -> DataFrame:
@@ -78,21 +129,61 @@ def _addressed(pack: Pack, batches: frames.Batches) -> Iterator[pa.RecordBatch]:
 
 
 class FrameShards(Shards):
+    """Without a cache, nothing draws a task to its files. Each executor then fills the shards that it comes to need."""
+
+    def __init__(self, ingested: CachedRows, workers: int, encoder: Encoder, run_id: str) -> None:
+        self._has_cache, self._slots, self._counted_at = ingested.kept.has_cache, 0, time.monotonic()
+        self._cores = int(ingested.cluster.setting("spark.executor.cores") or 0)
+        super().__init__(ingested, workers, encoder, run_id)
+
+    def fill(self) -> list[Contents]:
+        """Spark's default parallelism is never below 2, so one executor of one core is told by its settings."""
+        contents = super().fill()
+        self._slots = min(self.cluster.slots, len(self._executors) * self._cores or self.cluster.slots)
+        return contents
+
+    def _filling(self, lingering: int = 0) -> DataFrame:
+        fill = partial(_fill, self._files, lingering)
+        return self._chunks.mapInArrow(partial(_for_its_worker, fill), value_rows.SCHEMA)
+
     def _handles_of(self, chunks: DataFrame) -> DataFrame:
-        return chunks.mapInArrow(partial(_for_its_worker, partial(_fill, self._files)), value_rows.SCHEMA).persist()
+        if self._has_cache:
+            return self._filling().persist()
+        count = len(self._files.expected_rows)
+        return chunks.sparkSession.range(count, numPartitions=count).selectExpr("int(id) source", "binary('') record")
+
+    def _forget_handles(self) -> None:
+        if self._has_cache:
+            super()._forget_handles()
+
+    def spread(self, stats: SparkTrainingStats, round: int, *, is_needed: bool = False) -> None:
+        """Tasks cannot be placed. When there are more slots, the first tasks hold theirs until Spark uses them all."""
+        now = time.monotonic()
+        if not self._has_cache or now < self._counted_at + _SECONDS_BETWEEN_COUNTS:
+            return
+        assert isinstance(self.cluster, ConnectCluster)
+        before, self._slots, self._counted_at = self._slots, self.cluster.count_slots(), now
+        if before < self._slots and before < len(self.workers):
+            logger.info("Spreading the shards over %d task slots", self._slots)
+            with stats.timed("spread_shards", round):
+                self._forget_handles()
+                self._handles = self._filling(self._slots).persist()
+                self._collect()
 
     def _read_handles(self) -> list[Handle]:
-        found = value_rows.values(self._handles.collect())
+        found = value_rows.values((self._handles if self._has_cache else self._filling()).collect())
         nothing = Handle("", self._files.no_contents())
         return [found.get(worker, nothing) for worker in range(len(self._files.expected_rows))]
 
     def _run(self, task: ShardTask[R], workers: list[int], merge: Callable[..., Outcome[R]], tree: Tree) -> Outcome[R]:
-        source = self._chunks.where(F.col("source").isin(workers)) if task.has_chunks else self._handles
+        source = self._chunks if task.has_chunks else self._handles
+        source = source.where(F.col("source").isin(workers)) if task.has_chunks or not self._has_cache else source
         outcomes = source.mapInArrow(partial(_for_its_worker, task), value_rows.SCHEMA)
         return reduce(merge, value_rows.merged(outcomes, merge, tree.widths(len(workers))))
 
 
-def _fill(files: Files, worker: int, chunks: Iterable[bytes]) -> Handle:
+def _fill(files: Files, lingering: int, worker: int, chunks: Iterable[bytes]) -> Handle:
+    time.sleep(_LINGER if worker < lingering else 0)
     return files.fill(worker, chunks)[0]
 
 

@@ -9,7 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -103,6 +103,7 @@ class Outcome(Generic[R]):
     executors: frozenset[str] = frozenset()
     missed: frozenset[int] = frozenset()
     checksums: Mapping[int, int] = field(default_factory=dict)  # Of the rows that each worker used.
+    displaced: frozenset[int] = frozenset()  # The workers that did not run where their handles were made.
 
 
 @dataclass(frozen=True)
@@ -121,13 +122,19 @@ class ShardTask(Generic[R]):
             checksums = {worker: checksum_of(shards)}
             with library.using(self.files.is_compiled), suppress(MissError):
                 outcome = Outcome(self.task(worker, shards), frozenset([_executor()]), checksums=checksums)
-        drain(records)  # Unread input would cost the Python worker.
-        return outcome
+        # Unread input would cost the Python worker.
+        others = [each for each in records if isinstance(each, Handle) and each.executor != _executor()]
+        return replace(outcome, displaced=frozenset([worker] if others else []))
 
 
 def combined(merge: Callable[[R, R], R], one: Outcome[R], other: Outcome[R]) -> Outcome[R]:
     checksums = {**one.checksums, **other.checksums}
-    return Outcome(merge(one.value, other.value), one.executors | other.executors, one.missed | other.missed, checksums)
+    executors, missed, displaced = (
+        one.executors | other.executors,
+        one.missed | other.missed,
+        one.displaced | other.displaced,
+    )
+    return Outcome(merge(one.value, other.value), executors, missed, checksums, displaced)
 
 
 def checksum_of(shards: Mapping[str, Shard]) -> int:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from sparktrain.errors import TrainingError
 
@@ -21,16 +23,19 @@ class Tree:
     root_bytes: float = 0
 
     @classmethod
-    def within_limit(cls, limit: float, depth: int, workers: int, model: int, optimizer: int) -> Tree:
+    def within_limit(
+        cls, limit: float, depth: int, workers: int, model: int, optimizer: int, *, merges_in_float64: bool = True
+    ) -> Tree:
         """For results of that many floats, which are float32 from one worker and float64 once they are merged."""
 
         def size(values: int, width: int) -> float:
             return width * (values * 1.02 + 2**13)
 
-        width = 8 if workers > 1 else 4
+        width = 8 if workers > 1 and merges_in_float64 else 4
         leaf, needed = size(model + optimizer, 4), size(model + optimizer, width)
         if needed > limit:
             smaller = ", or set average_optimizer_state=False to send less" if size(model, width) <= limit else ""
+            smaller = smaller or ', or set transfer_dtype="int8"' * merges_in_float64
             raise TrainingError(
                 f"A round's result, which holds the model and its optimizer's state, takes {needed / _MIB:,.1f} MB, "
                 f"but spark.driver.maxResultSize is {limit / _MIB:,.1f} MB. Start the session with "
@@ -39,6 +44,14 @@ class Tree:
         if math.isinf(limit):
             return cls(depth, leaf_bytes=leaf, root_bytes=needed)
         return cls(depth, limit // leaf, limit // needed, leaf, needed)
+
+    def groups(self, workers: Sequence[int]) -> list[list[int]]:
+        """The workers whose values meet in each merge on the executors, level by level."""
+        level, groups = [[each] for each in workers], []
+        for width in self.widths(len(workers)):
+            level = [sorted(chain.from_iterable(level[partition::width])) for partition in range(width)]
+            groups += level
+        return groups
 
     def widths(self, leaves: int) -> list[int]:
         """The partitions of each level that merges on the executors."""

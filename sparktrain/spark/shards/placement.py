@@ -2,8 +2,15 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+import math
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from sparktrain.training.observers.stats import COMPUTE, SparkTrainingStats
+
+_SLOW = 2.5  # Times the others' time for a row. Taking its shards at most doubles the others' work.
+_LEAST_SECONDS_LOST, _STRIKES, _ROUNDS_OF_REST = 0.25, 2, 32
 
 
 def spread(homes: Sequence[str | None], slots: Mapping[str, int]) -> list[str]:
@@ -19,3 +26,47 @@ def spread(homes: Sequence[str | None], slots: Mapping[str, int]) -> list[str]:
             kept[worker] = min(slots, key=lambda executor: (load[executor] + 1) / slots[executor])
             load[kept[worker]] += 1
     return [kept[worker] for worker in range(len(homes))]
+
+
+class Pace:
+    """Finds the executors that are slow in two rounds running. It bears only on where tasks run, never on the model.
+
+    Attributes:
+        slow: The round in which each was found so. It gets another chance some rounds later.
+    """
+
+    def __init__(self) -> None:
+        self.slow: dict[str, int] = {}
+        self._strikes = Counter[str]()
+
+    def note(
+        self,
+        stats: SparkTrainingStats,
+        displaced: Collection[int],
+        round: int,
+        places: Callable[[], tuple[Sequence[str | None], Mapping[str, int]]],
+    ) -> None:
+        """A ``displaced`` worker ran elsewhere, as speculation has it do. ``places`` gives the homes and the slots."""
+        self.slow = {each: since for each, since in self.slow.items() if round < since + _ROUNDS_OF_REST}
+        strikes, self._strikes, times = self._strikes, Counter(), _times(stats)
+        usual = statistics.median_low(times.values()) if times else 0.0
+        limit = max(_SLOW * usual, usual + _LEAST_SECONDS_LOST)
+        if not (late := {worker for worker in times if times[worker] > limit or worker in displaced}):
+            return
+        homes, slots = places()
+        for executor in sorted({str(homes[each]) for each in late} - {homes[each] for each in times.keys() - late}):
+            self._strikes[executor] = strikes[executor] + 1
+            left = sum(count for each, count in slots.items() if each != executor and each not in self.slow)
+            if self._strikes[executor] >= _STRIKES and executor in slots and left >= math.ceil(sum(slots.values()) / 2):
+                self.slow.setdefault(executor, round)
+
+
+def _times(stats: SparkTrainingStats) -> dict[int, float]:
+    """Each worker's seconds of compute. Those of a larger shard are scaled down to the usual rows."""
+    seconds, rows = defaultdict[int, float](float), {}
+    for event in stats.events:
+        if event.phase in COMPUTE and event.worker is not None and event.rows:
+            seconds[event.worker] += event.seconds
+            rows[event.worker] = event.rows
+    usual = statistics.median_low(rows.values()) if rows else 0
+    return {worker: each * min(usual / rows[worker], 1) for worker, each in seconds.items()}

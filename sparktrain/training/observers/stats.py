@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 MOST_EVENTS = 50_000
+COMPUTE = ("get_data", "gradient", "update", "hooks")  # The phases of a worker's steps.
 
 
 class Event(NamedTuple):
