@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,7 @@ def now() -> tuple[float, np.ndarray]:
 
 
 def between(start: tuple[float, np.ndarray], stop: tuple[float, np.ndarray]) -> tuple[float, float]:
-    """The seconds, and the MB that all hosts sent. If the kernel cannot limit the links, the busiest one is modelled."""
+    """The seconds, and the MB that all hosts sent. Where the links are not limited, the busiest is modelled."""
     moved = stop[1] - start[1]
     modelled = 0 if os.environ["LINKS_ARE_LIMITED"] else moved.max() / BYTES_IN_A_SECOND
     return stop[0] - start[0] + modelled, moved[:, 0].sum() / MB
@@ -71,9 +72,7 @@ def rounds(frame: Any) -> dict[str, bool]:
             options = {"exchange": exchange, "transfer_dtype": dtype, "callbacks": [Mark()], "batch_size": 1}
             options |= {"optimizer": st.Adam(beta1=0.0), "averaging_frequency": 4}
             stats = fit(frame.limit(4 * WORKERS * count), size, **options).stats
-            seconds, sent[size, exchange, dtype] = np.median(
-                [between(*each) for each in zip(marks, marks[1:], strict=False)], axis=0
-            )
+            seconds, sent[size, exchange, dtype] = np.median([between(*each) for each in pairwise(marks)], axis=0)
             seconds -= sum(stats.seconds(each, round=count) for each in ("gradient", "update")) / WORKERS
             print(f"{size:6}{exchange:10}{dtype:8}{seconds:7.2f} s {sent[size, exchange, dtype]:8.1f} MB", flush=True)
     share = max(sent["large", each, "int8"] / sent["large", each, "float32"] for each in ("tree", "allreduce"))

@@ -6,7 +6,6 @@ import json
 import random
 import threading
 import uuid
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -18,7 +17,7 @@ from sparktrain.errors import DataError
 
 _KEPT_TWINS = 4  # By each thread.
 _local, _building = threading.local(), threading.RLock()
-_OWN_CODE = ("activation", "regularizer", "constraint", "initializer", "function", "cell", "layer")
+_OWN_CODE = ("activation", "regularizer", "constraint", "initializer", "function", "shape", "mask", "cell", "layer")
 
 
 def require_torch_backend() -> None:
@@ -47,6 +46,21 @@ def _seeded(seed: int) -> Iterator[None]:
             random.setstate(before)
 
 
+@contextmanager
+def _named_apart(code: list[Any]) -> Iterator[None]:
+    """A config knows code by its name, which two losses from one factory share. It would strip a lambda's globals."""
+    names = [each.__name__ for each in code]
+    renamed = [(at, each) for at, each in enumerate(code) if names.count(names[at]) > 1 or names[at] == "<lambda>"]
+    with _building:
+        try:
+            for at, each in renamed:
+                each.__name__ = f"{names[at].strip('<>')}_{at}"
+            yield
+        finally:
+            for at, each in renamed:
+                each.__name__ = names[at]
+
+
 @dataclass(frozen=True, eq=False)
 class Blueprint:
     config: str  # As JSON, with the settings of ``compile``.
@@ -64,15 +78,14 @@ class Blueprint:
         compiled = [*keras.tree.flatten(getattr(model, "loss", None)), getattr(model, "optimizer", None)]
         compiled += [getattr(compiled[-1], "_learning_rate", None), *(getattr(each, "fn", None) for each in compiled)]
         own: list[Any] = [each if hasattr(each, "__qualname__") else type(each) for each in (*layers, *held, *compiled)]
-        custom = {each.__name__: each for each in own if each.__module__.partition(".")[0] not in ("keras", "builtins")}
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Of lambdas, which a saved file should not hold.
+        users = [each for each in dict.fromkeys(own) if each.__module__.partition(".")[0] not in ("keras", "builtins")]
+        with _named_apart(users):
             config = keras.saving.serialize_keras_object(model)
+            custom = {name: each for each in users for name in (each.__name__, keras.saving.get_registered_name(each))}
         if config.get("compile_config"):
             config["compile_config"] |= {"metrics": None, "weighted_metrics": None}
-        registered = {keras.saving.get_registered_name(each): each for each in custom.values()}
         trainable = [each.trainable for each in layers], [each.trainable for each in model.weights]
-        return cls(json.dumps(config), custom | registered | given, *trainable)
+        return cls(json.dumps(config), given | custom, *trainable)
 
     def __deepcopy__(self, memo: object) -> Blueprint:
         return self
@@ -83,6 +96,8 @@ class Blueprint:
         try:
             with _seeded(0), keras.device("cpu"), keras.saving.custom_object_scope(self.custom_objects):
                 model = keras.saving.deserialize_keras_object(json.loads(self.config), self.custom_objects, False)
+            if len(layers_of(model)) > len(self.trainable_layers):
+                raise ValueError("a layer that two nested models share becomes two layers. Nest it only once")
             for layer, is_trainable in zip(layers_of(model), self.trainable_layers, strict=True):
                 layer.trainable = is_trainable
             for weight, is_trainable in zip(model.weights, self.trainable_weights, strict=True):

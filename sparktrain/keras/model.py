@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -71,7 +72,11 @@ class KerasModel(TorchModel):
     ) -> None:
         """All is read from a twin, which proves that workers can build one."""
         model, self._original = module.blueprint.twin().model, None
-        losses = losses_of(model)
+        losses, layers = losses_of(model), blueprint.layers_of(model)
+        self._masks = any(
+            getattr(each, "mask_zero", False) or isinstance(each, keras.layers.Masking) for each in layers
+        )
+        self._normalizes = any(isinstance(each, keras.layers.Normalization | keras.layers.Rescaling) for each in layers)
         self.loss_names = {head: name_of(each) for head, each in losses.items()}
         self.declared_readings = {head: _reading(each, self.loss_names[head]) for head, each in losses.items()}
         self._has_loss = model.compiled and (
@@ -105,7 +110,7 @@ class KerasModel(TorchModel):
     def needs(self) -> Needs:
         """Targets keep their units, which are then those of ``to_keras()`` too."""
         self.require_trainable()
-        return super().needs._replace(may_scale_targets=False)
+        return super().needs._replace(may_scale_targets=False, normalizes_itself=self._normalizes)
 
     def require_trainable(self) -> None:
         if not self._has_loss:
@@ -125,7 +130,12 @@ class KerasModel(TorchModel):
         return bound
 
     def _warn_of_padding(self, module: torch.nn.Module, sample: MultiDataSet) -> None:
-        """Keras has its own way, with ``mask_zero``."""
+        if (padded := self._padded_inputs(sample, list(sample.features_masks))) and not self._masks:
+            warnings.warn(
+                f"The input {padded[0]!r} is padded with zeros to each minibatch's longest row, so a row's result "
+                "depends on the others. Give the Embedding mask_zero=True, or start with a Masking layer.",
+                stacklevel=7,
+            )
 
     def __getstate__(self) -> dict[str, object]:
         return {**super().__getstate__(), "_original": None}

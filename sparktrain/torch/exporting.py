@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import logging
 import warnings
 from collections.abc import Callable
+from contextlib import redirect_stderr, redirect_stdout
 from typing import Any
 
 import torch
@@ -51,7 +53,7 @@ def traced(module: nn.Module, scores: Callable[[Any], ByHead], features: Any) ->
     shapes = tuple({0: free, 1: torch.export.Dim.AUTO} if is_padded else {0: free} for is_padded in are_padded)
     levels = {logger: logger.level for logger in map(logging.getLogger, _LOGGERS)}
     try:
-        with torch.no_grad(), warnings.catch_warnings():
+        with torch.no_grad(), warnings.catch_warnings(), redirect_stdout(said := io.StringIO()), redirect_stderr(said):
             warnings.simplefilter("ignore")
             for logger in levels:
                 logger.setLevel(logging.ERROR)
@@ -60,7 +62,7 @@ def traced(module: nn.Module, scores: Callable[[Any], ByHead], features: Any) ->
                 flat, tensors, dynamic_shapes=(shapes,), opset_version=_OPSET, dynamo=True, verbose=False
             )
     except torch.onnx.OnnxExporterError as error:
-        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        cause = " ".join(str(error.__cause__ or error).split())
         raise ValueError(
             f"torch's exporter cannot express {type(module).__name__} in ONNX: {cause:.300}. Keep branches on values "
             "out of its forward, or serve it with st.load."

@@ -325,10 +325,12 @@ class TorchModel(Model):
             self._warn_of_padding(bound.module, sample)
         return bound
 
-    def _warn_of_padding(self, module: nn.Module, sample: MultiDataSet) -> None:
+    def _padded_inputs(self, sample: MultiDataSet, names: list[str]) -> list[str]:
         """What ``preprocess`` gives may have a mask although all its rows are equally long."""
-        unused = calling.unused_masks(module, sample)
-        if unused := [name for name in unused if self.preprocess is None or not sample.features_masks[name].all()]:
+        return [name for name in names if self.preprocess is None or not sample.features_masks[name].all()]
+
+    def _warn_of_padding(self, module: nn.Module, sample: MultiDataSet) -> None:
+        if unused := self._padded_inputs(sample, calling.unused_masks(module, sample)):
             warnings.warn(
                 f"The input {unused[0]!r} is padded with zeros to each minibatch's longest row. "
                 "Unless the module ignores zeros, a row's result depends on the others. "

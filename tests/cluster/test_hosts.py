@@ -53,7 +53,7 @@ def sent(dtype):
         def on_round_end(self, context):
             counts.append(np.sum(traffic()))
 
-    options = {"batch_size": 5, "optimizer": st.Adam(beta1=0.8), "callbacks": [Count()], "transfer_dtype": dtype}
+    options = {"batch_size": 5, "optimizer": st.Adam(beta1=0.5), "callbacks": [Count()], "transfer_dtype": dtype}
     wide = frame_of(spark, *blobs(400, width=400))
     master(averaging_frequency=20, **options).fit(st.MLPClassifier(hidden_layer_sizes=[2000]), wide, epochs=1)
     return counts[1] - counts[0]

@@ -208,10 +208,9 @@ def test_awkward_values_of_every_type_get_one_answer_on_every_path_and_from_mlfl
     import sparktrain.mlflow
 
     local, forms = check_every_path(remote, tmp_path)
-    sparktrain.mlflow.save_model(local, tmp_path / "pyfunc", probabilities=True)
-    served = mlflow.pyfunc.load_model(tmp_path / "pyfunc")
-    for form in ("pandas", "JSON"):
-        answers = served.predict(forms[form])
+    for form, signature in (("pandas", None), ("JSON", False)):  # Under a signature, long ids with gaps become floats.
+        sparktrain.mlflow.save_model(local, tmp_path / form, probabilities=True, signature=signature)
+        answers = mlflow.pyfunc.load_model(tmp_path / form).predict(forms[form])
         np.testing.assert_allclose(answers.probability.tolist(), local.predict_proba(forms["Arrow"]), atol=1e-6)
         assert answers.prediction.tolist() == local.predict(forms["Arrow"]).tolist()
 

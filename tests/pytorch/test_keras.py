@@ -239,3 +239,30 @@ def test_format_7_opens_whole_with_its_preprocess():
     expected = json.loads((folder / "expected.json").read_text())
     loaded = st.load(folder / "keras", module=KerasModel(network(layers.BatchNormalization()), preprocess=counts))
     np.testing.assert_allclose(loaded.predict_proba(expected["rows"]), expected["probabilities"], atol=1e-6)
+
+
+def test_functions_that_share_a_name_and_lambdas_keep_their_own_code():
+    def penalty(strength):
+        return lambda weights: strength * keras.ops.sum(weights * weights)
+
+    middle = [layers.Dense(4, kernel_regularizer=penalty(each)) for each in (0.0, 0.5)]
+    assert_follows(network(*middle, layers.Lambda(lambda x: keras.ops.tanh(x))), (X, Y), X, Y)
+
+
+def test_columns_are_not_normalized_for_a_model_that_does_so_itself():
+    normalization = layers.Normalization()
+    normalization.adapt(X * 10 + 100)
+    model = keras.Sequential([keras.Input((4,)), normalization, layers.Dense(3, "softmax")])
+    model.compile(keras.optimizers.SGD(0.1), "sparse_categorical_crossentropy")
+    assert_follows(model, {**dict(zip("abcd", (X * 10 + 100).T, strict=True)), "label": Y}, X * 10 + 100, Y)
+
+
+@pytest.mark.parametrize("masks", [False, True])
+def test_padding_that_the_model_does_not_mask_brings_a_warning(masks, recwarn):
+    parts = [layers.Embedding(9, 2, mask_zero=masks), layers.GlobalAveragePooling1D(), layers.Dense(2, "softmax")]
+    model = keras.Sequential([keras.Input((None,), dtype="int32"), *parts])
+    model.compile("sgd", "sparse_categorical_crossentropy")
+    rows = {"ids": [[1], [2, 3, 4]] * 10, "label": [0, 1] * 10}
+    fitted = wrapper().fit(KerasModel(model), rows, features={"ids": "ids"}, epochs=1)
+    is_alike = np.allclose(fitted.predict_proba(rows)[:1], fitted.predict_proba({"ids": [1]}), atol=1e-6)
+    assert is_alike == masks != any("mask_zero=True" in str(each.message) for each in recwarn)

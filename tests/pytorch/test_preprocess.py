@@ -161,3 +161,13 @@ def test_files_from_spark_are_trained_and_scored_and_a_damaged_one_is_named(spar
         brief_master().fit(model, read(), features="content", epochs=1)
     with pytest.raises(st.DataError, match=f"md5.content.='{hashlib.md5(b'not a picture').hexdigest()}'"):
         fitted.predict([png(1), b"not a picture"])
+
+
+def test_a_null_takes_no_digit_from_another_rows_id():
+    def last_digit(columns):
+        return [0.0 if pd.isna(each) else float(int(each) % 10) for each in columns["id"]]
+
+    rows = pd.DataFrame({"id": pd.array([2**60 + 1, 2**60 + 2, None] * 4, "Int64"), "label": [0, 1] * 6})
+    module = nn.Sequential(nn.Unflatten(0, (-1, 1)), nn.Linear(1, 2))
+    fitted = wrapper().fit(TorchModel(module, preprocess=last_digit), rows, epochs=1)
+    assert fitted.encode(rows[:3]).features["features"].tolist() == [7, 8, 0]

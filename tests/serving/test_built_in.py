@@ -229,6 +229,7 @@ def classifier():
         {"pair": [1.0]},
         {"pair": [1.0, None]},
         {"pair": None},
+        {"pair": [[1.0], [2.0]]},
         {"pair": ["1", "2"]},
     ],
     ids=str,

@@ -91,7 +91,7 @@ def plan_encoder(schema: pa.Schema, options: ColumnOptions, needs: Needs, time_z
     else:
         features = _features(schema, encoded, coded, options, time_zone, needs)
     is_prepared = not encoded or (len(encoded) == 1 and isinstance(features[encoded[0]], VectorFeature))
-    if needs.takes_named_tensors and is_prepared and checks.is_auto(options.normalize):
+    if needs.takes_named_tensors and (is_prepared or needs.normalizes_itself) and checks.is_auto(options.normalize):
         options = replace(options, normalize="none")  # The user's module gets the user's own arrays unchanged.
     normalizer = normalizer_for("normalize", options.normalize)
     if not encoded and normalizer.name != "none":

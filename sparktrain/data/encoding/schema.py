@@ -72,6 +72,7 @@ class Needs(NamedTuple):
     objective: Objective = SQUARED  # Of a regression.
     ids: IdNeeds | None = None  # Without them, it takes no ids.
     preprocess: Preprocess | None = None
+    normalizes_itself: bool = False
 
     @property
     def takes_named_tensors(self) -> bool:

@@ -109,8 +109,10 @@ def _days(feature: TimeFeature, value: Any) -> float:
 
 def _plain_vector(feature: VectorFeature, value: Any) -> np.ndarray | None:
     values = np.asarray(value.toArray() if hasattr(value, "toArray") else value)
-    is_plain = values.shape == (feature.length,) and values.dtype.kind in "fiu" and np.abs(values).max() < _LARGEST
-    return values.astype(np.float32)[None] if is_plain else None
+    is_plain = (
+        values.ndim and values.size == feature.length and values.dtype.kind in "fiu" and np.abs(values).max() < _LARGEST
+    )
+    return values.astype(np.float32).reshape(1, -1) if is_plain else None
 
 
 def _vector(feature: VectorFeature, value: Any) -> np.ndarray:

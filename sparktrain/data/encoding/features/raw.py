@@ -59,6 +59,12 @@ class RawFeature(Feature[pa.Array, None]):
         if pa.types.is_struct(array.type):
             matrix = arrow.read_vectors(self.column, array)
             return matrix.copy() if isinstance(matrix, np.ndarray) else matrix.toarray()
+        if (
+            array.null_count
+            and pa.types.is_integer(array.type)
+            and np.nanmax(np.abs(arrow.to_float64(array)), initial=0) >= 2**53
+        ):
+            return array.to_pylist()  # Floats would lose their last digits.
         is_inexact = array.null_count or pa.types.is_decimal(array.type)
         return arrow.to_float64(array).copy() if is_inexact else arrow.from_lists(array)
 
