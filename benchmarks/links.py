@@ -24,11 +24,16 @@ import hosts
 
 WORKERS, BYTES_IN_A_SECOND = 4, 1e9 / 8
 SIZES = {"small": (256, 128), "large": (5100, 5100)}
-# Batch size, epochs and peak rate. The peer's accuracy is that of its most accurate run.
-DDP = {"small": [(256, 4, 0.004), (512, 5, 0.005)], "large": [(256, 1, 0.001)]}
+# Batch size, epochs and peak rate. It sends float16.
+DDP = {"small": [(256, 5, 0.005)], "large": [(256, 1, 0.001)]}
+_HALF_AN_EPOCH = {"exchange": "auto", "batch_size": 128, "averaging_frequency": 10, "train_ratio": 0.5}
 OURS: dict[str, list[dict[str, Any]]] = {
-    "small": [{"epochs": 3, "exchange": "auto"}, {"epochs": 3, "exchange": "tree"}],
-    "large": [{"epochs": 1, "exchange": "auto", "batch_size": 128, "averaging_frequency": 8, "train_ratio": 0.5}],
+    "small": [
+        {"epochs": 3, "exchange": "auto"},
+        {"epochs": 3, "exchange": "auto", "transfer_dtype": "int8"},
+        {"epochs": 3},
+    ],
+    "large": [_HALF_AN_EPOCH, {**_HALF_AN_EPOCH, "outer_optimizer": st.Muon(momentum=0.3), "averaging_frequency": 12}],
 }
 SPECULATION = {"": "true", ".quantile": "0.75", ".multiplier": "1.5", ".efficiency.enabled": "false"}
 

@@ -3,7 +3,7 @@ import warnings
 import numpy as np
 import pytest
 from sklearn import datasets
-from support import blobs, wrapper
+from support import blobs, planned, wrapper
 
 import sparktrain as st
 
@@ -51,3 +51,11 @@ def test_sorted_partitions_get_one_warning_with_the_remedy_and_mixed_ones_get_no
         warnings.simplefilter("error")
         trainer.fit(model, in_parts(x, y, np.arange(len(y))), epochs=3)
         wrapper(num_workers=4).fit(model, by_label, epochs=3)
+
+
+def test_a_wide_network_gets_a_lower_rate():
+    def peak(width):
+        optimizer = planned(st.MLPClassifier(hidden_layer_sizes=[width]), 1000)[0].optimizer
+        return optimizer.learning_rate.learning_rate.learning_rate
+
+    assert peak(64) == peak(256) > peak(2000) == 0.002

@@ -18,6 +18,7 @@ from sparktrain.training.schedule import Schedule
 
 _FEWEST_WORKERS_FOR_MUON, _FEWEST_ROUNDS_FOR_MUON = 3, 16
 _FEWEST_PARAMETERS_TO_COMPRESS = 4_000_000
+_WIDEST_AT_ANY_RATE = 256
 
 
 def batch_size(problem: Problem) -> int:
@@ -117,6 +118,8 @@ def optimizer(problem: Problem, schedule: Schedule, outer: Optimizer) -> Optimiz
         rate = WarmUp(fall(_two_digits(peak)), fraction=0.1)
         return AdamW(learning_rate=rate, beta1=0.8, beta2=0.95, epsilon=3e-6, weight_decay=0.01)
     fresh = min(0.3 / math.sqrt(steps), 0.025) if muon else (1.0 if model.is_linear else 0.2) / math.sqrt(steps)
+    if not (model.is_linear or model.is_users_code) and (width := _widest_layer(problem)) > _WIDEST_AT_ANY_RATE:
+        fresh = min(fresh, (6.4 if muon else 4) / width)  # Each weight takes a full step, and a unit adds them all up.
     peak = _two_digits(fresh * steps / (steps + earlier_steps))
     if model.is_users_code:
         peak = min(peak, _two_digits(0.003 * math.sqrt(max(problem.workers / 8, 1) if muon else 1)))
@@ -147,6 +150,10 @@ def row_optimizer(problem: Problem) -> RowAdaGrad | None:
     if own is None or not isinstance(problem.model, MatrixFactorization) or problem.model.implicit:
         return own
     return replace(own, learning_rate=_two_digits(own.learning_rate * _clamp(problem.workers // 2, 1, 16) ** 0.1))
+
+
+def _widest_layer(problem: Problem) -> int:
+    return max(getattr(problem.model, "hidden_layer_sizes", None) or [0])
 
 
 def _dense_width(problem: Problem) -> int:

@@ -34,6 +34,7 @@ logger = logging.getLogger("sparktrain")
 R = TypeVar("R")
 _SECONDS_BETWEEN_REPORTS = 1.0
 _TRAINING_FOR_EACH_SNAPSHOT = 50
+_SECONDS_FOR_A_PARAMETER = 1e-7  # In a snapshot, as a guess until one has been taken.
 _IDLE_SECONDS = 0.5
 
 
@@ -69,6 +70,7 @@ class BarrierExchange(Generic[Part]):
 
     def start(self, state: State) -> None:
         self._snapshot = state
+        self._snapshot_seconds += state.size * _SECONDS_FOR_A_PARAMETER
         self._state: State | None = state
 
     @property
