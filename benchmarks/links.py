@@ -33,7 +33,10 @@ OURS: dict[str, list[dict[str, Any]]] = {
         {"epochs": 3, "exchange": "auto", "transfer_dtype": "int8"},
         {"epochs": 3},
     ],
-    "large": [_HALF_AN_EPOCH, {**_HALF_AN_EPOCH, "outer_optimizer": st.Muon(momentum=0.3), "averaging_frequency": 12}],
+    "large": [
+        {**_HALF_AN_EPOCH, "outer_optimizer": st.Muon(momentum=0.3)},
+        {**_HALF_AN_EPOCH, "outer_optimizer": st.Muon(momentum=0.3), "train_ratio": 0.62, "averaging_frequency": 12},
+    ],
 }
 SPECULATION = {"": "true", ".quantile": "0.75", ".multiplier": "1.5", ".efficiency.enabled": "false"}
 

@@ -15,7 +15,7 @@ STARTED = r"Spark Connect server started at: \S*:(\d+)\s"
 
 
 @contextmanager
-def connect_server(folder, master, memory="1g"):
+def connect_server(folder, master, memory="1g", more=None):
     """Gives the server's URL. The server chooses its own port, and logs it."""
     settings = {
         "spark.connect.grpc.binding.address": "127.0.0.1",
@@ -24,6 +24,7 @@ def connect_server(folder, master, memory="1g"):
         "spark.local.dir": folder,
         "spark.ui.enabled": "false",
         "spark.sql.shuffle.partitions": 2,
+        **(more or {}),
     }
     command = [f"{_find_spark_home()}/bin/spark-submit", "--master", master]
     command += [word for name, value in settings.items() for word in ("--conf", f"{name}={value}")]
@@ -41,9 +42,9 @@ def connect_server(folder, master, memory="1g"):
 
 
 @contextmanager
-def connect_session(folder, master):
+def connect_session(folder, master, **more):
     before = dict(os.environ)
-    with connect_server(folder, master) as url:
+    with connect_server(folder, master, more=more) as url:
         session = SparkSession.builder.remote(url).getOrCreate()
         try:
             yield session

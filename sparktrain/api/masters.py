@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 from abc import abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from pyspark.sql import DataFrame
 
@@ -168,6 +170,10 @@ class ParameterAveragingTrainingMaster(SparkMaster[Averaging], AveragingOptions)
             remedy = '. Choose that exchange, or "int8", which sends less on any.'
             raise ValueError(Message('As "bfloat16", transfer_dtype is for ', _ALLREDUCE, remedy))
         self.aggregation_depth = checks.whole_number("aggregation_depth", self.aggregation_depth)
+
+    def resumed(self, config: Mapping[str, Any]) -> ParameterAveragingTrainingMaster:
+        kept = "int8" if config.get("transfer_dtype") == "int8" else "float32"
+        return replace(self, transfer_dtype=kept) if self.transfer_dtype == "auto" else self
 
     def plan(self, problem: Problem) -> Averaging:
         """A hook may set values that must arrive as they are, as pruning does its zeros."""

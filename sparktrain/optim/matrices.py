@@ -52,6 +52,14 @@ class Matrices:
             for run in np.flatnonzero((starts <= each.start) & (each.stop <= stops))
         )
 
+    def in_strips(self) -> Matrices:
+        """With each matrix cut into its strips where those lie in one piece, which leaves their step as it is."""
+        return Matrices(
+            Matrix(each.start + start * each.columns, stop - start, each.columns)
+            for each in self.each
+            for start, stop in (_bounds(each.rows) if each.rows <= each.columns else [(0, each.rows)])
+        )
+
     def views(self, flat: np.ndarray) -> Iterator[np.ndarray]:
         return (flat[each.start : each.stop].reshape(each.rows, each.columns) for each in self.each)
 
@@ -72,8 +80,12 @@ def orthogonalize(matrix: np.ndarray) -> None:
 
 def _strips(matrix: np.ndarray) -> list[np.ndarray]:
     wide = matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
-    count = math.ceil(len(wide) / STRIP)
-    return [wide[start:stop] for start, stop in pairwise(len(wide) * each // count for each in range(count + 1))]
+    return [wide[start:stop] for start, stop in _bounds(len(wide))]
+
+
+def _bounds(lines: int) -> Iterator[tuple[int, int]]:
+    count = math.ceil(lines / STRIP)
+    return pairwise(lines * each // count for each in range(count + 1))
 
 
 def _orthogonal(x: np.ndarray) -> np.ndarray:

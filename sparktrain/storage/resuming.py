@@ -111,7 +111,7 @@ class Resumption:
             for name in options.SETTLED
             if checks.is_auto(getattr(options, name))
         }
-        return replace(options, **chosen), config["epochs"]
+        return replace(options, **chosen).resumed(config), config["epochs"]
 
     def check_rows(self, contents: Sequence[Contents], schedule: Schedule) -> None:
         self._now["rows"] = identity.of_shards(contents)

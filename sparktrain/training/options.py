@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from typing import Any, ClassVar, TypeVar
@@ -66,6 +66,10 @@ class FitOptions:
         self.keep_checkpoints = checks.whole_number("keep_checkpoints", self.keep_checkpoints)
         if self.router is not None:
             checks.instance("router", self.router, StatsStorageRouter, "a router, such as st.StatsStorage()")
+
+    def resumed(self: Options, config: Mapping[str, Any]) -> Options:
+        """With the choices of a checkpoint's fit that a resumed one keeps by default, but may change."""
+        return self
 
     def add_hook(self, hook: TrainingHook) -> None:
         """Run ``hook`` after the present ones, from the next fit on."""

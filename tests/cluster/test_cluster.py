@@ -31,7 +31,7 @@ def cluster(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYSPARK_PYTHON", str(python))
         patch.delenv("PYTHONPATH", raising=False)
-        with own_session("local-cluster[2,1,1024]", **{"spark.locality.wait": "1s"}) as session:
+        with own_session("local-cluster[2,1,1024]", **{"spark.locality.wait": "1s", "spark.cores.max": "2"}) as session:
             wait_for_executors(session)
 
             def has_sparktrain(_):
@@ -158,12 +158,14 @@ def test_a_task_placed_away_from_its_shard_gives_the_same_model(cluster, undistu
 
 
 def test_allreduce_gives_the_same_model_when_an_executor_is_killed(cluster, undisturbed, tmp_path):
+    """The replacement takes longer to start than the timeout, but the session's settings ask for it."""
+
     class Kill(st.TrainingListener):
         def on_step(self, worker):
             if (worker.round, worker.worker) == (3, 1):
                 kill_own_executor(tmp_path / "fired")
 
-    fitted = fit(cluster, optimizer=st.Adam(learning_rate=0.05), exchange="allreduce", listeners=[Kill()])
+    fitted = fit(cluster, optimizer=st.Adam(learning_rate=0.05), exchange="allreduce", listeners=[Kill()], timeout=3)
     assert not psutil.pid_exists(int((tmp_path / "fired").read_text()))
     np.testing.assert_allclose(fitted.flat_parameters, undisturbed.flat_parameters, atol=1e-6)
     assert fitted.history == [pytest.approx(each) for each in undisturbed.history]

@@ -31,6 +31,7 @@ def test_wine_with_embedded_spark_prints_only_results_on_stdout(tmp_path):
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["examples"] == pytest.approx(0.9 * 1599, abs=4)  # A tenth is held out.
     assert "epoch 1/" in done.stderr
+    assert [line for line in done.stderr.splitlines() if not line.startswith("sparktrain: ")] == []
     assert os.listdir(tmp_path) == ["model"]
 
 

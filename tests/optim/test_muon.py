@@ -82,3 +82,13 @@ def test_the_outer_optimizer_must_keep_the_norm():
 def test_too_high_a_rate_is_a_divergence():
     with pytest.raises(st.DivergenceError):
         wrapper(optimizer=st.Muon(keep_norm=True, learning_rate=30)).fit(st.MLPRegressor(), (X, X[:, 0]), epochs=2)
+
+
+def test_matrices_that_are_cut_into_strips_take_the_same_step():
+    shapes = {"wide": (300, 400), "square": (520, 520), "tall": (400, 300)}
+    matrices = Matrices.named(list(shapes), shapes)
+    whole = np.random.default_rng(0).normal(size=matrices.each[-1].stop)
+    matrices.in_strips().equalize(cut := whole.copy())
+    matrices.equalize(whole)
+    assert len(matrices.in_strips().each) == 2 + 3 + 1
+    np.testing.assert_array_equal(cut, whole)

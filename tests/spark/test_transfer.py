@@ -108,7 +108,7 @@ def test_int8_is_close_to_float32_and_resumes_exactly(frame, exchange, tmp_path)
     options = {"exchange": exchange, "transfer_dtype": "int8", "checkpoint_every": 1}
     with pytest.raises(SystemError):
         fit(frame, {"checkpoint_dir": tmp_path}, callbacks=[Crash(4)], **options)
-    resumed = fit(frame, {"checkpoint_dir": tmp_path, "resume": True}, **options)
+    resumed = fit(frame, {"checkpoint_dir": tmp_path, "resume": True}, **{**options, "transfer_dtype": "auto"})
     np.testing.assert_array_equal(resumed.flat_parameters, packed.flat_parameters)
 
 

@@ -48,11 +48,11 @@ def joined_tables(parts: Sequence[Sequence[RowTable]]) -> list[RowTable]:
 
 
 class SlicedMatrices(Matrices):
-    """One worker's view. It fetches the rest of each matrix that reaches into its slice, and works on only those."""
+    """One worker's view. It fetches the rest of each strip that reaches into its slice, and works on only those."""
 
     def __init__(self, whole: Matrices, context: PeerContext, length: int) -> None:
         super().__init__()
-        self._whole, self._node, spans = whole, context.node, bounds(length, context.size)
+        self._whole, self._node, spans = whole.in_strips(), context.node, bounds(length, context.size)
         self._start, self._stop = spans[context.node.rank]
         self._needs = [self._widened(*each) for each in spans]
 
