@@ -97,7 +97,7 @@ def race(frame: Any, folder: Path, size: str) -> dict[str, bool]:
         fitted = fit(frame, size, **options)
         ours.append((*between(start, now()), np.mean(fitted.predict(x) == y)))
         print(f"{size} sparktrain {options}: " + "{:.1f} s, {:,.0f} MB, accuracy {:.4f}".format(*ours[-1]), flush=True)
-        print(fitted.stats, flush=True)
+        print(fitted.stats if size == "large" else "", flush=True)
     for settings in DDP[size]:
         start = now()
         (trained,) = torch_peers.distributed(folder, [torch_peers.Settings(*settings, halves=True)], build, WORKERS)
