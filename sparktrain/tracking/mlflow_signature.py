@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
 import numpy as np
@@ -66,8 +67,9 @@ def example_of(fitted: TrainedModel) -> pd.DataFrame | dict[str, np.ndarray] | N
         return {vector.column: np.zeros((1, vector.length), np.float32)}
     values = dict.fromkeys(encoder.input_columns, 1.0) | {each.column: _usual(each) for each in encoder.features}
     try:
+        json.dumps(values)  # As MLflow will. A category may be a decimal, or bytes.
         fitted.predict(example := pd.DataFrame([values]))
-    except DataError:
+    except (DataError, TypeError):
         return None
     return example
 

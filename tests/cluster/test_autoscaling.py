@@ -2,13 +2,14 @@
 
 import importlib
 import os
+import threading
 import time
 from collections import Counter
 
 import numpy as np
 import pytest
 from sessions import own_session
-from support import blobs, frame_of, master, wait_for_executors, wrapper
+from support import blobs, frame_of, master, wait_for_executors, wait_until, wrapper
 
 import sparktrain as st
 from sparktrain.report.advice import advice
@@ -34,12 +35,13 @@ def cluster():
 
 
 def test_a_fit_grows_to_four_executors_and_leaves_one_that_turns_slow(cluster, tmp_path):
-    slow = tmp_path / "slow"
+    slow, grown = tmp_path / "slow", tmp_path / "grown"
 
     class Where(st.TrainingListener):
         def on_step(self, worker):
             is_slow = slow.exists() and slow.read_text() == os.environ["SPARK_LOCAL_DIRS"]
-            time.sleep(1.5 if is_slow else 0.6 if worker.round == 1 else 0.1)
+            wait_until(grown.exists)  # The first round lasts, and its waiting tasks make Spark ask for executors.
+            time.sleep(1.5 if is_slow else 0.1)
 
         def on_round_end(self, worker):
             worker.router.put_update(worker.record("where", (worker.round, os.environ["SPARK_LOCAL_DIRS"])))
@@ -49,12 +51,11 @@ def test_a_fit_grows_to_four_executors_and_leaves_one_that_turns_slow(cluster, t
 
     class Steer(st.Callback):
         def on_round_end(self, context):
-            if context.round == 1:
-                wait_for_executors(cluster, 4)
             if context.round == 3:
                 slow.write_text(min(placement(3)))
 
     wait_for_executors(cluster, 1)
+    threading.Thread(target=lambda: (wait_for_executors(cluster, 4), grown.touch()), daemon=True).start()
     router, options = st.StatsStorage(), {"batch_size": 1000, "averaging_frequency": 1}
     trainer = master(num_workers="auto", listeners=[Where()], callbacks=[Steer()], router=router, **options)
     fitted = trainer.fit(st.LogisticRegression(), frame_of(cluster, X, Y, sizes=[4000]), epochs=7)

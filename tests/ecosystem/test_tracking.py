@@ -5,6 +5,7 @@ import subprocess
 import sys
 import urllib.request
 from contextlib import suppress
+from decimal import Decimal
 
 import mlflow
 import numpy as np
@@ -141,3 +142,12 @@ def test_a_module_is_logged_only_with_trust(tmp_path):
     np.testing.assert_array_equal(mlflow.pyfunc.load_model(tmp_path / "model").predict(X), fitted.predict(X))
     with pytest.raises(ValueError, match="is code"):
         sparktrain.mlflow.load_model(str(tmp_path / "model"))
+
+
+def test_a_model_of_which_no_example_can_be_made_up_is_saved_without_one(tmp_path):
+    table = pd.DataFrame({"code": [Decimal("1.5"), Decimal("2.5")] * 10, "label": [0.0, 1.0] * 10})
+    fitted = wrapper().fit(st.LinearRegression(), table, categorical=["code"], epochs=1)
+    sparktrain.mlflow.save_model(fitted, tmp_path / "model")
+    loaded = mlflow.pyfunc.load_model(tmp_path / "model")
+    assert loaded.input_example is None
+    np.testing.assert_array_equal(loaded.predict(table[["code"]]), fitted.predict(table))
