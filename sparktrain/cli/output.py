@@ -12,6 +12,7 @@ from abc import ABC, abstractmethod
 from argparse import Namespace
 from functools import cached_property
 from pathlib import Path
+from urllib.parse import unquote, urlparse
 
 import pyarrow.parquet as pq
 from pyspark.sql import Column, DataFrame, SparkSession
@@ -26,6 +27,15 @@ from sparktrain.spark.frames import column
 from sparktrain.spark.session.cluster import is_connect
 from sparktrain.spreadsheet import FORMULA_STARTS, as_text
 from sparktrain.storage.folders import is_uri
+
+_WRITTEN_BY_SPARK = re.compile(r"part-|[_.].*crc$|_SUCCESS")
+# A DataFrame lists no name that starts with "_" or ".", but it tells whether a glob matches one. These match whatever
+# is in a subfolder, and every such name but _SUCCESS and the checksums.
+_UNLISTED = (
+    "*/*",
+    "{.*[^c],.*[^r]c,.*[^c]rc}",
+    "{" + ",".join(f"_{'SUCCESS'[:i]}[^{c}]*" for i, c in enumerate("SUCCESS")) + "}",
+)
 
 
 def output_for(spark: SparkSession, args: Namespace) -> Output:
@@ -47,7 +57,7 @@ class Output(ABC):
             raise FileExistsError(f"--out {args.out} already exists. Pass --overwrite, or choose another path.")
         if self._overlaps(args.data) or self._overlaps(args.saved):
             raise ValueError(f"--out {args.out} would replace this command's own input. Choose another path.")
-        if not all(re.match(r"part-|[_.].*crc$|_SUCCESS", each) for each in names):
+        if not all(map(_WRITTEN_BY_SPARK.match, names)):
             raise FileExistsError(f"--out {args.out} is a folder with other files in it. Choose another path.")
 
     @abstractmethod
@@ -116,7 +126,13 @@ class _ConnectOutput(Output):
 
     def _present(self) -> list[str] | None:
         if not self._is_file:
-            return self._files and [each.rpartition("/")[2] for each in self._files]
+            if self._files is None:
+                return None
+            listed = files_at(self._spark, f"{escaped(self._shown)}/*") or []
+            unlisted = [
+                each for each in _UNLISTED if files_at(self._spark, f"{escaped(self._shown)}/{each}") is not None
+            ]
+            return [*(each.rpartition("/")[2] for each in listed), *unlisted]
         if is_uri(self._shown):
             raise ValueError(
                 f"Over Connect, one file is written on this machine, but --out is {self._shown}. Name a folder."
@@ -124,10 +140,13 @@ class _ConnectOutput(Output):
         return os.listdir(self._local) if self._local.is_dir() else [] if self._local.exists() else None
 
     def _overlaps(self, path: str) -> bool:
-        if self._is_file:
-            return self._local.is_relative_to(Path(path).expanduser().absolute())
-        theirs = files_at(self._spark, pattern) if (pattern := pattern_of(self._spark, path)) else None
-        return bool(set(self._files or ()) & set(theirs or ()))
+        theirs = (files_at(self._spark, pattern) if (pattern := pattern_of(self._spark, path)) else None) or []
+        if not self._is_file:
+            return bool(set(self._files or ()) & set(theirs))
+        # The server may share this machine's disk.
+        places = [path, *(unquote(urlparse(each).path) for each in theirs if each.startswith("file:"))]
+        mine, others = self._local.resolve(), [Path(each).expanduser().resolve() for each in places]
+        return any(mine.is_relative_to(each) or each.is_relative_to(mine) for each in others)
 
     def _write(self, frame: DataFrame, options: dict[str, str]) -> None:
         if not self._is_file:
@@ -145,6 +164,8 @@ class _ConnectOutput(Output):
                         csv.writer(file, delimiter=options["sep"], lineterminator="\n").writerow(frame.columns)
                     lines = (F.to_csv if self.format == "csv" else F.to_json)(F.struct("*"), options)
                     file.writelines(f"{line}\n" for (line,) in frame.select(lines).toLocalIterator())
+            if self._local.is_dir():
+                self._local.rename(Path(staging, "old"))
             new.replace(self._local)
 
 

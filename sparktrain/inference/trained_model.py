@@ -219,7 +219,7 @@ class TrainedModel:
         return self.model.trained_module(self.signature, self.state.values, self.state.tables)
 
     def to_keras(self) -> Any:
-        """A ``KerasModel``'s trained model: a new one, compiled as the first was. It takes what ``encode`` gives."""
+        """A ``KerasModel``'s trained model: a new one, compiled without metrics. It takes what ``encode`` gives."""
         if not hasattr(self.model, "trained_keras"):
             raise TypeError(f"{self.model!r} is not a KerasModel. Call to_onnx to take it elsewhere.")
         return self.model.trained_keras(self.signature, self.state.values)

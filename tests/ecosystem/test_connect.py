@@ -289,3 +289,30 @@ def test_the_command_line_works_over_connect(serverless, tmp_path, capsys):
     assert pd.read_csv(tmp_path / "out.csv.gz").note[0] == '\'=a, "b"'
     assert main(["evaluate", str(model), str(tmp_path / "absent.csv")]) == 2
     assert "on the Connect server" in capsys.readouterr().err
+
+
+def test_overwrite_replaces_nothing_but_earlier_output(remote, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = pd.DataFrame({"size": X[:, 0], "label": Y})
+    rows.to_parquet(data := tmp_path / "my rows.parquet")
+    wrapper().fit(st.LogisticRegression(), rows, label="label").save(tmp_path / "model")
+
+    def predict(data, out):
+        status = main(["predict", str(tmp_path / "model"), str(data), "--out", str(out), "--overwrite"])
+        return status, capsys.readouterr().err
+
+    for index, name in enumerate(["sales/part-0", "_delta_log/0.json", ".git/HEAD", "_Scratch", ".envrc", "notes"]):
+        (kept := tmp_path / str(index) / name).parent.mkdir(parents=True)
+        for each in (kept, tmp_path / str(index) / "part-0"):
+            each.write_text("kept")
+        status, message = predict(data, tmp_path / str(index))
+        assert (status, kept.read_text()) == (2, "kept") and "other files" in message
+    for source, out in [(tmp_path / "my*.parquet", data), (f"file://{data}", data.name), (data, f"0/../{data.name}")]:
+        status, message = predict(source, out)
+        assert status == 2 and "own input" in message
+    (tmp_path / "plain").write_text("earlier")
+    for _ in range(2):  # A folder replaces a file, and then a folder.
+        assert predict(data, tmp_path / "plain")[0] == 0
+    (tmp_path / "plain").rename("out.parquet")
+    assert predict(data, "out.parquet")[0] == 0
+    assert (tmp_path / "out.parquet").is_file() and len(pd.read_parquet("out.parquet")) == len(rows)
