@@ -6,12 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sparktrain.data.compact import Array, Compact, Entries, Layout
+from sparktrain.data.compact import Array, Compact, Entries, Layout, positions
 from sparktrain.data.encoding.features.base import Feature
 from sparktrain.data.encoding.features.categories import CategoryFeature
+from sparktrain.data.encoding.features.hashing import HashedFeature
 from sparktrain.data.encoding.features.numbers import NumberFeature, VectorFeature
 from sparktrain.data.encoding.features.outliers import Outliers
 from sparktrain.data.encoding.features.times import TimeFeature, weekdays
+from sparktrain.data.encoding.features.wide import WideHashedFeature
 from sparktrain.data.encoding.inputs import Input
 
 
@@ -76,6 +78,13 @@ class Encoding:
             tested = tested.take(self._sources, axis=1)
             flags = ((tested >= self._low) & (tested <= self._high)).astype(np.float32)
         return Compact(numbers.astype(np.float32), flags, codes, wide)
+
+
+def hashed_entries(feature: HashedFeature, buckets: Array) -> Entries:
+    """Padding, and a bucket that training never used, get no weight."""
+    assert feature.used is not None
+    keys = buckets if isinstance(feature, WideHashedFeature) else positions(feature.used, buckets)
+    return Entries(np.maximum(keys, 0), (keys >= 0).astype(np.float32))
 
 
 def _flags(

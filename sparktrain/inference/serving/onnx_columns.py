@@ -21,8 +21,8 @@ from sparktrain.data.encoding.features.ids import IdFeature
 from sparktrain.data.encoding.features.numbers import NumberFeature, VectorFeature
 from sparktrain.data.encoding.features.tensors import Padded, Sequences, TensorFeature
 from sparktrain.data.encoding.features.times import TimeFeature
-from sparktrain.data.encoding.features.wide import WideHashedFeature
 from sparktrain.data.limits import MAX_WIDTH
+from sparktrain.inference.serving.encoding import hashed_entries
 
 NULL_ID = np.iinfo(np.int64).min
 _ROWS = 2  # Of the examples. torch's exporter would take a length of 1 for a fixed one.
@@ -186,9 +186,7 @@ def _padded(values: np.ndarray, lengths: np.ndarray, padding: object) -> np.ndar
 
 def _hashed(feature: HashedFeature) -> Column:
     def read(buckets: Array) -> Entries:
-        assert feature.used is not None
-        keys = buckets if isinstance(feature, WideHashedFeature) else positions(feature.used, buckets)
-        return Entries(np.maximum(keys, 0), (keys >= 0).astype(np.float32))
+        return hashed_entries(feature, buckets)
 
     def fed(array: pa.Array) -> list[np.ndarray]:
         counts = feature.chosen(feature.checked(array))

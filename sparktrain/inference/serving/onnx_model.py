@@ -51,13 +51,13 @@ def serialized(predictor: Predictor, *, preprocessed: bool) -> bytes:
 
     if (size := 4 * predictor.state.size) > _MOST_BYTES:
         raise ValueError(f"The model takes {size / 2**30:.1f} GB, but an ONNX file holds 2. Serve it with st.load.")
-    graph, encoder = Graph(), predictor.encoder
-    read = _Reader(graph, preprocessed, taken=list(_output_names(predictor).values()))
+    graph, encoder, names = Graph(), predictor.encoder, _output_names(predictor)
+    read = _Reader(graph, preprocessed, taken=list(names.values()))
     with np.errstate(all="ignore"):
-        outputs = _outputs(graph, predictor, read)
+        outputs = _outputs(predictor, read)
         exposures = next((read(onnx_columns.column_of(each))[:, None] for each in _exposure(encoder)), None)
         exposures = None if exposures is None else np.where(exposures > 0, exposures, np.nan)
-        for (kind, head), name in _output_names(predictor).items():
+        for (kind, head), name in names.items():
             labels, own = encoder.heads[head], outputs[head]
             if kind == "probability":
                 value = scores.probability(labels, own)
@@ -67,7 +67,7 @@ def serialized(predictor: Predictor, *, preprocessed: bool) -> bytes:
             is_ragged = isinstance(labels, TensorLabels) and labels.tensor.is_ragged
             graph.output(name, value, [_ROWS, f"{name} length"] if is_ragged else [_ROWS])
     model = graph.model(producer_name="sparktrain", producer_version=VERSION)
-    for (kind, head), name in _output_names(predictor).items():
+    for (kind, head), name in names.items():
         if kind == "probability":
             listed = json.dumps(getattr(encoder.heads[head], "values", None), default=str)
             model.metadata_props.add(key=name.replace(kind, "classes", 1), value=listed)
@@ -128,7 +128,7 @@ def _encoded(encoding: Encoding, read: Callable[[Column], Any]) -> Compact:
         ) from error
 
 
-def _outputs(graph: Graph, predictor: Predictor, read: _Reader) -> Mapping[str, Array]:
+def _outputs(predictor: Predictor, read: _Reader) -> Mapping[str, Array]:
     encoder, network, heads = predictor.encoder, predictor.network(), list(predictor.encoder.heads)
     if not predictor.model.is_users_code:
         encoding = Encoding(encoder.inputs[0])

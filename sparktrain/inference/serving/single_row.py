@@ -13,7 +13,7 @@ import pyarrow as pa
 from scipy import sparse
 
 from sparktrain.data import arrow
-from sparktrain.data.compact import Entries, positions
+from sparktrain.data.compact import Entries
 from sparktrain.data.encoding import local_tables
 from sparktrain.data.encoding.features.base import Feature
 from sparktrain.data.encoding.features.categories import CategoryFeature
@@ -22,11 +22,10 @@ from sparktrain.data.encoding.features.hashing import HashedFeature
 from sparktrain.data.encoding.features.ids import IdFeature
 from sparktrain.data.encoding.features.numbers import VectorFeature
 from sparktrain.data.encoding.features.times import TimeFeature
-from sparktrain.data.encoding.features.wide import WideHashedFeature
 from sparktrain.data.encoding.labels import ClassLabels, Targets
 from sparktrain.inference.predictor import Predictor
 from sparktrain.inference.serving import scores
-from sparktrain.inference.serving.encoding import Encoding
+from sparktrain.inference.serving.encoding import Encoding, hashed_entries
 
 _NUMBERS = {float, int, bool, np.float64, np.float32, np.int64, np.int32, np.bool_}
 _LARGEST = 2.0**62  # A float32 and an int64 both hold it.
@@ -155,11 +154,7 @@ def _entry_reader(feature: Feature) -> Callable[[Any], Entries]:
 
 
 def _hashed(feature: HashedFeature, buckets: list[int]) -> Entries:
-    keys = np.array([buckets], np.int64)
-    if not isinstance(feature, WideHashedFeature):
-        assert feature.used is not None
-        keys = positions(feature.used, keys)
-    return Entries(np.maximum(keys, 0), (keys >= 0).astype(np.float32))
+    return hashed_entries(feature, np.array([buckets], np.int64))
 
 
 def _sparse_vector(feature: VectorFeature, value: Any) -> Entries:

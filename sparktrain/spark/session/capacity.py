@@ -23,9 +23,12 @@ def asks_for_more_than_a_core(cluster: Cluster) -> bool:
     return float(cluster.setting("spark.task.cpus") or 1) > 1 or bool(cluster.setting("spark.task.resource.gpu.amount"))
 
 
+def is_local(cluster: Cluster) -> bool:
+    return (cluster.setting("spark.master") or "").partition("[")[0] == "local"
+
+
 def scales(cluster: Cluster) -> bool:
-    is_local = (cluster.setting("spark.master") or "").partition("[")[0] == "local"
-    return (cluster.setting("spark.dynamicAllocation.enabled") or "").lower() == "true" and not is_local
+    return (cluster.setting("spark.dynamicAllocation.enabled") or "").lower() == "true" and not is_local(cluster)
 
 
 def is_granted(cluster: Cluster) -> bool:

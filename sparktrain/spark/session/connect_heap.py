@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 
+from sparktrain.spark.session import capacity
 from sparktrain.spark.session.cluster import Cluster
 
 _MOST_BYTES = 32 * 2**20
@@ -13,7 +14,7 @@ _COPIES_ON_THE_DRIVER, _COPIES_IN_A_TASK = 20, 10
 
 def largest_function(cluster: Cluster) -> float:
     """In bytes: what fits the heaps, as far as the server tells their sizes."""
-    if (cluster.setting("spark.master") or "").partition("[")[0] == "local":
+    if capacity.is_local(cluster):
         heap = _bytes(cluster.setting("spark.driver.memory") or "1g")
         return min(_MOST_BYTES, heap / (_COPIES_ON_THE_DRIVER + _COPIES_IN_A_TASK * cluster.slots))
     driver, executor = (_bytes(cluster.setting(f"spark.{role}.memory") or "") for role in ("driver", "executor"))
