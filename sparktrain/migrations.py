@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-FORMAT_VERSION = 8
+FORMAT_VERSION = 9
 Node = dict[str, Any]
 
 _COLUMNS = ("Number", "Vector", "Category", "Hashed", "Id", "Time", "Raw", "Tensor", "WideVector", "WideHashed")
@@ -145,14 +145,12 @@ def upgraded_model(parts: Node, notes: Node, version: int) -> tuple[Node, Node]:
         inputs = [{**part, "keeps_codes": True} for part in parts["encoder"]["inputs"]]
         parts = {**parts, "encoder": {**parts["encoder"], "inputs": inputs}}
     if version < 8 and "identity" in notes:
-        notes = {
-            **notes,
-            "identity": _upgraded_identity(notes["identity"], notes["checkpoint_version"], parts["encoder"]),
-        }
-        if isinstance(notes["identity"]["options"]["validation"], float):
-            parts = {**parts, "resume": _without_validation_losses(parts["resume"], len(notes["history"]))}
+        notes = {**notes, "identity": _upgraded_identity(notes["identity"], notes["checkpoint_version"])}
         if "outer_optimizer" in notes["config"]:
             notes["config"] = {**notes["config"], "rollback": parts["state"].get("guard") is not None}
+    if version < 9 and "identity" in notes and notes["identity"]["options"]["validation"] not in (None, "a table"):
+        notes = {**notes, "identity": _with_any_hold_out(notes["identity"], parts["encoder"])}
+        parts = {**parts, "resume": _without_validation_losses(parts["resume"], len(notes["history"]))}
     return parts, notes
 
 
@@ -167,19 +165,23 @@ def _without_validation_losses(resume: Node, epochs: int) -> Node:
     return {**resume, "callback_states": states}
 
 
-def _upgraded_identity(identity: Node, checkpoint_version: int, encoder: Node) -> Node:
+def _upgraded_identity(identity: Node, checkpoint_version: int) -> Node:
     """A resumed fit is held against only those facts that the checkpoint has."""
-    options, facts, rows = identity["options"], dict(identity["model"]), identity["rows"]
+    options, facts = identity["options"], dict(identity["model"])
     if "outer_optimizer" in options:
         options = dict.fromkeys(["row_learning_rate", "rollback", "prior_bias"], "auto") | options
     if checkpoint_version == 1 and options["the warm start"] is not None:  # It listed the model's, and not the rows'.
         del facts["the classes"]
-    if isinstance(options["validation"], float):
-        del facts["the number of training rows"]  # Other rows are held out now, so only all of them can be compared.
-        rows = {"all": {"features": sum(split.get("features", 0) for split in rows.values()) % 2**64}}
-        if encoder["inputs"][0].get("augments"):  # Such rows are stored raw for training, but not for validation.
-            rows = {}
-    return {**identity, "options": options, "model": facts, "rows": rows}
+    return {**identity, "options": options, "model": facts}
+
+
+def _with_any_hold_out(identity: Node, encoder: Node) -> Node:
+    """Other rows are held out now, so only all of them together can be compared."""
+    facts = {name: fact for name, fact in identity["model"].items() if name != "the number of training rows"}
+    features = sum(split.get("features", 0) for split in identity["rows"].values()) % 2**64
+    rows = {"all": identity["rows"].get("all", {"features": features})}
+    is_raw = encoder["inputs"][0].get("augments")  # Such rows are stored raw for training, but not for validation.
+    return {**identity, "model": facts, "rows": {} if is_raw else rows}
 
 
 def upgraded_stage(metadata: Node) -> Node:

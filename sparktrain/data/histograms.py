@@ -27,20 +27,19 @@ class Histogram:
     def of(cls, matrix: Matrix) -> Histogram:
         """NaN is left out."""
         matrix = matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
-        with np.errstate(over="ignore"):
+        width, values = matrix.shape[1], np.ascontiguousarray(matrix, np.float64).ravel()
+        with np.errstate(over="ignore", invalid="ignore"):
             bits = np.add(matrix, 0, dtype=np.float32).view(np.uint32) >> 21  # The sign, exponent and two more bits.
-        used = np.flatnonzero(np.bincount(bits.ravel(), minlength=_BINS))
-        places = np.zeros(_BINS, np.intp)
-        places[used] = np.arange(len(used))
-        starts = np.arange(matrix.shape[1])
-        cells, values = (places.take(bits) + starts * len(used)).ravel(), matrix.astype(np.float64).ravel()
-        if (is_missing := np.isnan(values)).any():
-            cells, values = cells[~is_missing], values[~is_missing]
-        keys = (starts[:, None] * _BINS + np.where(used < _BINS // 2, used + _BINS // 2, _BINS - 1 - used)).ravel()
-        bins = Moments.of_groups(cells, values, len(keys))
-        kept = np.flatnonzero(bins.count)
+            cells, used = bits.astype(np.intp), np.arange(_BINS)
+            if width > 1:  # All the bins of each feature would cost more than its values.
+                used, places = np.flatnonzero(np.bincount(cells.ravel())), np.zeros(_BINS, np.intp)
+                places[used] = np.arange(len(used))
+                cells = places.take(cells) + np.arange(width) * len(used)
+            bins = Moments.of_groups(cells.ravel(), values, width * len(used))
+        keys = (np.c_[:width] * _BINS + np.where(used < _BINS // 2, used + _BINS // 2, _BINS - 1 - used)).ravel()
+        kept = np.flatnonzero((bins.count > 0) & ~np.isnan(bins.spread))  # NaN has bins of its own.
         kept = kept[np.argsort(keys[kept])]
-        return cls(matrix.shape[1], keys[kept], bins[kept])
+        return cls(width, keys[kept], bins[kept])
 
     def __len__(self) -> int:
         return self.width

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from sparktrain.kernels import embeddings as embedding_kernels
 from sparktrain.kernels import keys as key_kernels
-from sparktrain.kernels import members as member_kernels
 from sparktrain.kernels import rows as row_kernels
 from sparktrain.kernels.kernel import are_on
 
@@ -45,7 +45,7 @@ def add_rows(
     sums: np.ndarray, targets: np.ndarray, table: np.ndarray, sources: np.ndarray, weights: np.ndarray
 ) -> None:
     """``sums[target] += table[source] * weight`` for each entry in turn."""
-    if not member_kernels.add_rows(sums, targets, table, sources, weights):
+    if not embedding_kernels.add_rows(sums, targets, table, sources, weights):
         places = targets[:, None] * sums.shape[1] + np.arange(sums.shape[1])
         np.add.at(sums.reshape(-1), places.ravel(), (table[sources] * weights[:, None]).ravel())
 

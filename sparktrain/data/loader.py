@@ -17,6 +17,7 @@ from sparktrain.data.shards.shard import Shard
 
 ALWAYS_SHUFFLE = 2**32 - 1
 _VALUES_IN_A_FETCH = 2**19  # Several minibatches are gathered at once, which saves Python's time and the GIL.
+_VALUES_IN_A_STREAMED_FETCH = 2**21  # Each fetch reads all the runs of the windows that it reaches into.
 _BYTES_AHEAD = 32 * 2**20
 
 
@@ -31,6 +32,8 @@ class MinibatchReader(ABC):
     Only the split "train" is shuffled. With ``steps``, it is cut into that many minibatches of nearly equal size, and
     ``batch_size`` applies only to the other splits.
     """
+
+    _values_in_a_fetch = _VALUES_IN_A_FETCH
 
     def __init__(
         self,
@@ -90,20 +93,24 @@ class MinibatchReader(ABC):
             # as much as fetching it, and named tensors are padded for each minibatch.
             if isinstance(fetched, DataSet) and isinstance(fetched.features, np.ndarray | Batch):
                 size = fetched.features.size
-                steps_in_a_fetch = max(1, (len(steps) - 1) * _VALUES_IN_A_FETCH // max(size, 4096))
+                steps_in_a_fetch = max(1, (len(steps) - 1) * self._values_in_a_fetch // max(size, 4096))
 
     def _prefetch(self, split: str, epoch: int, start: int, stop: int) -> None:  # noqa: B027
         """Called before the rows at those positions of the epoch are fetched."""
 
     def _indices(self, split: str, epoch: int, start: int, stop: int) -> np.ndarray:
         """Return the indices of the rows at those positions of the epoch."""
+        order = self._order_of(split, epoch)
+        return order.between(start, stop) if order else np.arange(start, stop)
+
+    def _order_of(self, split: str, epoch: int) -> ShuffledOrder | None:
         shuffle = min(epoch + 1, self.shuffle_limit)
         if split != "train" or not shuffle:
-            return np.arange(start, stop)
+            return None
         if self._order is None or self._order[0] != shuffle:
             order = ShuffledOrder(self._length(split), seed=self.seed, shuffle=shuffle, worker=self._worker)
             self._order = shuffle, order
-        return self._order[1].between(start, stop)
+        return self._order[1]
 
 
 class ShardLoader(MinibatchReader):
@@ -111,9 +118,9 @@ class ShardLoader(MinibatchReader):
 
     def __init__(self, shards: Mapping[str, Rows | Shard], **options: Any) -> None:
         super().__init__(**options)
-        self._shards, self._options = shards, options
-        # A loader caches one window of the shuffled order, so a second one computes the indices further ahead.
-        self._ahead: ShardLoader | None = None
+        self._shards = shards
+        if getattr(shards.get("train"), "streamed_bytes", 0):
+            self._values_in_a_fetch = _VALUES_IN_A_STREAMED_FETCH
         self._prefetched = (0, 0)  # The epoch, and the position up to which its rows were asked for.
 
     def _length(self, split: str) -> int:
@@ -129,6 +136,6 @@ class ShardLoader(MinibatchReader):
         rows_ahead = max(_BYTES_AHEAD * len(shard) // shard.streamed_bytes, 1)
         first = max(start, self._prefetched[1]) if self._prefetched[0] == epoch else start
         if first < min(stop + rows_ahead, self.rows(split)):
-            self._ahead = self._ahead or ShardLoader(self._shards, **self._options)
-            self._prefetched = epoch, min(stop + 2 * rows_ahead, self.rows(split))
-            shard.prefetch(self._ahead._indices(split, epoch, first, self._prefetched[1]))
+            end, order = min(stop + 2 * rows_ahead, self.rows(split)), self._order_of(split, epoch)
+            shard.prefetch(*(order.runs(first, end) if order else (np.array([first]), np.array([end - first]))))
+            self._prefetched = epoch, end

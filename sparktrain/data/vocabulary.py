@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,21 +12,26 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparktrain.data.arrow import is_binary, is_text
+from sparktrain.kernels import hashes as kernels
 from sparktrain.randomness import scramble
 from sparktrain.serialization import storable
 
 UNKNOWN = 0  # The row of every id that has none of its own.
+_DIGEST_OF_NULL = np.uint64(0x5BD1E995C6A4A793)
 
 
 def hashes_of(ids: pa.Array) -> np.ndarray:
-    """Hash ids that are not null. No prediction depends on a saved hash."""
+    """Hash ids that are not null. No prediction depends on a saved hash, but a checkpoint's hold-out does."""
     if pa.types.is_integer(ids.type):
         return scramble(ids.to_numpy(), 0)
     texts = (ids if is_text(ids.type) or is_binary(ids.type) else ids.cast(pa.large_string())).cast(pa.large_binary())
     if not len(texts):
         return np.zeros(0, np.uint64)
     offsets = np.frombuffer(texts.buffers()[1], np.int64, len(texts) + 1, 8 * texts.offset)
-    data = np.concatenate([np.frombuffer(texts.buffers()[2], np.uint8)[offsets[0] : offsets[-1]], np.zeros(8, "u1")])
+    data, hashes = np.frombuffer(texts.buffers()[2], np.uint8), np.empty(len(texts), np.uint64)
+    if kernels.hash_strings(offsets, data, hashes):
+        return hashes
+    data = np.concatenate([data[offsets[0] : offsets[-1]], np.zeros(8, np.uint8)])
     words = np.ndarray(len(data) - 7, "<u8", data, strides=(1,))  # The eight bytes from each place on.
     starts, left = offsets[:-1] - offsets[0], np.diff(offsets)
     hashes, unfinished = scramble(left, 0), np.flatnonzero(left)
@@ -120,10 +124,13 @@ class Vocabulary:
         return len(self.counts)
 
     @cached_property
-    def _index(self) -> tuple[np.ndarray, np.ndarray]:
+    def _index(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
+        """The rising hashes, their ids' places, and where each value of the bits above a shift starts among them."""
         hashes = np.concatenate([hashes_of(self.ids[at : at + 2**18]) for at in range(0, len(self.ids), 2**18)])
         order = np.argsort(hashes, kind="stable").astype(np.int32)
-        return hashes[order], order
+        shift = 64 - max(len(hashes).bit_length() - 1, 1)
+        hashes, firsts = hashes[order], np.arange(2 ** (64 - shift), dtype=np.uint64) << np.uint64(shift)
+        return hashes, order, hashes.searchsorted(firsts).astype(np.int32), shift
 
     def __getstate__(self) -> dict[str, object]:
         return {"ids": self.ids, "counts": self.counts, "weights": self.weights}
@@ -132,10 +139,12 @@ class Vocabulary:
         """``ids`` have this one's type. They are compared in full, so two that share a hash are never confused."""
         rows = np.full(len(ids), UNKNOWN, np.int32)
         if len(self.ids) and ids.null_count < len(ids):
-            (known, order), present = self._index, ids.drop_null()
+            (known, order, starts, shift), present = self._index, ids.drop_null()
             hashes, places = hashes_of(present), np.empty(len(present), np.int32)
-            rising = np.argsort(hashes)  # A search in order stays in the CPU's cache.
-            places[rising] = order.take(np.searchsorted(known, hashes[rising]), mode="clip")
+            if not kernels.search_hashes(known, starts, shift, hashes, places):
+                rising = np.argsort(hashes)  # A search in order stays in the CPU's cache.
+                places[rising] = np.searchsorted(known, hashes[rising])
+            places = order.take(places, mode="clip")
             is_same = pc.equal(self.ids.take(places), present).to_numpy(zero_copy_only=False)
             rows[np.flatnonzero(ids.is_valid())] = np.where(is_same, places + 1, UNKNOWN)
         return rows
@@ -162,15 +171,18 @@ class Vocabulary:
 
 
 def digests_of(values: pa.Array) -> np.ndarray:
-    """Hash each value to a uint64 that is the same in every process and release."""
-    encoded = values if isinstance(values, pa.DictionaryArray) else pc.dictionary_encode(values, "encode")
-    distinct = encoded.dictionary
-    if pa.types.is_timestamp(distinct.type):
-        distinct = distinct.cast(pa.int64())
-    return np.frombuffer(b"".join(map(_digest, distinct.to_pylist())), "<u8")[encoded.indices.to_numpy()]
-
-
-def _digest(value: object) -> bytes:
-    if isinstance(value, float) and value.is_integer():  # pandas turns whole numbers with gaps into floats.
-        value = int(value)
-    return hashlib.blake2b(repr(value).encode(), digest_size=8).digest()
+    """Hash values of any flat type, and nulls. A whole number's hash is the same as a float's, as pandas mixes them."""
+    if isinstance(values, pa.DictionaryArray):
+        return digests_of(values.dictionary).take(values.indices.to_numpy())
+    if values.null_count:
+        digests = np.full(len(values), _DIGEST_OF_NULL)
+        if values.null_count < len(values):
+            digests[np.flatnonzero(values.is_valid())] = digests_of(values.drop_null())
+        return digests
+    if pa.types.is_floating(values.type):
+        numbers = np.nan_to_num(values.to_numpy().astype(np.float64), nan=np.inf, posinf=np.inf, neginf=-np.inf)
+        is_whole = (numbers == np.floor(numbers)) & (np.abs(numbers) < 2**63)
+        return scramble(np.where(is_whole, np.where(is_whole, numbers, 0).astype(np.int64), numbers.view(np.int64)), 0)
+    if pa.types.is_temporal(values.type):
+        values = values.view(pa.int32() if values.type.bit_width == 32 else pa.int64())
+    return hashes_of(values)

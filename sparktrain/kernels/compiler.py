@@ -13,17 +13,19 @@ import numba
 from llvmlite import binding as llvm
 from llvmlite import ir
 from numba.core import cgutils
-from numba.extending import intrinsic, overload
+from numba.extending import intrinsic, overload, register_jitable
 
-from sparktrain.kernels.kernel import Kernel, prefetch
+from sparktrain.kernels.kernel import INLINED, Kernel, add_row, prefetch
 from sparktrain.kernels.library import HAS_NUMBA, MODULES, digest, target_machine
 
 _OPTIONS = {"error_model": "numpy"}  # A division by zero raises nothing, so the code needs no Python when it runs.
 
 
 def object_file() -> bytes:
-    machine, whole = target_machine(), llvm.parse_assembly("")
-    for each in _kernels():
+    machine, whole, kernels = target_machine(), llvm.parse_assembly(""), list(_kernels())
+    for helper in INLINED:
+        register_jitable(forceinline=True, **_OPTIONS)(helper)
+    for each in kernels:
         function = _for_c(each)
         module = llvm.parse_assembly(function.inspect_llvm())
         for defined in module.functions:
@@ -77,6 +79,41 @@ def _prefetch_at(typing: object, address: object) -> tuple[object, object]:
 @overload(prefetch, inline="always")
 def _prefetch(array, index):  # type: ignore[no-untyped-def]  # Numba wants the lambda's very signature.
     return lambda array, index: _prefetch_at(numba.int64(array.ctypes.data) + index * array.strides[0])
+
+
+@intrinsic(prefer_literal=True)
+def _add_lanes(typing: object, target: object, source: object, weight: object, lanes: Any) -> tuple[object, object]:
+    def generate(context: object, builder: Any, signature: object, arguments: list[object]) -> None:
+        vector, places = (ir.VectorType(kind, lanes.literal_value) for kind in (ir.FloatType(), ir.IntType(32)))
+        into, given = (builder.inttoptr(address, vector.as_pointer()) for address in arguments[:2])
+        first = builder.insert_element(vector(None), arguments[2], ir.IntType(32)(0))
+        scaled = builder.fmul(builder.load(given, align=4), builder.shuffle_vector(first, first, places(None)))
+        builder.store(builder.fadd(builder.load(into, align=4), scaled), into, align=4)
+
+    return numba.void(numba.int64, numba.int64, numba.float32, lanes), generate
+
+
+@overload(add_row, jit_options={"forceinline": True})
+def _add_row(sums, target, table, source, weight):  # type: ignore[no-untyped-def]
+    def add(sums, target, table, source, weight):  # type: ignore[no-untyped-def]
+        left = sums.shape[1]
+        into = numba.int64(sums.ctypes.data) + 4 * left * target
+        given = numba.int64(table.ctypes.data) + 4 * left * source
+        if left == 8:  # The usual sizes of an embedding get loops of their own.
+            return _add_lanes(into, given, weight, 8)
+        if left == 4:
+            return _add_lanes(into, given, weight, 4)
+        while left >= 8:
+            _add_lanes(into, given, weight, 8)
+            into, given, left = into + 32, given + 32, left - 8
+        if left >= 4:
+            _add_lanes(into, given, weight, 4)
+            into, given, left = into + 16, given + 16, left - 4
+        while left:
+            _add_lanes(into, given, weight, 1)
+            into, given, left = into + 4, given + 4, left - 1
+
+    return add
 
 
 def main(path: Path) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from sparktrain.kernels.hashes import scrambled
 from sparktrain.kernels.kernel import DoubleRows, Doubles, FloatRows, Hashes, Ints, Longs, Out, WordRows, Words, kernel
 
 
@@ -58,13 +59,9 @@ def hash_rows(bits: WordRows, factors: Hashes, hashes: Out[Hashes]) -> bool:
 
 @kernel
 def hash_sparse_rows(bits: Words, columns: Ints, offsets: Ints, first_place: int, hashes: Out[Hashes]) -> bool:
-    """Each factor is ``scramble(place, 1) | 1``."""
     for row in range(len(hashes)):
         total, own, places = np.uint64(0), bits[offsets[row] : offsets[row + 1]], columns[offsets[row] :]
         for i in range(len(own)):
-            x = np.uint64(places[i] + first_place) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(1)
-            x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-            x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-            total += np.uint64(own[i]) * ((x ^ (x >> np.uint64(31))) | np.uint64(1))
+            total += np.uint64(own[i]) * (scrambled(np.uint64(places[i] + first_place), 1) | np.uint64(1))
         hashes[row] = total
     return True

@@ -18,11 +18,13 @@ import numpy as np
 
 T = TypeVar("T")
 Loop = TypeVar("Loop", bound=Callable[..., bool])
+Function = TypeVar("Function", bound=Callable[..., Any])
 Addresses = Callable[[str], int]  # Where the machine code of the kernel with that name starts, or 0.
 
 Float: TypeAlias = Annotated[float, np.float32, 0]
 Floats: TypeAlias = Annotated[np.ndarray, np.float32, 1]
 FloatRows: TypeAlias = Annotated[np.ndarray, np.float32, 2]
+FloatCube: TypeAlias = Annotated[np.ndarray, np.float32, 3]
 Doubles: TypeAlias = Annotated[np.ndarray, np.float64, 1]
 DoubleRows: TypeAlias = Annotated[np.ndarray, np.float64, 2]
 DoubleCube: TypeAlias = Annotated[np.ndarray, np.float64, 3]
@@ -30,12 +32,16 @@ Ints: TypeAlias = Annotated[np.ndarray, np.int32, 1]
 Longs: TypeAlias = Annotated[np.ndarray, np.int64, 1]
 LongRows: TypeAlias = Annotated[np.ndarray, np.int64, 2]
 Hashes: TypeAlias = Annotated[np.ndarray, np.uint64, 1]
+HashRows: TypeAlias = Annotated[np.ndarray, np.uint64, 2]
+Bytes: TypeAlias = Annotated[np.ndarray, np.uint8, 1]
 Words: TypeAlias = Annotated[np.ndarray, np.uint32, 1]
 WordRows: TypeAlias = Annotated[np.ndarray, np.uint32, 2]
 Codes: TypeAlias = Annotated[np.ndarray, np.uint16, 1]
+Index: TypeAlias = int | np.integer
 Out: TypeAlias = Annotated[T, "written"]
 
 AHEAD = 24  # How many turns of a tight loop a fetch from memory takes.
+INLINED: list[Callable[..., Any]] = []
 _addresses: ContextVar[Addresses | None] = ContextVar("kernels", default=None)
 
 
@@ -86,8 +92,19 @@ def kernel(loop: Loop) -> Loop:
     return cast(Loop, Kernel(loop))
 
 
-def prefetch(array: np.ndarray, index: int | np.integer) -> None:
+def inlined(function: Function) -> Function:
+    """Mark a function that kernels call."""
+    INLINED.append(function)
+    return function
+
+
+def prefetch(array: np.ndarray, index: Index) -> None:
     """In a kernel, it has the CPU start to fetch that row from memory. Any index is safe."""
+
+
+def add_row(sums: np.ndarray, target: Index, table: np.ndarray, source: Index, weight: np.float32) -> None:
+    """In a kernel, it adds a multiple of a row with vector instructions, which LLVM would keep for far longer rows."""
+    sums[target] += table[source] * weight
 
 
 def are_on() -> bool:

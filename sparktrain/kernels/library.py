@@ -23,7 +23,7 @@ from typing import Any
 
 from sparktrain.kernels.kernel import calling
 
-MODULES = ("encoding", "keys", "layers", "means", "members", "rows", "updates")
+MODULES = ("embeddings", "encoding", "hashes", "keys", "layers", "means", "members", "rows", "updates")
 HAS_NUMBA = "Numba is imported"  # The compiler's first line.
 _LEAST_ADDRESS_SPACE = 2 * 2**30  # LLVM maps about 200 MB, which a tighter cap would take from the fit.
 _DIGEST_BYTES = 32

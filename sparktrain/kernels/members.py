@@ -8,15 +8,6 @@ from sparktrain.kernels.kernel import FloatRows, Floats, Longs, Out, kernel
 
 
 @kernel
-def add_rows(sums: Out[FloatRows], targets: Longs, table: FloatRows, sources: Longs, weights: Floats) -> bool:
-    for entry in range(len(weights)):
-        target, source, weight = sums[targets[entry]], table[sources[entry]], weights[entry]
-        for i in range(len(target)):
-            target[i] += source[i] * weight
-    return True
-
-
-@kernel
 def activate_members(
     products: FloatRows,
     gains: FloatRows,

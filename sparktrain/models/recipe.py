@@ -25,7 +25,7 @@ MOST_EPOCHS, MOST_MUON_MOMENTUM = 30, 0.65
 _STEPS_IN_AN_EPOCH, _WIDE_ROW = 200, 512
 _VALUES_IN_A_FIT, _FEWEST_STEPS, _MOST_STEPS = 1.4e8, 700, 3000
 _MANY_FLAGS, _ROWS_OF_A_FLAG_FOR_AN_EPOCH, _ROWS_FOR_ONE_EPOCH = 256, 10, 50_000
-_FEWEST_STEPS_ON_TEXT, _LEAST_NOVELTY = 150, 0.25
+_LEAST_NOVELTY = 0.25
 _MOST_OUTER_MOMENTUM, _ROUNDS_TO_BUILD_MOMENTUM = 0.8, 8
 _MUON_DISTANCE, _MOST_MUON_RATE = 0.3, 0.025
 _WARM_UP, _WARM_UP_UNDER_MUON = 0.1, 0.3
@@ -79,6 +79,7 @@ class Recipe:
     distance = 0.2  # The peak rate times the root of the steps.
     decays_weights = True
     passes_over_text = 1  # After so many epochs, it memorizes the rows by their words.
+    fewest_steps_on_text = 150
 
     def __init__(self, model: Any, sizes: Sizes) -> None:
         self.model, self.sizes = model, sizes
@@ -127,7 +128,7 @@ class Recipe:
         if not novelties:
             return epochs
         most = round(self.passes_over_text / max(*novelties, _LEAST_NOVELTY))
-        return min(epochs, max(most, math.ceil(_FEWEST_STEPS_ON_TEXT / steps_per_epoch)))
+        return min(epochs, max(most, math.ceil(self.fewest_steps_on_text / steps_per_epoch)))
 
     def drifting_workers(self) -> int:
         """The fit takes as many rounds as an MLP needs on this many workers."""

@@ -83,9 +83,11 @@ class ThreadBackend:
             sources.append((own, self._validation, "the validation data"))
         self._encoder, found = encoder, Findings()
         for partition, (source, table, name) in enumerate(sources):
-            for chunk, more in source.chunks(_batches(source, table, name), partition):
+            own_findings = Findings()
+            for chunk, so_far in source.chunks(_batches(source, table, name), partition):
                 self._chunks.append(chunk)
-                found = found.merge(more, encoder)
+                own_findings = so_far
+            found = found.merge(own_findings, encoder)
         return found, shards
 
     def scan(self, hold_out: HoldOut | None) -> Findings:

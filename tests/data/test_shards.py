@@ -59,7 +59,7 @@ def test_any_rows_can_be_read(tmp_path, as_matrix, encrypts, reading):
     )
     for size in (0, 1, 1, 1, 5, 30, 400):
         rows = random.integers(200, size=size)
-        shard.prefetch(rows)
+        shard.prefetch(rows, np.minimum(200 - rows, size))
         np.testing.assert_array_equal(sparse.csr_array(shard[rows].features).toarray(), x[rows])
         np.testing.assert_array_equal(shard[rows].labels, rows)
 
@@ -89,17 +89,23 @@ def test_encrypted_files_show_no_value_and_share_no_keystream(tmp_path):
     assert len(set(stretches)) == len(stretches) > 1500
 
 
-def test_a_streamed_shard_is_asked_for_each_row_before_it_is_read(tmp_path, monkeypatch):
+@pytest.mark.parametrize("shuffles", [0, 1])
+def test_the_disk_is_asked_for_each_row_before_it_is_read(tmp_path, monkeypatch, shuffles):
     monkeypatch.setattr("sparktrain.data.shards.file_array.LARGEST_MAPPED_BYTES", 0)
+    monkeypatch.setattr("sparktrain.data.shards.file_array._LARGEST_GAP_BYTES", 0)
     monkeypatch.setattr("sparktrain.data.loader._BYTES_AHEAD", 2**18)
-    rows, hinted = 3 * WINDOW_ROWS, []
-    shard = written(tmp_path / "shard", st.DataSet(np.ones((rows, 6), np.float32), np.arange(rows)), [0, rows])
-    shard.prefetch, served = hinted.extend, 0
-    for minibatch in ShardLoader({"train": shard}, batch_size=1000).minibatches("train"):
-        assert hinted[served : served + len(minibatch)] == minibatch.labels.tolist()
-        served += len(minibatch)
-        assert len(hinted) >= min(served + 2**18 // 32, rows)
-    assert len(hinted) == served == rows
+    monkeypatch.setattr("sparktrain.data.loader._VALUES_IN_A_STREAMED_FETCH", 2**15)
+    rows, writer = 5 * WINDOW_ROWS, ShardWriter(tmp_path / "shard")
+    for key, block in zip([2, 0, 1], np.split(np.arange(rows), [50_001, 50_004]), strict=True):
+        writer.add((key,), st.DataSet(np.ones((len(block), 6), np.float32), block))  # The label is the row's place.
+    writer.close()
+    shard, is_hinted, shares = Shard(tmp_path / "shard"), np.zeros(rows, bool), []
+    shard._files["1.whole.values"].prefetch = lambda starts, lengths: np.put(is_hinted, ranges(starts, lengths), True)
+    for minibatch in ShardLoader({"train": shard}, batch_size=1000, shuffle_limit=shuffles).minibatches("train"):
+        assert is_hinted[minibatch.labels].all()
+        shares.append(is_hinted.mean())
+        assert is_hinted.sum() >= min(1000 * len(shares) + 2**18 // 32, rows)
+    assert shares[0] < 0.25
 
 
 @pytest.mark.parametrize("as_matrix", [np.asarray, sparse.csr_array])

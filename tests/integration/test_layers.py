@@ -7,8 +7,8 @@ from support import ROOT, run_python
 
 # From the bottom up. A module imports only from its own layer and from those below it.
 LAYERS = [
-    "checks errors migrations randomness serialization spreadsheet unpickling version",
     "kernels",
+    "checks errors migrations randomness serialization spreadsheet unpickling version",
     "data metrics",
     "models torch keras optim",
     "training",

@@ -5,6 +5,7 @@ from dataclasses import astuple, dataclass
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from scipy import sparse
 from support import blobs, wrapper
@@ -14,7 +15,9 @@ from sparktrain.algorithms.parameter_server.key_table import KeyTable
 from sparktrain.algorithms.parameter_server.sharding import Sharding
 from sparktrain.data import indexing
 from sparktrain.data.heads.classes import ClassLabels
+from sparktrain.data.shards import row_hashes
 from sparktrain.data.statistics import Moments
+from sparktrain.data.vocabulary import digests_of
 from sparktrain.kernels import library, means
 from sparktrain.kernels.kernel import Kernel
 from sparktrain.models.signature import Signature
@@ -45,10 +48,12 @@ OPTIMIZERS = [
 FITS = {
     "add_bias_and_relu back_through_relu": (X, Y),
     "add_weighted divide_and_round column_moments hash_rows": blobs(299, width=300),
-    "expand_codes group_moments": TABLE,
+    "expand_codes group_moments scramble hash_numbers hash_strings tally": TABLE,
     "rank take_runs hash_sparse_rows": (SPARSE, Y),
 }
 OF_MEMBERS = "add_rows activate_members back_through_members"
+OF_KNOTS = "between_knots vectors_at_knots back_through_knots"
+OF_IDS = "search_hashes multiply_pairs back_through_pairs"
 OF_SERVERS = "divide find enter copy_rows ftrl_weights ftrl_advance"
 
 
@@ -89,7 +94,9 @@ def assert_same(compute):
 def test_these_tests_name_every_kernel():
     modules = [importlib.import_module(f"sparktrain.kernels.{name}") for name in library.MODULES]
     every = {each.name for module in modules for each in vars(module).values() if isinstance(each, Kernel)}
-    assert every == set(" ".join([*FITS, OF_MEMBERS, OF_SERVERS, *(name for _, name in OPTIMIZERS)]).split())
+    assert every == set(
+        " ".join([*FITS, OF_MEMBERS, OF_KNOTS, OF_IDS, OF_SERVERS, *(name for _, name in OPTIMIZERS)]).split()
+    )
 
 
 @pytest.mark.parametrize("kernels", FITS)
@@ -107,6 +114,22 @@ def test_each_optimizer_is_the_same(ran, optimizer, kernel, x):
 def test_an_ensemble_is_the_same(ran, data, members):
     model = st.TabularClassifier(hidden_layer_sizes=[19, 1, 8], embedding_size=5, ensemble_size=members, dropout=0.1)
     assert_same_fits(ran, OF_MEMBERS, data, model, batch_size=50)
+
+
+@pytest.mark.parametrize("size", [2, 4, 8, 21])
+def test_numbers_and_ids_get_the_same_embeddings(ran, size):
+    random = np.random.default_rng(0)
+    ids = {name: random.integers(1500, size=3000).astype(str) for name in ("user", "item")}
+    rows = pd.concat([TABLE] * 10, ignore_index=True).assign(**ids, steps=random.integers(3, size=3000), constant=1.0)
+    model = st.TabularClassifier(hidden_layer_sizes=[8], embedding_size=size, ensemble_size=1)
+    assert_same_fits(ran, f"{OF_KNOTS} {OF_IDS}", rows, model, batch_size=500)
+
+
+def test_strings_of_any_length_and_odd_numbers_get_the_same_hashes(ran):
+    strings = pa.array(["skipped", *(("aé\0" * 9)[:length] for length in range(27)), None])[1:]
+    numbers = np.array([0.0, -0.0, np.nan, -np.nan, np.inf, -np.inf, 5e-324, -1.5])
+    assert_same(lambda: (digests_of(strings), row_hashes.cells(numbers)))
+    assert len(set(digests_of(strings))) == len(strings) and ran >= {"hash_strings", "hash_numbers"}
 
 
 def test_a_subclass_keeps_its_own_rule(ran):

@@ -267,4 +267,4 @@ def test_the_rules_move_steadily_from_a_small_tables_to_a_large_ones():
         recipe = TabularRecipe(st.TabularClassifier(), SimpleNamespace(rows=rows, workers=2, signature=signature))
         batch = recipe.batch_size()
         chosen.append((batch, recipe.epochs(rows // (2 * batch), batch), recipe.row_optimizer().learning_rate))
-    assert chosen == [(256, 8, 0.1), (256, 4, 0.1), (512, 3, 0.055), (1024, 2, 0.03), (1024, 1, 0.03)]
+    assert chosen == [(256, 8, 0.1), (256, 4, 0.1), (512, 3, 0.077), (1024, 2, 0.06), (1024, 1, 0.03)]

@@ -12,7 +12,7 @@ import sparktrain as st
 
 FIXTURES = ROOT / "tests/fixtures"
 WITH_A_FRACTION = ("tabular", "tabular-counts", "quantiles")
-SPLIT_ANOTHER_WAY = ("release-0.1", "release-0.2")
+SPLIT_ANOTHER_WAY = ("release-0.1", "release-0.2", "release-0.3")
 
 
 def stored(names):
@@ -48,8 +48,10 @@ def test_a_checkpoint_trains_on(name, folder, expected, tmp_path, caplog):
     has_other_rows = name in WITH_A_FRACTION and folder.parent.name in SPLIT_ANOTHER_WAY
     assert ("held out other rows" in caplog.text) == has_other_rows
     found, final, paused = map(np.array, (releases.answers(fitted), expected["final answers"], expected["answers"]))
-    if has_other_rows:  # The last epoch has other rows, and so ends only near where the release's did.
-        assert np.abs(found - final).mean() < np.abs(paused - final).mean()
+    if has_other_rows:  # The last epoch has other rows, and so only goes the way that the release's did.
+        ours, theirs = (np.ravel(answers - paused) for answers in (found, final))
+        assert ours @ theirs > 0.8 * np.linalg.norm(ours) * np.linalg.norm(theirs)
+        assert 1 / 3 < np.linalg.norm(ours) / np.linalg.norm(theirs) < 3
     else:
         assert_answers(found, final, 1e-3)
 

@@ -70,7 +70,7 @@ def tensors(folder):
         (lambda folder: (folder / "model.json").unlink(), "has no model.json"),
         (lambda folder: (folder / "model.json").write_text('{"format": "spa'), "damaged: model.json is not JSON"),
         (lambda folder: (folder / "model.json").write_text("[]"), "not a sparktrain model"),
-        (lambda folder: edit(folder, '"format_version": 1', '"format_version": 9'), "format version 9.*Upgrade"),
+        (lambda folder: edit(folder, '"format_version": 1', '"format_version": 99'), "format version 99.*Upgrade"),
         (lambda folder: edit(folder, '"MLPClassifier"', '"os.system"'), "no class 'os.system'"),
         (lambda folder: tensors(folder).unlink(), "is missing"),
         (lambda folder: tensors(folder).write_bytes(tensors(folder).read_bytes()[:-1] + b"x"), "checksum"),

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from sparktrain.data import arrow
 from sparktrain.data.columns.base import FEW_ROWS, Column
@@ -42,12 +44,14 @@ class Block:
         return self.rows
 
     def take(self, rows: np.ndarray) -> Block:
+        chosen = partial(pc.take, indices=pa.array(rows), boundscheck=False)
+
         def taken(values: Any) -> Any:
             if isinstance(values, list):
                 return [taken(each) for each in values]
             if isinstance(values, pa.DictionaryArray) and len(values.dictionary) > len(rows):
-                return values.dictionary.take(values.indices.take(rows)).dictionary_encode("encode")
-            return values.take(rows) if isinstance(values, pa.Array) else values[rows]
+                return values.dictionary.take(chosen(values.indices)).dictionary_encode("encode")
+            return chosen(values) if isinstance(values, pa.Array) else values[rows]
 
         return Block(
             len(rows), taken(self.inputs), taken(self.labels), None if self.weights is None else self.weights[rows]

@@ -19,7 +19,10 @@ _MOST_SHARE_IN_CONFLICT, _MOST_ROWS_OF_A_DISTINCT_ROW = 0.75, 2
 # By the kind of key: the share of the table above which one key's rows all train, and the most that such keys may hold.
 _LIMITS = {"features": (0.01, 0.75), "rows": (0.01, 0.2), "groups": (0.02, 0.2), "time": (0.15, 0.2)}
 _FEW_ROWS = 4
-_STRETCHES, _GOLDEN_RATIO = 50, (5**0.5 - 1) / 2
+_ENOUGH_ROWS, _ENOUGH_ROWS_OF_OTHER_CLASSES = 100_000, 5000
+# The rows of a group or of a stretch of time tell less than as many separate ones.
+_LEAST_FRACTIONS = {"features": 0.001, "rows": 0.001, "groups": 0.02, "time": 0.02}
+_STRETCHES, _FEWEST_HELD_STRETCHES, _GOLDEN_RATIO = 50, 5, (5**0.5 - 1) / 2
 
 
 def settle(
@@ -35,11 +38,22 @@ def settle(
         tried = presumed if key in found.bins else presumed.presuming(key)
         seen = found if key in found.bins else scan(tried)
         is_right = tried.key == key and _is_fair(tried, seen)
-        if chosen := tried if is_right else _with_ranges(replace(presumed, key=key), seen):
+        capped = replace(presumed, key=key, fraction=_needed_fraction(presumed, key, seen.classes[key]))
+        # A smaller range lies within the presumed one. The summary then lacks some training rows, which spares a pass.
+        if chosen := capped.presuming(key) if is_right else _with_ranges(capped, seen):
             chosen = replace(chosen, is_settled=True)
             return chosen, _summary(seen if is_right else scan(chosen))
     nothing = replace(presumed, edges=np.zeros(0, np.uint64), is_settled=True, scores_training_rows=True)
     return nothing if presumed.is_asked_for and not presumed.by else None, _summary(scan(None))
+
+
+def _needed_fraction(presumed: HoldOut, key: Key, classes: Tally) -> float:
+    """Cut a recipe's own fraction down to the rows that a loss needs, with enough outside the commonest class."""
+    if presumed.is_asked_for:
+        return presumed.fraction
+    rows, others = classes.rows.sum(), classes.rows.sum() - classes.rows.max()
+    needed = max(_ENOUGH_ROWS / rows, _ENOUGH_ROWS_OF_OTHER_CLASSES / others if others else 0)
+    return min(max(float(f"{needed:.2g}"), _LEAST_FRACTIONS[key.kind]), presumed.fraction)
 
 
 def _summary(found: Findings) -> Summary:
@@ -162,7 +176,8 @@ def _stretches(hold_out: HoldOut, bins: Tally) -> np.ndarray:
     The latest stretch trains, as it is most like the future. Steps of the golden ratio keep in step with no season.
     """
     places = (np.cumsum(bins.rows) - bins.rows / 2) / bins.rows.sum()
-    _, stretches = np.unique((places * _STRETCHES).astype(int), return_inverse=True)
+    count = _STRETCHES if hold_out.is_asked_for else max(round(_FEWEST_HELD_STRETCHES / hold_out.fraction), _STRETCHES)
+    _, stretches = np.unique((places * count).astype(int), return_inverse=True)
     rows = np.bincount(stretches, bins.rows)
     order = np.argsort((np.arange(len(rows) - 1) * _GOLDEN_RATIO + hold_out.salt / 2**62) % 1)
     return np.isin(stretches, order[_last(rows[order], hold_out.fraction * rows.sum())])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from sparktrain.errors import DataError, Message
 
 SPLITS = ("train", "validation")
 _BYTES_FOR_EACH_WORKER = 2**20
-_MOST_BYTES_AT_ONCE = 32 * 2**20
+_FEWEST_BYTES_AT_ONCE, _MOST_BYTES_AT_ONCE = 16 * 2**20, 32 * 2**20
 
 
 class Chunk(NamedTuple):
@@ -56,32 +56,30 @@ class Chunker:
         return list(dict.fromkeys([*self.encoder.columns, *named]))
 
     def chunks(self, batches: Iterable[pa.RecordBatch], partition: int) -> Iterator[tuple[Chunk, Findings]]:
-        """The chunks. The findings beside them together cover each row of the training table once."""
+        """Each chunk, with what has been found so far in the training table's partition."""
         workers = self.workers or 1
-        dealer = Dealer(workers, seed=self.seed, partition=partition)
-        size = min(max(workers, 4) * _BYTES_FOR_EACH_WORKER, _MOST_BYTES_AT_ONCE)
+        dealer, found = Dealer(workers, seed=self.seed, partition=partition), Findings()
+        size = min(max(workers * _BYTES_FOR_EACH_WORKER, _FEWEST_BYTES_AT_ONCE), _MOST_BYTES_AT_ONCE)
         for number, batch in enumerate(_regrouped(batches, size)):
             try:
                 block = self.encoder.read(batch)
             except DataError as error:
                 raise _in_split(self.split, error) from None
-            keys, found = self.hold_out.read(self.encoder, batch, block) if self.hold_out else ({}, Findings())
+            keys, found = self.hold_out.read(self.encoder, batch, block, found) if self.hold_out else ({}, found)
             if self.split == "train":
-                found = replace(found, summary=_training_summary(self.encoder, self.hold_out, block, keys))
+                found = found.summarizing(_training_summary(self.encoder, self.hold_out, block, keys), self.encoder)
             for worker, chosen in dealer.deal(len(block)):
                 shard = partition if self.workers is None else worker
                 own = {key: values[chosen] for key, values in keys.items()}
                 yield Chunk(shard, self.split, (partition, number, worker), block.take(chosen), own), found
-                found = Findings()
 
 
 def scan(encoder: Encoder, hold_out: HoldOut | None, chunks: Iterable[Chunk]) -> Findings:
     """Summarize the training rows under another hold-out, and tally its key unless it is settled."""
     found = Findings()
     for chunk in chunks:
-        more = hold_out.tallied(encoder, chunk.block, chunk.keys) if hold_out else Findings()
-        summary = _training_summary(encoder, hold_out, chunk.block, chunk.keys)
-        found = found.merge(replace(more, summary=summary), encoder)
+        found = hold_out.tallied(encoder, chunk.block, chunk.keys, found) if hold_out else found
+        found = found.summarizing(_training_summary(encoder, hold_out, chunk.block, chunk.keys), encoder)
     return found
 
 

@@ -37,34 +37,34 @@ class FileArray:
         """A copy of the runs that begin at ``starts``, one after another. Without ``lengths``, each is one row."""
         source, in_source = self._mapped, starts
         if source is None:
-            firsts, counts = self._spans(starts, lengths)
+            firsts, counts, span = self._spans(starts, lengths)
             source, places = np.empty((counts.sum(), *self._row_shape), self._dtype), np.cumsum(counts) - counts
             self._read(source, firsts, places, counts)
-            span = np.searchsorted(firsts, starts, side="right") - 1
-            in_source = starts + (places - firsts)[span]
+            in_source = starts + (places - firsts).take(span)
         rows = source.take(in_source, axis=0) if lengths is None else take_runs(source, in_source, lengths)
         self._cipher.decrypt_runs(self._nonce, rows, starts, lengths)
         return rows
 
-    def prefetch(self, starts: np.ndarray, lengths: np.ndarray | None = None) -> None:
+    def prefetch(self, starts: np.ndarray, lengths: np.ndarray) -> None:
         """Have the kernel read those runs from the disk while training goes on."""
         if self.is_streamed and hasattr(os, "posix_fadvise"):
-            firsts, counts = (span * self._row_bytes for span in self._spans(starts, lengths))
+            firsts, counts = (span * self._row_bytes for span in self._spans(starts, lengths)[:2])
             with open(self._path, "rb", buffering=0) as file:
                 for first, end in zip(firsts.tolist(), (firsts + counts).tolist(), strict=True):
                     for at in range(first, end, _BYTES_IN_A_HINT):
                         os.posix_fadvise(file.fileno(), at, min(end - at, _BYTES_IN_A_HINT), os.POSIX_FADV_WILLNEED)
 
-    def _spans(self, starts: np.ndarray, lengths: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-        """The first rows and the lengths of few stretches that cover the runs, in the file's order."""
+    def _spans(self, starts: np.ndarray, lengths: np.ndarray | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The first rows and the lengths of few stretches that cover the runs, in the file's order, and each run's."""
         if not len(starts):
-            return starts, starts
+            return starts, starts, starts
         order = np.argsort(starts)
         firsts = starts[order]
         ends = np.maximum.accumulate(firsts + (1 if lengths is None else lengths[order]))
         is_apart = (firsts[1:] - ends[:-1]) * self._row_bytes > _LARGEST_GAP_BYTES
-        firsts = firsts[np.append(True, is_apart)]
-        return firsts, ends[np.append(is_apart, True)] - firsts
+        firsts, span = firsts[np.append(True, is_apart)], np.empty(len(starts), np.intp)
+        span[order] = np.cumsum(np.append(False, is_apart))
+        return firsts, ends[np.append(is_apart, True)] - firsts, span
 
     def _read(self, into: np.ndarray, firsts: np.ndarray, places: np.ndarray, counts: np.ndarray) -> None:
         memory = into.reshape(-1).view(np.uint8).data

@@ -95,13 +95,17 @@ class Findings:
     classes: Mapping[Key, Tally] = field(default_factory=dict)  # The rows by class. A row's value is its key.
     samples: Mapping[Key, Tally] = field(default_factory=dict)  # A row's value is its hash, ending in its label's.
 
+    def summarizing(self, summary: Summary | None, encoder: Encoder) -> Findings:
+        """These findings, with those training rows added to the summary."""
+        mine = self.summary
+        return replace(self, summary=encoder.merge(mine, summary) if mine and summary else mine or summary)
+
     def merge(self, other: Findings, encoder: Encoder) -> Findings:
         def merged(one: Mapping[Key, Tally], two: Mapping[Key, Tally], cut: Callable[[Tally], Tally]) -> Any:
             return {**one, **two, **{key: cut(one[key].merge(two[key])) for key in one if key in two}}
 
-        mine, theirs = self.summary, other.summary
         return Findings(
-            encoder.merge(mine, theirs) if mine and theirs else mine or theirs,
+            self.summarizing(other.summary, encoder).summary,
             merged(self.bins, other.bins, Tally.binned),
             merged(self.classes, other.classes, lambda tally: tally),
             merged(self.samples, other.samples, Tally.sampled),
@@ -147,29 +151,29 @@ class HoldOut:
     def salt(self) -> int:
         return int(generator(self.seed, "hold out").integers(2**62))
 
-    def read(self, encoder: Encoder, batch: pa.RecordBatch, block: Block) -> tuple[Keys, Findings]:
-        """The keys that must travel with the block, and the tallies from which the hold-out is chosen."""
+    def read(self, encoder: Encoder, batch: pa.RecordBatch, block: Block, earlier: Findings) -> tuple[Keys, Findings]:
+        """The keys that must travel with the block, and the earlier findings with its rows added to their tallies."""
         if encoder.class_labels is not None:
             encoder.class_labels.summarize(block.labels[0])  # It refuses too many classes.
         classes, salt = _classes(encoder, block), self.salt
         if self.by:
             column = keys_of(batch.column(self.by.column), self.collation)
             named = row_hashes.in_order(column) if self.key.kind == "time" else scramble(digests_of(column), salt)
-            return {self.key: named}, _tallies({self.key: named}, classes)
+            return {self.key: named}, _tallied(earlier, {self.key: named}, classes)
         inputs = row_hashes.stable_values(encoder, batch, block)
         features, cells = row_hashes.of_rows(inputs, len(block))
         labels = classes if encoder.class_labels else row_hashes.of_rows([[y] for y in block.labels], len(block))[0]
         keys = {FEATURES: scramble(features, salt), ROWS: scramble(features + labels, salt)}
         keys |= islice(_column_keys(encoder, block, inputs, cells, salt), _MOST_KEYS)
         marks = keys[ROWS] & ~LABEL_BITS | labels & LABEL_BITS
-        found = _tallies({key: keys[key] for key in keys if key.kind in ("features", "time")}, classes)
-        samples = {key: sample_of(keys[key], marks) for key in keys if key.kind != "time"}
+        found = _tallied(earlier, {key: keys[key] for key in keys if key.kind in ("features", "time")}, classes)
+        samples = {key: sample_of(keys[key], marks, earlier.samples.get(key)) for key in keys if key.kind != "time"}
         return {key: keys[key] for key in keys if key.place is None}, replace(found, samples=samples)
 
-    def tallied(self, encoder: Encoder, block: Block, keys: Keys) -> Findings:
+    def tallied(self, encoder: Encoder, block: Block, keys: Keys, earlier: Findings) -> Findings:
         if self.is_settled:
-            return Findings()
-        return _tallies({self.key: self._values(block, keys)}, _classes(encoder, block))
+            return earlier
+        return _tallied(earlier, {self.key: self._values(block, keys)}, _classes(encoder, block))
 
     def holds(self, block: Block, keys: Keys) -> np.ndarray:
         """A mask over the block's rows."""
@@ -215,6 +219,7 @@ def _classes(encoder: Encoder, block: Block) -> np.ndarray:
     return digests_of(block.labels[0]) if encoder.class_labels else np.zeros(len(block), np.uint64)
 
 
-def _tallies(keys: Keys, classes: np.ndarray) -> Findings:
-    bins = {key: Tally.of(values, classes).binned() for key, values in keys.items()}
-    return Findings(bins=bins, classes={key: Tally.of(classes, values) for key, values in keys.items()})
+def _tallied(earlier: Findings, keys: Keys, classes: np.ndarray) -> Findings:
+    bins = {key: Tally.of(values, classes, earlier.bins.get(key)).binned() for key, values in keys.items()}
+    by_class = {key: Tally.of(classes, values, earlier.classes.get(key)) for key, values in keys.items()}
+    return replace(earlier, bins=bins, classes=by_class)

@@ -35,10 +35,21 @@ class ShuffledOrder:
         """The rows at the positions from ``start`` up to ``stop``."""
         return np.concatenate([np.zeros(0, np.int64), *self._pieces(start, stop)])
 
+    def runs(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        """The first rows and the lengths of runs that hold the rows ``between`` those positions, and a few more."""
+        before = self._taken_before(self._window_at(start))
+        lengths = self._taken_before(self._window_at(stop - 1) + 1) - before
+        firsts = (before + self._rotations) % np.maximum(self._lengths, 1)
+        to_the_end = np.minimum(lengths, self._lengths - firsts)
+        return np.r_[self._starts + firsts, self._starts], np.r_[to_the_end, lengths - to_the_end]
+
+    def _window_at(self, position: int) -> int:
+        return bisect_right(range(self._windows), position, key=self._first_position) - 1
+
     def _pieces(self, start: int, stop: int) -> Iterator[np.ndarray]:
         while start < stop:
             if self._latest is None or not self._latest[0] <= start < self._latest[1]:
-                index = bisect_right(range(self._windows), start, key=self._first_position) - 1
+                index = self._window_at(start)
                 self._latest = self._first_position(index), self._first_position(index + 1), self._window(index)
             first, end, rows = self._latest
             yield rows[start - first : stop - first]

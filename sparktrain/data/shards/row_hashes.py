@@ -18,6 +18,7 @@ from sparktrain.data.indexing import ranges
 from sparktrain.data.shards import checksums
 from sparktrain.data.sql_types.collations import keys_of
 from sparktrain.data.vocabulary import digests_of
+from sparktrain.kernels import hashes as kernels
 from sparktrain.randomness import scramble
 
 
@@ -49,7 +50,8 @@ def of_rows(parts: Sequence[Sequence[Any]], rows: int) -> tuple[np.ndarray, list
             found.append(own := cells(values))
             # One batch may have rows of equal lengths where another is ragged.
             lengths = np.diff(values.offsets) if isinstance(values, Sequences) else own.shape[1]
-            hashes += checksums.row_hashes(own, place) + np.asarray(lengths, np.uint64)
+            hashes += checksums.row_hashes(own, place)
+            hashes += np.asarray(lengths, np.uint64)
             place += own.shape[1]
         hashes = scramble(hashes, 0)
     return hashes, found
@@ -81,6 +83,9 @@ def in_order(values: pa.Array) -> np.ndarray:
 
 
 def _of_numbers(values: np.ndarray) -> np.ndarray:
-    numbers = values.astype(np.float64) + 0  # -0.0 is 0.0.
+    numbers, hashes = np.ascontiguousarray(values, np.float64), np.empty(values.shape, np.uint64)
+    if kernels.hash_numbers(numbers.reshape(-1).view(np.uint64), hashes.reshape(-1)):
+        return hashes
+    numbers = numbers + 0  # -0.0 is 0.0.
     numbers[np.isnan(numbers)] = np.inf  # NaN has many forms.
     return scramble(numbers.view(np.uint64), 0)  # A round number has few bits set, and would give a weak hash.

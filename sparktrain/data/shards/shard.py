@@ -14,6 +14,7 @@ from sparktrain.data.bags import Bag
 from sparktrain.data.batch import Batch, Layout, Span
 from sparktrain.data.columns.tensors import Sequences
 from sparktrain.data.dataset import Key, Matrix, Rows, from_arrays, to_arrays
+from sparktrain.data.indexing import ranges
 from sparktrain.data.shards import checksums
 from sparktrain.data.shards.file_array import FileArray
 from sparktrain.data.shards.scratch import PLAIN, Cipher
@@ -171,11 +172,19 @@ class Shard:
                 arrays[key] = whole.matrix(form) if isinstance(whole, Bag) else whole
         return from_arrays(arrays)
 
-    def prefetch(self, rows: np.ndarray) -> None:
-        """Say that those rows will soon be read."""
-        for part, starts, lengths in self._runs(rows):
+    def prefetch(self, starts: np.ndarray, lengths: np.ndarray) -> None:
+        """Say that those runs of rows will soon be read."""
+        starts, stops = starts[lengths > 0], (starts + lengths)[lengths > 0]
+        first = self._ends.searchsorted(starts, "right")
+        pieces = self._ends.searchsorted(stops) - first + 1  # A run is cut where a block ends.
+        blocks = ranges(first, pieces)
+        starts = np.maximum(starts.repeat(pieces), np.r_[0, self._ends][blocks]) + self._shifts[blocks]
+        stops = np.minimum(stops.repeat(pieces), self._ends[blocks]) + self._shifts[blocks]
+        for part in self._parts:
+            offsets = self._files.get(f"{part}.offsets")
+            begins, ends = (offsets.take(starts), offsets.take(stops)) if offsets else (starts, stops)
             for file in filter(None, (self._files[f"{part}.values"], self._files.get(f"{part}.keys"))):
-                file.prefetch(starts, lengths)
+                file.prefetch(begins, ends - begins)
 
     def _runs(self, rows: np.ndarray) -> Iterator[tuple[str, np.ndarray, np.ndarray | None]]:
         """Each part, with where the rows start in its files and, if that varies, how long they are."""

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
+
+from sparktrain.kernels import hashes as kernels
 
 MOST_BINS, SAMPLED_KEYS = 2**14, 2**10
 
@@ -22,8 +22,10 @@ class Tally:
     shift: int = 0  # So many of each key's last bits are cleared, which makes it the start of a bin.
 
     @classmethod
-    def of(cls, keys: np.ndarray, values: np.ndarray) -> Tally:
-        return cls(keys, np.ones(len(keys), np.int64), values, values)._grouped()
+    def of(cls, keys: np.ndarray, values: np.ndarray, earlier: Tally | None = None) -> Tally:
+        """The tally of those rows, and of any earlier ones."""
+        rows = cls(keys, np.ones(len(keys), np.int64), values, values)
+        return rows._grouped() if earlier is None else earlier.merge(rows)
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -52,17 +54,21 @@ class Tally:
         return [self.keys, self.rows, self.low, self.high]
 
     def _grouped(self) -> Tally:
-        encoded = pc.dictionary_encode(pa.array(self.keys >> np.uint64(self.shift) << np.uint64(self.shift)))
-        keys, codes = encoded.dictionary.to_numpy(), encoded.indices.to_numpy().astype(np.intp)
-        low, high, order = np.full(len(keys), 2**64 - 1, np.uint64), np.zeros(len(keys), np.uint64), np.argsort(keys)
+        keys = self.keys >> np.uint64(self.shift) << np.uint64(self.shift) if self.shift else self.keys
+        cells, found = np.zeros(2 << len(self).bit_length(), np.int32), np.empty((len(self), 4), np.uint64)
+        if kernels.tally(keys, self.rows.view(np.uint64), self.low, self.high, cells, found):
+            keys, rows, low, high = found.take(np.argsort(found[: cells[0], 0]), axis=0).T.copy()
+            return Tally(keys, rows.view(np.int64), low, high, self.shift)
+        keys, codes = np.unique(keys, return_inverse=True)
+        low, high = np.full(len(keys), 2**64 - 1, np.uint64), np.zeros(len(keys), np.uint64)
         np.minimum.at(low, codes, self.low)
         np.maximum.at(high, codes, self.high)
-        rows = np.bincount(codes, self.rows).astype(np.int64)
-        return Tally(keys[order], rows[order], low[order], high[order], self.shift)
+        return Tally(keys, np.bincount(codes, self.rows).astype(np.int64), low, high, self.shift)
 
 
-def sample_of(hashes: np.ndarray, values: np.ndarray) -> Tally:
-    """``Tally.of(hashes, values).sampled()``, without counting the rows whose hashes are plainly too high."""
-    is_low = hashes < np.uint64(int(2**64 * min(4 * SAMPLED_KEYS / len(hashes), 0.5)))
-    found = Tally.of(hashes[is_low], values[is_low])
-    return (found if len(found) >= SAMPLED_KEYS else Tally.of(hashes, values)).sampled()
+def sample_of(hashes: np.ndarray, values: np.ndarray, earlier: Tally | None) -> Tally:
+    """``Tally.of(hashes, values, earlier).sampled()``, without counting the rows whose hashes are too high."""
+    if earlier is not None and len(earlier) == SAMPLED_KEYS:
+        low = np.flatnonzero(hashes <= earlier.keys[-1])
+        hashes, values = hashes.take(low), values.take(low)
+    return Tally.of(hashes, values, earlier).sampled()

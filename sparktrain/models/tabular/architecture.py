@@ -15,13 +15,13 @@ from sparktrain.models.signature import Signature
 from sparktrain.serialization import storable
 
 _WIDEST_EMBEDDED_VECTOR = 256
-_MOST_ROWS_OF_A_SMALL_TABLE, _ROWS_OF_A_LARGE_TABLE = 250_000, 4_000_000
+SMALL, LARGE, HUGE = 250_000, 4_000_000, 1_000_000_000  # The rows at which the rules are stated.
 
 
-def largeness(rows: int) -> float:
-    """How far the rules have moved from a small table's, at 0, to a large one's, at 1. It goes by the logarithm."""
-    small, large = _MOST_ROWS_OF_A_SMALL_TABLE, _ROWS_OF_A_LARGE_TABLE
-    return min(max(math.log(rows / small) / math.log(large / small), 0), 1)
+def by_rows(rows: int, small: float, large: float, huge: float | None = None) -> float:
+    """A rule's value for that many rows. Between the stated ones, it goes by a power of the rows."""
+    values = np.log([small, large, large if huge is None else huge])
+    return float(np.exp(np.interp(math.log(rows), np.log([SMALL, LARGE, HUGE]), values)).round(9))
 
 
 @storable
@@ -43,7 +43,7 @@ class Architecture:
     @classmethod
     def of(cls, signature: Signature, survey: Survey) -> Architecture:
         """A small table gets smoother embeddings, more members and earlier dropout. A large one is in no danger of
-        being memorized, so it spends its time on one wider member, without dropout.
+        being memorized, so it gets one member without dropout, and a huge one wider layers.
 
         A regression needs less dropout. Counts get still less, as dropout in their logarithm lowers the total.
         """
@@ -52,19 +52,19 @@ class Architecture:
         knots, masses = knots_and_masses(sample.features, most_knots(columns))
         prior, prior_loss = prior_and_loss(signature, sample)
         size = min(max(math.log10(rows / 1000) / 2, 0), 1)  # From 0 at a thousand rows to 1 at 100,000.
-        large = largeness(rows)
+        room = int(by_rows(rows, 64, 96, 192))  # For a row's vectors, in fours of values.
         least_noise = 0.55 if signature.head.has_log_link else 0.4 if is_regression else 0.1
         return cls(
-            hidden_layer_sizes=(32 * round(4 * 2**large), 128),
-            embedding_size=max(min(int(64 * (1 + large / 2)) // vectors, 4), 16 // vectors, 1) * 4,
-            ensemble_size=8 if rows < 5000 else round(4 ** (1 - large)),
+            hidden_layer_sizes=tuple(32 * round(by_rows(rows, 4, 4, most)) for most in (16, 8)),
+            embedding_size=max(min(room // vectors, 4), 16 // vectors, 1) * 4,
+            ensemble_size=8 if rows < 5000 else round(by_rows(rows, 4, 1)),
             knots=knots,
             masses=masses,
             step_height=min(0.25 + size / 2, 0.5),
             counts=survey.counts,
             prior=prior,
             prior_loss=prior_loss,
-            tolerated_noise=0.35 * size + large + least_noise,
+            tolerated_noise=0.35 * size + math.log2(by_rows(rows, 1, 2)) + least_noise,
             label_smoothing=0.0 if is_regression else 0.5 / rows,
             interacting=_interacting(columns),
         )

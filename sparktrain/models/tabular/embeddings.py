@@ -10,10 +10,12 @@ import numpy as np
 from sparktrain.data.bags import Bag, PaddedBag
 from sparktrain.data.batch import Batch
 from sparktrain.data.indexing import add_rows
-from sparktrain.data.symbolic import Array, Bins, side_by_side, take
+from sparktrain.data.symbolic import Array, side_by_side, take
 from sparktrain.data.vocabulary import UNKNOWN
+from sparktrain.kernels import embeddings as kernels
 from sparktrain.models.signature import Ids, Signature
 from sparktrain.models.tabular.architecture import Architecture, embedded_numbers, vectors_of_columns
+from sparktrain.models.tabular.knots import Basis, Knots
 from sparktrain.optim.rows import RowGradient
 
 Parameters = Mapping[str, np.ndarray]
@@ -21,7 +23,6 @@ NUMBERS, FLAGS = "number_embeddings", "flag_embeddings"
 _HALF_KNOWN = 3  # A flag that so many training rows set is left out half of the time.
 _HALF_KNOWN_ID = 10  # The same for an id, whose row learns faster.
 _HALF_KNOWN_TOKEN = 1.5  # The same for a token of text.
-_GLITCHES = 0.002  # The share of numbers that training moves to a random knot.
 
 
 class Lookup(NamedTuple):
@@ -40,34 +41,31 @@ class Lookup(NamedTuple):
 class Embeddings:
     """A number's vector is interpolated between those of the knots around it. A flag's vector is a row of a table.
 
-    The knots' vectors are not the parameters themselves. They are a line through the knots plus a step between each
-    two, so that what one row teaches reaches all the values on its side of a step.
+    Where some vectors interact, each row has one more after the others, which is the sum of their products.
     """
 
     def __init__(self, architecture: Architecture, signature: Signature) -> None:
-        spans, knots = signature.layout.spans, architecture.knots
+        spans = signature.layout.spans
         self._size, self._embedded = architecture.embedding_size, embedded_numbers(spans)
         self._plain = np.setdiff1d(np.arange(len(signature.layout.numbers)), self._embedded)
-        of_columns, self._vectors = vectors_of_columns(spans)
+        of_columns, self._looked_up = vectors_of_columns(spans)
         self._vector_of_flag = np.repeat(of_columns, [span.flags for span in spans])
         self._ids = list(zip(signature.ids, of_columns[[span.ids > 0 for span in spans]], strict=True))
-        self._interacting = list(architecture.interacting)
+        self._interacting = np.array(architecture.interacting, np.int64)
         self._is_token = np.repeat([span.novelty is not None for span in spans], [span.flags for span in spans])
         half_known = np.where(self._is_token, _HALF_KNOWN_TOKEN, _HALF_KNOWN)
         self._left_out = (half_known / (half_known + architecture.counts)).astype(np.float32)
-        self.width = (self._vectors + bool(self._interacting)) * self._size + len(self._plain)
+        self._vectors = self._looked_up + bool(len(self._interacting))
+        self.width = self._vectors * self._size + len(self._plain)
 
-        self._basis = basis_of(architecture)
-        self._least, self._most, self._bins = knots[:, 0], knots[:, -1], Bins(knots[:, 1:].copy())
-        gaps = np.diff(knots, append=np.float32(-np.inf))
-        self._knots, self._gaps = knots.ravel(), np.where(gaps > 0, gaps, 1).ravel()
-        self._first_knots, self._distinct_knots = np.arange(len(knots)) * knots.shape[1], (gaps > 0).sum(axis=1) + 1
+        self._knots, self._basis = Knots(architecture.knots), Basis(architecture)
+        self._vector_of_knot = np.tile(np.arange(len(self._embedded)), 2)
         self._adders: dict[bytes, np.ndarray] = {}  # By the lookups' targets.
-        self._vector_of_knot = np.tile(np.arange(len(knots)), 2)
+        self._targets: dict[bytes, np.ndarray] = {}  # Those of the most rows so far, by those of one row.
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {NUMBERS: (*self._basis.shape[:2], self._size), FLAGS: (len(self._vector_of_flag), self._size)}
+        return {NUMBERS: (*self._basis.line.shape[:2], self._size), FLAGS: (len(self._vector_of_flag), self._size)}
 
     def initialize(self, parameters: Parameters, random: np.random.Generator) -> None:
         numbers, flags = parameters[NUMBERS], parameters[FLAGS]
@@ -83,7 +81,7 @@ class Embeddings:
 
     def tables(self, parameters: Parameters) -> Parameters:
         """What lookups read: the parameters, with the knots' vectors in place of the numbers' own."""
-        return {**parameters, NUMBERS: (self._basis @ parameters[NUMBERS]).reshape(-1, self._size)}
+        return {**parameters, NUMBERS: self._basis.vectors(parameters[NUMBERS]).reshape(-1, self._size)}
 
     def look_up(self, batch: Batch, random: np.random.Generator | None) -> list[Lookup]:
         """In training, a flag or an id is left out by chance, more often if it is rare. So "unknown" is learned."""
@@ -120,7 +118,9 @@ class Embeddings:
         table, vectors, keys, weights = lookup
         if keys.ndim == 1:
             return lookup
-        targets = np.broadcast_to(np.arange(len(keys))[:, None] * self._vectors + vectors, keys.shape).ravel()
+        if (targets := self._targets.get(key := vectors.tobytes())) is None or len(targets) < len(keys):
+            targets = self._targets[key] = np.arange(len(keys))[:, None] * self._vectors + vectors
+        targets = np.broadcast_to(targets[: len(keys)], keys.shape).ravel()
         return Lookup(
             table, targets, keys.ravel(), np.ones(keys.size, np.float32) if weights is None else weights.ravel()
         )
@@ -140,37 +140,34 @@ class Embeddings:
         return Lookup(FLAGS, targets.take(kept), keys.take(kept), weights.take(kept))
 
     def _between_knots(self, numbers: Array, random: np.random.Generator | None) -> Lookup:
-        """Look up the two knots around each number. Training moves a few at random, so odd values do little harm."""
-        numbers = numbers.take(self._embedded, axis=1) if len(self._plain) else numbers
-        within = np.minimum(np.maximum(numbers.astype(np.float32, copy=False), self._least), self._most)
-        below = self._bins.of(within) + self._first_knots
-        past = (within - take(self._knots, below)) / take(self._gaps, below)  # A NaN stays.
+        keys, weights = self._knots.around(numbers.take(self._embedded, axis=1) if len(self._plain) else numbers)
         if random is not None:
-            rows, whose = np.divmod(np.flatnonzero(random.random(below.size, np.float32) < _GLITCHES), below.shape[1])
-            below[rows, whose] = self._first_knots[whose] + random.integers(self._distinct_knots[whose])
-            past[rows, whose] = 0
-        keys = np.concatenate([below, below + (past > 0).astype(np.int64)], axis=1)
-        return Lookup(NUMBERS, self._vector_of_knot, keys, np.concatenate([1 - past, past], axis=1))
+            self._knots.glitch(keys, weights, random)
+        return Lookup(NUMBERS, self._vector_of_knot, keys, weights)
 
     def forward(self, tables: Parameters, batch: Batch, lookups: list[Lookup]) -> tuple[Array, Array]:
-        """Give the rows' inputs to the first layer, and the vectors whose products are among them."""
-        parts, factors = [], None
+        """Give the rows' inputs to the first layer, and the vectors among them."""
+        parts, vectors = [], None
         if self._vectors:
             is_flat = lookups[0].weights is not None and lookups[0].weights.ndim == 1
             vectors = self._added(len(batch), tables, lookups) if is_flat else self._multiplied(tables, lookups)
-            parts.append(vectors.reshape(-1, self._vectors * self._size))
-        if self._interacting:
-            factors = vectors.take(self._interacting, axis=1)
-            parts.append((np.square(factors.sum(axis=1)) - np.square(factors).sum(axis=1)) * self._pair_scale)
+            parts.append(vectors.reshape(-1, (self._vectors if is_flat else self._looked_up) * self._size))
+            parts += [self._products(vectors)] if len(self._interacting) and not is_flat else []
         if len(self._plain):
             parts.append(batch.numbers.take(self._plain, axis=1).astype(tables[FLAGS].dtype, copy=False))
-        return side_by_side(parts), factors
+        return side_by_side(parts), vectors
 
     def _added(self, rows: int, tables: Parameters, lookups: list[Lookup]) -> np.ndarray:
-        vectors = np.zeros((rows * self._vectors, self._size), tables[FLAGS].dtype)
+        vectors = np.zeros((rows, self._vectors, self._size), tables[FLAGS].dtype)
         for table, targets, keys, weights in lookups:
-            add_rows(vectors, targets, tables[table], keys, weights)
-        return vectors.reshape(rows, self._vectors, self._size)
+            add_rows(vectors.reshape(-1, self._size), targets, tables[table], keys, weights)
+        if len(self._interacting) and not kernels.multiply_pairs(vectors, self._interacting, self._pair_scale):
+            vectors[:, -1] = self._products(vectors)
+        return vectors
+
+    def _products(self, vectors: Array) -> Array:
+        factors = vectors.take(self._interacting, axis=1)
+        return (np.square(factors.sum(axis=1)) - np.square(factors).sum(axis=1)) * self._pair_scale
 
     def _multiplied(self, tables: Parameters, lookups: list[Lookup]) -> Array:
         """Add the parts up with a matrix of 0 and 1. A graph cannot add by index, and for one row this is quicker."""
@@ -182,7 +179,7 @@ class Embeddings:
             )
         targets = np.concatenate([lookup.targets for lookup in lookups], axis=None)
         if (key := targets.tobytes()) not in self._adders:
-            self._adders[key] = (np.arange(self._vectors)[:, None] == targets).astype(np.float32)
+            self._adders[key] = (np.arange(self._looked_up)[:, None] == targets).astype(np.float32)
         return self._adders[key] @ side_by_side(parts)
 
     @property
@@ -191,15 +188,15 @@ class Embeddings:
         return 2 / (count * (count - 1) / 2) ** 0.5
 
     def backward(
-        self, gradients: Parameters, lookups: list[Lookup], factors: np.ndarray, delta: np.ndarray
+        self, gradients: Parameters, lookups: list[Lookup], vectors: np.ndarray, delta: np.ndarray
     ) -> dict[str, RowGradient]:
         """Fill in the dense gradients, and return the row tables'. ``delta`` is the gradient by ``forward``'s rows."""
-        end = self._vectors * self._size
-        of_vectors = np.ascontiguousarray(delta[:, :end]).reshape(-1, self._size)
-        if self._interacting:
-            partners = (factors.sum(axis=1, keepdims=True) - factors) * (2 * self._pair_scale)
-            by_row = of_vectors.reshape(len(delta), self._vectors, self._size)
-            by_row[:, self._interacting] += partners * delta[:, None, end : end + self._size]
+        of_vectors = np.ascontiguousarray(delta[:, : self._vectors * self._size]).reshape(-1, self._size)
+        if len(chosen := self._interacting):
+            by_row, scale = of_vectors.reshape(vectors.shape), 2 * self._pair_scale
+            if not kernels.back_through_pairs(by_row, vectors, chosen, scale):
+                factors = vectors.take(chosen, axis=1)
+                by_row[:, chosen] += (factors.sum(axis=1, keepdims=True) - factors) * scale * by_row[:, -1:]
         of_knots, of_rows = np.zeros_like(gradients[NUMBERS]), {}
         dense = {NUMBERS: of_knots.reshape(-1, self._size), FLAGS: gradients[FLAGS]}
         gradients[FLAGS].fill(0)
@@ -208,16 +205,5 @@ class Embeddings:
                 add_rows(dense[table], keys, of_vectors, targets, weights)
             else:
                 of_rows[table] = RowGradient.of(keys, of_vectors, targets, weights)[0]
-        np.matmul(self._basis.transpose(0, 2, 1), of_knots, out=gradients[NUMBERS])
+        self._basis.backward(of_knots, gradients[NUMBERS])
         return of_rows
-
-
-def basis_of(architecture: Architecture) -> np.ndarray:
-    """For each number, a matrix from its parameters to its knots: the line, and then the steps. All are centred."""
-    knots, masses, step_height = architecture.knots.astype(np.float64), architecture.masses, architecture.step_height
-    centred = knots - (masses * knots).sum(axis=1, keepdims=True)
-    spread = np.sqrt((masses * centred**2).sum(axis=1, keepdims=True))
-    scores, heights = centred / np.where(spread > 0, spread, 1), step_height * (np.diff(knots, prepend=np.inf) > 0)
-    basis = np.tri(knots.shape[1]) * heights[:, None, :]
-    basis[:, :, 0] = scores / np.sqrt(1 + scores**2 / 9)  # It levels off at three standard deviations.
-    return (basis - masses[:, None, :] @ basis).astype(np.float32)

@@ -17,7 +17,8 @@ from sparktrain.models.tabular.architecture import (
     prior_and_loss,
     vectors_of_columns,
 )
-from sparktrain.models.tabular.embeddings import NUMBERS, basis_of
+from sparktrain.models.tabular.embeddings import NUMBERS
+from sparktrain.models.tabular.knots import Basis
 
 _LEAST_SHARE_OUTSIDE = 0.005  # Of the new rows, for which a number gets further knots.
 _FEW_KNOTS = 16  # A number with no more gets one for any new value.
@@ -64,15 +65,17 @@ def _moved_knots(architecture: Architecture, change: Change) -> np.ndarray:
 
 def carry(named: dict[str, np.ndarray], before: Architecture, now: Architecture, change: Change) -> None:
     """Change the parameters so that each number's embedding is the same function on the new knots."""
-    earlier, basis = basis_of(before) @ named[NUMBERS], basis_of(now)
+    earlier, basis = Basis(before).vectors(named[NUMBERS]), Basis(now)
     numbers, size = np.zeros((*now.knots.shape, now.embedding_size), np.float32), now.embedding_size
     gains, biases, _ = named["members_0"] = named["members_0"].copy()
+    origins = np.zeros((len(numbers), size))  # What each embedding must be at its first knot.
     for number, knots in enumerate(_moved_knots(before, change)):
         wanted = np.stack([np.interp(now.knots[number], knots, values) for values in earlier[number].T], axis=1)
         numbers[number, 0] = named[NUMBERS][number, 0] * (knots[0] < knots[-1])  # The line, and then the steps.
-        numbers[number, 1:] = np.diff(wanted - basis[number, :, :1] * numbers[number, 0], axis=0) / now.step_height
-        own = slice(number * size, (number + 1) * size)  # An embedding is centred, so the biases take its mean.
-        biases[:, own] += gains[:, own] * (wanted[0] - basis[number, 0] @ numbers[number])
+        numbers[number, 1:] = np.diff(wanted - basis.line[number] * numbers[number, 0], axis=0) / now.step_height
+        origins[number] = wanted[0]
+    own = slice(origins.size)  # An embedding is centred, so the biases take its mean.
+    biases[:, own] += gains[:, own] * (origins - basis.vectors(numbers)[:, 0]).ravel()
     named[NUMBERS] = numbers
     plain = np.setdiff1d(np.arange(len(change.scales)), embedded_numbers(change.now.spans))
     own = slice((vectors_of_columns(change.now.spans)[1] + bool(now.interacting)) * size, None)
@@ -81,5 +84,5 @@ def carry(named: dict[str, np.ndarray], before: Architecture, now: Architecture,
     firsts = np.cumsum([0, *(span.flags for span in change.before.spans)])
     spans = zip(change.before.spans, change.now.spans, firsts, vectors_of_columns(change.now.spans)[0], strict=False)
     for old, new, flag, vector in spans:
-        if old.width == old.flags == 1 < new.width and not before.counts[flag]:
+        if old.width == old.flags == 1 and (new.width > 1 or new.ids) and not before.counts[flag]:
             gains[:, vector * size : (vector + 1) * size] *= _GAIN_OF_A_LATE_COLUMN

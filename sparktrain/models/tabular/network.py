@@ -41,7 +41,7 @@ class _Pass(NamedTuple):
 
     outputs: Array
     lookups: list[Lookup]
-    factors: Array
+    vectors: Array
     activations: list[Activation]
     hidden: list[Array]
 
@@ -125,7 +125,7 @@ class TabularNetwork(NoiseFollowingNetwork):
     def _pass(self, weights: _Weights, batch: Batch, random: np.random.Generator | None) -> _Pass:
         """The one forward pass. ``random`` is for training."""
         lookups, activations, hidden = self._embeddings.look_up(batch, random), [], []
-        x, factors = self._embeddings.forward(weights.tables, batch, lookups)
+        x, vectors = self._embeddings.forward(weights.tables, batch, lookups)
         for matrix, gains, biases, scales in weights.layers:
             if matrix is None:  # An embedding is left out as a whole.
                 products, run = x[None], self._architecture.embedding_size
@@ -139,7 +139,7 @@ class TabularNetwork(NoiseFollowingNetwork):
             activations.append(Activation(products, gains, biases, scales, dropout))
             hidden.append(x := activations[-1].forward())
         outputs = x @ weights.tables["output_weights"] * self._output_scale + weights.tables["output_bias"]
-        return _Pass(outputs, lookups, factors, activations, hidden)
+        return _Pass(outputs, lookups, vectors, activations, hidden)
 
     def loss_and_gradient(self, minibatch: DataSet) -> tuple[float, np.ndarray]:
         named, gradients = self.named_parameters, self._gradients
@@ -160,7 +160,7 @@ class TabularNetwork(NoiseFollowingNetwork):
                 np.dot(inputs.T, by_products, out=gradients[f"weights_{layer}"])
                 np.dot(by_products, named[f"weights_{layer}"].T, out=inputs)
                 delta = done.hidden[layer - 1]
-        self.row_gradients = self._embeddings.backward(gradients, done.lookups, done.factors, delta[0])
+        self.row_gradients = self._embeddings.backward(gradients, done.lookups, done.vectors, delta[0])
         return loss, self._gradient
 
     def _members_loss(self, outputs: np.ndarray, minibatch: DataSet) -> tuple[float, np.ndarray]:

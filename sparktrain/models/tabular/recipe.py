@@ -12,7 +12,7 @@ from sparktrain.models.recipe import (
     power_of_two,
     two_digits,
 )
-from sparktrain.models.tabular.architecture import largeness
+from sparktrain.models.tabular.architecture import by_rows
 from sparktrain.optim.adaptive import AdamW
 from sparktrain.optim.base import Optimizer
 from sparktrain.optim.muon import Muon
@@ -22,33 +22,30 @@ from sparktrain.optim.schedules import LinearDecay, SquaredCosineDecay, WarmUp
 _STEPS_IN_AN_EPOCH, _FEWEST_STEPS_IN_AN_EPOCH, _USUAL_SMALLEST_BATCH = 100, 16, 64
 _ROWS_IN_A_FIT, _FEWEST_STEPS = 800_000, 700
 _FEWEST_DRIFTING_WORKERS, _LEAST_MUON_MOMENTUM = 6, 0.4
-_SLACK_FOR_COUNTS, _ROWS_FOR_ONE_PASS = 0.003, 16_000_000
-# Each of these has a small table's value, and a large one's.
-_LARGEST_BATCH, _FEWEST_EPOCHS, _RATE, _ROW_RATE = (256, 1024), (4, 2), (0.015, 0.004), (0.1, 0.03)
+_SLACK_FOR_COUNTS, _ROWS_FOR_ONE_PASS = 0.003, 8_000_000
+# Each of these has a small table's value, a large one's, and any other of a huge one.
+_LARGEST_BATCH, _FEWEST_EPOCHS, _RATE, _ROW_RATE = (256, 1024), (4, 2), (0.015, 0.01, 0.003), (0.1, 0.06, 0.03)
 
 
 class TabularRecipe(Recipe):
     held_out, keeps_best_epoch, update_size = 0.1, True, 10.0
-    passes_over_text = 3
+    passes_over_text, fewest_steps_on_text = 3, 300
 
     @property
     def best_epoch_slack(self) -> float:
         """A loss on counts hardly shows an error of some percent in their total, which later epochs get right."""
         return _SLACK_FOR_COUNTS if self.sizes.signature.head.has_log_link else 0.0
 
-    def _between(self, small: float, large: float) -> float:
-        return small * (large / small) ** largeness(self.sizes.rows)
-
     def batch_size(self) -> int:
         least = clamp(
             power_of_two(self.sizes.rows / _FEWEST_STEPS_IN_AN_EPOCH), self.smallest_batch, _USUAL_SMALLEST_BATCH
         )
-        return self.batch_for(_STEPS_IN_AN_EPOCH, least, int(power_of_two(self._between(*_LARGEST_BATCH))))
+        return self.batch_for(_STEPS_IN_AN_EPOCH, least, int(power_of_two(by_rows(self.sizes.rows, *_LARGEST_BATCH))))
 
     def epochs(self, steps_per_epoch: int, batch_size: int) -> int:
         """Only free text shortens the fit, as the network has its own guards against memorizing categories."""
         wanted = max(_ROWS_IN_A_FIT / self.sizes.rows, _FEWEST_STEPS / steps_per_epoch)
-        fewest = 1 if self.sizes.rows >= _ROWS_FOR_ONE_PASS else round(self._between(*_FEWEST_EPOCHS))
+        fewest = 1 if self.sizes.rows >= _ROWS_FOR_ONE_PASS else round(by_rows(self.sizes.rows, *_FEWEST_EPOCHS))
         return self.shortened_for_text(clamp(wanted, fewest, MOST_EPOCHS), steps_per_epoch)
 
     def drifting_workers(self) -> int:
@@ -65,10 +62,11 @@ class TabularRecipe(Recipe):
 
         The total of predicted counts must be right. So their rate ends gently, and the last rows do not sway it.
         """
-        peak = self._between(*_RATE) * clamp(self.sizes.workers // 2, 1, 16) ** 0.25 * self.share_of_steps(budget)
+        for_workers = clamp(self.sizes.workers // 2, 1, 16) ** 0.25
+        peak = by_rows(self.sizes.rows, *_RATE) * for_workers * self.share_of_steps(budget)
         fall = SquaredCosineDecay if self.sizes.signature.head.has_log_link else LinearDecay
         rate = WarmUp(fall(two_digits(peak)), fraction=0.1)
         return AdamW(learning_rate=rate, beta1=0.8, beta2=0.95, epsilon=3e-6, weight_decay=0.01)
 
     def row_optimizer(self) -> RowAdaGrad:
-        return RowAdaGrad(learning_rate=two_digits(self._between(*_ROW_RATE)), prior=1e-4)
+        return RowAdaGrad(learning_rate=two_digits(by_rows(self.sizes.rows, *_ROW_RATE)), prior=1e-4)

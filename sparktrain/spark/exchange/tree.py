@@ -15,7 +15,7 @@ from sparktrain.algorithms.averaging.transfer import PackedResult, PackedState, 
 from sparktrain.data.shards.shard import Shard
 from sparktrain.spark import tasks
 from sparktrain.spark.exchange.table_files import TableUpdate
-from sparktrain.spark.session.broadcasts import Pickled
+from sparktrain.spark.parcels import Pickled
 from sparktrain.spark.session.cluster import Shared
 from sparktrain.spark.session.shipping import Shipment
 from sparktrain.spark.shards.base import Shards

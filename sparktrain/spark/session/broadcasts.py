@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import pickle
 from contextlib import ExitStack, suppress
-from itertools import chain
-from typing import TYPE_CHECKING, Any, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from sparktrain.spark import shortages
+from sparktrain.spark import parcels, shortages
 from sparktrain.spark.session.cluster import Shared
 
 if TYPE_CHECKING:
@@ -18,47 +18,61 @@ R = TypeVar("R")
 _BLOCK_BYTES = 32 * 2**20
 
 
-class Pickled:
-    """A pickle that unpickles straight into the value that ``data`` holds."""
+class _WithFiles(Generic[R]):
+    def __init__(self, shared: Shared[R], folder: Path) -> None:
+        self._shared, self._folder = shared, folder
 
-    def __init__(self, data: bytes) -> None:
-        self._data = data
+    @property
+    def value(self) -> R:
+        return self._shared.value
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return pickle.loads, (self._data,)
+    def destroy(self) -> None:
+        parcels.remove(self._folder)
+        self._shared.destroy()
 
 
-def share(context: SparkContext, value: R) -> Shared[R]:
-    data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-    if len(data) <= _BLOCK_BYTES:
-        return _broadcast(context, Pickled(data))
+def share(context: SparkContext, value: R, folder: Path | None) -> Shared[R]:
+    """Broadcast a value. Its large arrays go through ``folder``, if there is one that the tasks reach too."""
+    with ExitStack() as undo:
+        undo.callback(parcels.remove, folder)
+        parts = parcels.parts_of(parcels.through(folder, value), _BLOCK_BYTES // 4)
+        is_small = len(parts) == 1 and len(parts[0]) <= _BLOCK_BYTES
+        shared = _broadcast(context, parcels.Pickled(bytes(parts[0]))) if is_small else _in_blocks(context, parts)
+        undo.pop_all()
+    return _WithFiles(shared, folder) if folder and folder.exists() else shared
 
+
+def _in_blocks(context: SparkContext, parts: list[memoryview]) -> Shared[Any]:
     class InBlocks:  # Nested, so that it travels by value to executors that cannot import sparktrain.
-        def __init__(self, blocks: list[Shared[list[Any]]]) -> None:
+        def __init__(self, blocks: list[list[Shared[list[Any]]]]) -> None:
             self._blocks = blocks
 
         @property
-        def value(self) -> R:
+        def value(self) -> Any:
             """Join and unpickle the blocks, once in each process.
 
-            A Python worker keeps each broadcast's list for later tasks. The first takes the value of them all.
+            A Python worker keeps each broadcast's list for later tasks. The first keeps the value of them all.
             """
-            kept = self._blocks[0].value
-            if not kept:
-                kept.append(pickle.loads(b"".join(block.value.pop() for block in self._blocks[1:])))
-            return kept[0]
+            kept = self._blocks[0][0].value
+            if len(kept) == 1:
+                data, *apart = (bytearray().join(block.value.pop() for block in part) for part in self._blocks)
+                kept += None, pickle.loads(data, buffers=apart)
+            return kept[1]
 
         def destroy(self) -> None:
-            for block in self._blocks:
-                block.destroy()
+            for part in self._blocks:
+                for block in part:
+                    block.destroy()
 
     with ExitStack() as undo:
-        blocks = []
-        for content in chain([[]], ([data[at : at + _BLOCK_BYTES]] for at in range(0, len(data), _BLOCK_BYTES))):
-            blocks.append(_broadcast(context, content))
-            undo.callback(blocks[-1].destroy)
+        blocks: list[list[Shared[Any]]] = [[] for _ in parts]
+        shared = InBlocks(blocks)
+        undo.callback(shared.destroy)
+        for own, part in zip(blocks, parts, strict=True):
+            for at in range(0, len(part), _BLOCK_BYTES):
+                own.append(_broadcast(context, [pickle.PickleBuffer(part[at : at + _BLOCK_BYTES])]))
         undo.pop_all()
-    return InBlocks(blocks)
+    return shared
 
 
 def _broadcast(context: SparkContext, value: object) -> Shared[Any]:

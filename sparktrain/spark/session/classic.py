@@ -6,6 +6,7 @@ import math
 import os
 import pickle
 import sys
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -44,6 +45,10 @@ class ClassicCluster(Cluster):
     def encrypts(self) -> bool:
         return jvm.is_set(self._context, IO_ENCRYPTION)  # A later builder can change what the session says of it.
 
+    def common_folder(self) -> Path | None:
+        is_possible = jvm.is_local(self._context) and not self.encrypts
+        return Path(self._context._temp_dir, uuid.uuid4().hex) if is_possible else None
+
     @property
     def driver_limits(self) -> tuple[float, float]:
         return jvm.result_limit(self._context), jvm.driver_heap(self._context)
@@ -69,7 +74,7 @@ class ClassicCluster(Cluster):
             context.addPyFile(str(path))
 
     def share(self, value: R) -> Shared[R]:
-        return broadcasts.share(self._context, value)
+        return broadcasts.share(self._context, value, self.common_folder())
 
     def run_tasks(self, function: Callable[[], R], tasks: int) -> list[R]:
         return self._context.parallelize([], tasks).mapPartitions(lambda nothing: [function(), *nothing]).collect()

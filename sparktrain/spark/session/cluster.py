@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
+from pathlib import Path
 from typing import Generic, Protocol, TypeVar
 
 import pyarrow as pa
@@ -63,6 +64,10 @@ class Cluster(ABC):
 
     def new_cipher(self) -> Cipher:
         return Cipher.new(encrypts=self.encrypts)
+
+    def common_folder(self) -> Path | None:
+        """Name a new scratch folder that the driver and all tasks reach, if there can be one."""
+        return None
 
     @property
     @abstractmethod

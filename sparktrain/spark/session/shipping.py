@@ -27,8 +27,8 @@ import threadpoolctl
 from pyspark import cloudpickle
 
 from sparktrain.errors import TrainingError
+from sparktrain.spark.parcels import Pickled
 from sparktrain.spark.session import packages
-from sparktrain.spark.session.broadcasts import Pickled
 from sparktrain.spark.session.cluster import Cluster, Shared, is_connect
 from sparktrain.version import VERSION
 

@@ -154,7 +154,8 @@ class RddShards(Shards):
     ) -> TaskOutcome[R]:
         source = self._chunks if task.has_chunks else self._handles
         chosen = source if len(workers) == len(self._contents) else jvm.only(source, workers)
-        return rdd_merges.aggregate(tree, chosen, lambda i, rows: task(workers[i], rows), merge, self._result_limit)
+        limit, folder = self._result_limit, self.cluster.common_folder()
+        return rdd_merges.aggregate(tree, chosen, lambda i, rows: task(workers[i], rows), merge, limit, folder)
 
     @cached_property
     def _result_limit(self) -> float:

@@ -66,11 +66,11 @@ def _pack(
     def records() -> Iterator[bytes]:
         found, rows = Findings(), Counter[int]()
         try:
-            for chunk, more in chunker.chunks(batches, partition):
+            for chunk, so_far in chunker.chunks(batches, partition):
                 yield frames.address(first_shard + chunk.shard)
                 yield pickle.dumps(chunk, pickle.HIGHEST_PROTOCOL)
                 rows[chunk.shard] += len(chunk.block)
-                found = found.merge(more, chunker.encoder)
+                found = so_far
             report = IngestReport(found, rows)
         except DataError as error:
             refuse(error)
