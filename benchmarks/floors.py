@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import tempfile
 import time
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +20,8 @@ from common import MB, on_each_core, peak_memory, race, report, start_spark
 from threadpoolctl import threadpool_limits
 
 import sparktrain as st
+from sparktrain.data.columns.base import MANY_ROWS
+from sparktrain.spark.arrow_rdd import ArrowQuery
 
 
 class Fit(NamedTuple):
@@ -63,24 +66,30 @@ def step_over_products(done: Fit) -> float:
     return step / floor
 
 
+def read_by_map_in_arrow(frame: Any) -> None:
+    nothing = frame.mapInArrow(lambda batches: (batch[:0] for batch in batches), frame.schema)
+    nothing.write.format("noop").save(mode="append")
+
+
+def read_as_rdd(frame: Any) -> None:
+    """Spark's batches as a fit gets them, which is faster than any public way."""
+    ArrowQuery(frame, frame.columns, MANY_ROWS).map(lambda batches: [b"%d" % sum(map(len, batches))]).collect()
+
+
 def main(rows: int, world: int, parts: list[str]) -> None:
     spark = start_spark()
     with tempfile.TemporaryDirectory() as scratch:
         test = large_tables.orders(Path(scratch, "usual"), rows, world)
         frame = spark.read.parquet(f"{scratch}/usual/train")
-
-        def read() -> None:
-            nothing = frame.mapInArrow(lambda batches: (batch[:0] for batch in batches), frame.schema)
-            nothing.write.format("noop").save(mode="append")
-
         fit(frame, test)  # It warms the session.
         usual = fit(frame, test)
         print(usual.fitted.stats)
         step = step_over_products(usual)
-        ingest = usual.spent("ingest", "fill_shards") / race({"Spark's reading": read}, 3)[0]["Spark's reading"]
+        readings = race({"mapInArrow": partial(read_by_map_in_arrow, frame), "An RDD": partial(read_as_rdd, frame)}, 2)
+        ingest = usual.spent("ingest", "fill_shards") / min(readings[0].values())
         targets = {
             f"a step takes at most 1.6 times its products ({step:.2f})": step <= 1.6,
-            f"ingest and filling take at most twice Spark's reading ({ingest:.2f})": ingest <= 2,
+            f"ingest and filling take at most twice Spark's faster reading ({ingest:.2f})": ingest <= 2,
         }
         if "workers" in parts:
             loss = fit(frame, test, num_workers=32).loss / usual.loss

@@ -1,4 +1,4 @@
-"""The main job: the time that an MLP takes to reach 0.89 on Fashion-MNIST, warm, as a cold script, and ten times over.
+"""The main job: the time that an MLP takes to reach 0.89 on Fashion-MNIST, warm, as a cold script, and for 200 epochs.
 
 Each side imports only what it needs, as the cold scripts run this file. tuning.py finds the settings.
 """
@@ -6,6 +6,7 @@ Each side imports only what it needs, as the cold scripts run this file. tuning.
 from __future__ import annotations
 
 import argparse
+import math
 import subprocess
 import sys
 import tempfile
@@ -30,7 +31,7 @@ SETTINGS: dict[str, tuple[Any, ...]] = {
     FLOOR: (512, 5, 0.01),
 }
 # With this many epochs, every side is past the goal at the larger batch size, which is the faster one.
-LONG: dict[str, tuple[Any, ...]] = {TUNED: (512, 60, 0.01), DDP: (512, 60, 0.01), PERIODIC: (512, 60, 0.02, 8)}
+LONG: dict[str, tuple[Any, ...]] = {TUNED: (512, 200, 0.01), PERIODIC: (512, 200, 0.02, 8)}
 
 
 def ours(spark: SparkSession, folder: Path, *settings: Any, seed: int = 0) -> Any:
@@ -50,7 +51,7 @@ def fit(name: str, spark: SparkSession, folder: Path, chosen: dict[str, tuple[An
         return ours(spark, folder, *settings)
     import torch_peers
 
-    runs = [torch_peers.Settings(*settings)]
+    runs = [torch_peers.Settings(*settings, may_autocast=True)]
     if name == FLOOR:
         return torch_peers.collected(spark.read.parquet(str(folder)), runs)[0]
     return torch_peers.distributed(folder, runs)[0]
@@ -77,7 +78,7 @@ def bare_compute(x: np.ndarray, y: np.ndarray, config: dict[str, Any]) -> None:
 
 def compared(title: str, seconds: dict[str, float], models: dict[str, Any], name: str = DEFAULTS) -> float:
     """Prints the table, and gives the speed against the faster Spark peer."""
-    (x, y), peer = fashion_mnist("t10k"), min(seconds[DDP], seconds[PERIODIC])
+    (x, y), peer = fashion_mnist("t10k"), min(seconds.get(DDP, math.inf), seconds[PERIODIC])
     print(f"\n{title}")
     for each in filter(seconds.__contains__, SETTINGS):
         accuracy = f", accuracy {np.mean(models[each].predict(x) == y):.4f}" if models[each] else ""
@@ -94,16 +95,23 @@ def warm(folder: Path, repeats: int) -> dict[str, bool]:
     speed, overhead = compared("Warm", seconds, models), seconds[DEFAULTS] / seconds["Bare compute"]
     print(f"Bare compute: {seconds['Bare compute']:.1f} s, of {config['epochs']} epochs\n{models[DEFAULTS].stats}")
     print(f"The steps alone: {', '.join(f'{each} {models[each].seconds:.1f} s' for each in (DDP, PERIODIC, FLOOR))}")
-
-    long = race({name: partial(fit, name, spark, folder, LONG) for name in LONG}, 1)
-    long_speed = compared("Ten times the work", *long, TUNED)
     spark.stop()
     return {
         f"the defaults reach {GOAL}": np.mean(models[DEFAULTS].predict(test_x) == test_y) >= GOAL,
         f"warm, they are 2.5 times as fast as the faster Spark peer ({speed:.2f})": speed >= 2.5,
         f"they take at most 1.4 times their bare compute ({overhead:.2f})": overhead <= 1.4,
-        f"ten times the work is 1.3 times as fast ({long_speed:.2f})": long_speed >= 1.3,
     }
+
+
+def long(folder: Path, repeats: int) -> dict[str, bool]:
+    """One run of each side, as they take minutes."""
+    spark = start_spark()
+    fit(DEFAULTS, spark, folder)  # It warms the session.
+    seconds, models = race({name: partial(fit, name, spark, folder, LONG) for name in LONG}, 1)
+    speed = compared("200 epochs", seconds, models, TUNED)
+    print(f"The peer's steps alone: {models[PERIODIC].seconds:.1f} s\n{models[TUNED].stats}")
+    spark.stop()
+    return {f"200 epochs are 1.7 times as fast ({speed:.2f})": speed >= 1.7}
 
 
 def cold(folder: Path, repeats: int) -> dict[str, bool]:
@@ -117,7 +125,7 @@ def cold(folder: Path, repeats: int) -> dict[str, bool]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--only", choices=["warm", "cold"])
+    parser.add_argument("--only", choices=["warm", "long", "cold"])
     parser.add_argument("--script", nargs=2, help="fit once, as that contender and on that folder")
     arguments = parser.parse_args()
     if arguments.script:
@@ -125,5 +133,5 @@ if __name__ == "__main__":
         sys.exit()
     with tempfile.TemporaryDirectory() as scratch:
         write_parquet(data := Path(scratch, "train"), *fashion_mnist("train"), WORKERS)
-        parts = [part for part in (warm, cold) if arguments.only in (None, part.__name__)]
+        parts = [part for part in (warm, long, cold) if arguments.only in (None, part.__name__)]
         report({target: is_met for part in parts for target, is_met in part(data, arguments.repeats).items()})

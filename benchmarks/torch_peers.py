@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 import time
+import timeit
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,6 +33,7 @@ class Settings(NamedTuple):
     decays: bool = True  # The rate rises for a tenth of the fit, and then falls to zero.
     seed: int = 0
     halves: bool = False  # DDP sends its gradients as float16.
+    may_autocast: bool = False  # Products are in bfloat16, if this CPU is faster at that.
 
 
 class Trained(NamedTuple):
@@ -86,6 +88,14 @@ def _tensors(table: Any) -> tuple[torch.Tensor, torch.Tensor]:
     return torch.from_numpy(pixels.reshape(-1, 784)), torch.tensor(table["label"].to_numpy())
 
 
+def _is_faster_in_bfloat16() -> bool:
+    def seconds(dtype: torch.dtype) -> float:
+        matrix = torch.ones(256, 256, dtype=dtype)
+        return min(timeit.repeat(lambda: matrix @ matrix, number=1))
+
+    return seconds(torch.bfloat16) < seconds(torch.float32)
+
+
 def _train(
     build: Build, x: torch.Tensor, y: torch.Tensor, mean: torch.Tensor, settings: Settings, *, is_alone: bool
 ) -> Trained:
@@ -106,12 +116,14 @@ def _train(
             model.register_comm_hook(None, fp16_compress_hook)
     optimizer = torch.optim.Adam(model.parameters(), lr=settings.rate, fused=True)
     batches = [rows for _ in range(settings.epochs) for rows in torch.randperm(len(x)).split(settings.batch_size)]
-    began = time.perf_counter()
+    autocasts, began = settings.may_autocast and _is_faster_in_bfloat16(), time.perf_counter()
     for step, rows in enumerate(batches):
         share = min((step + 1) / (0.1 * len(batches)), (1 - step / len(batches)) / 0.9) if settings.decays else 1
         optimizer.param_groups[0]["lr"] = settings.rate * share
         optimizer.zero_grad()
-        nn.functional.cross_entropy(model(x.index_select(0, rows)), y[rows]).backward()
+        with torch.autocast("cpu", enabled=autocasts):
+            loss = nn.functional.cross_entropy(model(x.index_select(0, rows)), y[rows])
+        loss.backward()
         optimizer.step()
         if averager:
             averager.average_parameters(module.parameters())

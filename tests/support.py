@@ -223,3 +223,16 @@ def leftovers(spark):
         *Path(context._temp_dir).glob("tmp*"),
         *context._jsc.getPersistentRDDs().keys(),
     }
+
+
+def assert_large_state_trains_as_on_threads(spark, workers):
+    """The state's arrays are large enough to travel apart from its pickle, and nothing of them stays behind."""
+    (x, y), before, model = blobs(4 * workers), leftovers(spark), st.MLPClassifier(hidden_layer_sizes=[1500, 1500])
+    options = {"batch_size": 2, "averaging_frequency": 1, "repartition": False, "num_workers": workers}
+    options["optimizer"] = st.SGD(learning_rate=0.1, momentum=0.9)
+    parts = list(zip(np.split(x, workers), np.split(y, workers), strict=True))
+    expected = wrapper(**options).fit(model, parts, epochs=1)
+    fitted = master(**options).fit(model, frame_of(spark, x, y, sizes=[4] * workers), epochs=1)
+    np.testing.assert_allclose(fitted.flat_parameters, expected.flat_parameters, atol=1e-6)
+    np.testing.assert_allclose(fitted.state.updater_state, expected.state.updater_state, atol=1e-6)
+    wait_until(lambda: leftovers(spark) <= before, 20)

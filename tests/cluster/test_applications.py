@@ -182,7 +182,8 @@ LARGE = """
 import sparktrain as st
 from support import blobs, frame_of, master, start_spark
 
-spark = start_spark("local[2]", **{"spark.driver.maxResultSize": "256m"})
+encrypted = {"spark.io.encryption.enabled": "true"}  # So the results cross the JVM, as they do on a cluster.
+spark = start_spark("local[2]", **encrypted, **{"spark.driver.maxResultSize": "256m"})
 frame = frame_of(spark, *blobs(64))
 model = st.MLPClassifier(hidden_layer_sizes=[1580] * 2)
 fitted = master(num_workers=32, optimizer=st.Adam()).fit(model, frame, epochs=1)

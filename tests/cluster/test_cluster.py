@@ -13,6 +13,7 @@ import psutil
 import pytest
 from sessions import own_session
 from support import (
+    assert_large_state_trains_as_on_threads,
     blobs,
     brief_master,
     frame_of,
@@ -197,6 +198,10 @@ def test_allreduce_gives_the_same_model_when_an_executor_is_killed(cluster, undi
     assert not psutil.pid_exists(int((tmp_path / "fired").read_text()))
     np.testing.assert_allclose(fitted.flat_parameters, undisturbed.flat_parameters, atol=1e-6)
     assert fitted.history == [pytest.approx(each) for each in undisturbed.history]
+
+
+def test_a_state_that_travels_in_parts_gives_the_model_of_threads(cluster):
+    assert_large_state_trains_as_on_threads(cluster, workers=2)
 
 
 def test_a_network_for_tables_is_the_same_on_threads_and_on_each_exchange_despite_a_lost_executor(cluster, tmp_path):

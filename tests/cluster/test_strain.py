@@ -23,8 +23,9 @@ def output(script, *arguments):
     return run_python("-c", PREAMBLE + script, *arguments, env=ENVIRONMENT).stdout
 
 
+# Where Spark encrypts, results cross the JVM in local mode too, as they do on a cluster.
 LARGE = """
-spark = start_spark("local[2]", **{"spark.driver.memory": sys.argv[1]})
+spark = start_spark("local[2]", **{"spark.driver.memory": sys.argv[1], "spark.io.encryption.enabled": "true"})
 frame, before = frame_of(spark, *blobs(64)), leftovers(spark)
 model = st.MLPClassifier(hidden_layer_sizes=[int(sys.argv[2])] * 2)
 fitted = master(batch_size=32, optimizer=st.Adam(), transfer_dtype=sys.argv[3]).fit(model, frame, epochs=2)
@@ -64,7 +65,8 @@ class Hoard(st.TrainingListener):
         worker.router.put_update(worker.record("hoard", np.zeros(2**28, np.uint8)))
 
 memory = {"spark.driver.memory": sys.argv[2], "spark.executor.memory": sys.argv[3]}
-spark = start_spark(sys.argv[1], **memory, **{"spark.task.maxFailures": "1"})
+others = {"spark.task.maxFailures": "1", "spark.io.encryption.enabled": str(sys.argv[1] == "local[1]")}
+spark = start_spark(sys.argv[1], **memory, **others)
 try:
     master(num_workers=1, listeners=[Hoard()]).fit(st.LinearSVC(), frame_of(spark, *blobs(8)), epochs=1)
     print("Trained")

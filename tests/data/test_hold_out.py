@@ -17,6 +17,7 @@ from sparktrain.data.shards.chunks import Chunker
 from sparktrain.data.shards.hold_out import HoldOut
 from sparktrain.data.shards.tallies import MOST_BINS
 from sparktrain.data.sql_types.collations import COLLATION
+from sparktrain.data.vocabulary import digests_of
 from sparktrain.parallel.backend import ThreadBackend
 
 RANDOM = np.random.default_rng(0)
@@ -70,7 +71,10 @@ def split(table, validation=0.1, *, parts=1, seed=0, task="classification", coll
     is_held = np.zeros(len(table), bool)
     for chunk in backend._chunks if hold_out else ():
         is_held[chunk.block.weights.astype(int)] = hold_out.holds(chunk.block, chunk.keys)
-    assert (summary.rows, summary.weight) == ((~is_held).sum(), np.flatnonzero(~is_held).sum())
+    is_summarized = ~is_held
+    for chunk in backend._chunks if hold_out and not scans else ():  # The presumed range may have been cut down.
+        is_summarized[chunk.block.weights.astype(int)] &= ~presumed.holds(chunk.block, chunk.keys)
+    assert (summary.rows, summary.weight) == (is_summarized.sum(), np.flatnonzero(is_summarized).sum())
     return Split(is_held, hold_out and choosing.in_words(hold_out), 1 + len(scans))
 
 
@@ -309,3 +313,43 @@ def test_a_rows_hash_follows_its_values_and_neither_its_batch_nor_the_encoders_f
     assert len(set(whole)) == 4
     for encoder in (planned, planned.fit(planned.summarize(planned.read(batch)))):
         assert [hashes(encoder, batch[row : row + 1])[0] for row in range(4)] == whole
+
+
+@pytest.fixture
+def needing_few_rows(monkeypatch):
+    monkeypatch.setattr(choosing, "_ENOUGH_ROWS", 1000)
+    monkeypatch.setattr(choosing, "_ENOUGH_ROWS_OF_OTHER_CLASSES", 50)
+
+
+@pytest.mark.parametrize(("positives", "share"), [(50_000, 0.01), (1000, 0.05), (100, 0.1)])
+def test_a_recipes_hold_out_is_cut_to_the_rows_that_it_needs_in_one_pass(needing_few_rows, positives, share):
+    table = pd.DataFrame({"x": RANDOM.normal(size=100_000), "label": np.arange(100_000) < positives})
+    found = split(table, parts=3)
+    assert found.is_held.mean() == pytest.approx(share, rel=0.1)
+    assert found.passes == 1 and found.words.startswith(f"about {100 * share:g}% of the rows, at random")
+
+
+def test_a_cut_hold_out_still_has_several_stretches_of_time(needing_few_rows):
+    times = pd.Timestamp("2024-01-01") + pd.to_timedelta(np.arange(100_000), "min")
+    found = split(pd.DataFrame({"at": times, "label": RANDOM.integers(2, size=100_000)}))
+    assert found.is_held.mean() == pytest.approx(0.02, rel=0.1)
+    assert np.count_nonzero(np.diff(found.is_held, prepend=False)) == 2 * 5
+
+
+@pytest.mark.parametrize(("validation", "share"), [(None, 0.02), (0.1, 0.1)])
+def test_a_fit_trains_on_the_rows_that_a_cut_frees_but_keeps_the_users_fraction(needing_few_rows, validation, share):
+    table = pd.DataFrame({"x": (x := RANDOM.normal(size=50_000)), "label": x > 0})
+    model = st.TabularClassifier(hidden_layer_sizes=[4], ensemble_size=1)
+    fitted = wrapper(batch_size=1000).fit(model, table, epochs=1, validation=validation)
+    held = sum(fitted.class_balance["validation"]["counts"])
+    assert held == pytest.approx(share * len(table), rel=0.1)
+    assert fitted.history[0]["examples"] == len(table) - held
+
+
+def test_a_value_has_one_digest_in_each_type_and_batch():
+    numbers = [pa.array([3, None, -1, 0]), pa.array([3.0, None, -1.0, -0.0]), pa.array([3, None, -1, 0], pa.int8())]
+    strings = [pa.array(["b", None, "", "ab"]), pa.array(["a", "b", None, "", "ab"], pa.large_string())[1:]]
+    for same in (numbers, [*strings, strings[0].dictionary_encode("encode")]):
+        assert len({tuple(digests_of(values)) for values in same}) == 1
+        assert len(set(digests_of(same[0]))) == 4
+    assert len(set(digests_of(pa.array([0.5, 0.25, 1e300, 2e300, np.inf, -np.inf])))) == 6

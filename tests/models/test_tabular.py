@@ -268,3 +268,9 @@ def test_the_rules_move_steadily_from_a_small_tables_to_a_large_ones():
         batch = recipe.batch_size()
         chosen.append((batch, recipe.epochs(rows // (2 * batch), batch), recipe.row_optimizer().learning_rate))
     assert chosen == [(256, 8, 0.1), (256, 4, 0.1), (512, 3, 0.077), (1024, 2, 0.06), (1024, 1, 0.03)]
+
+
+def test_many_workers_on_a_large_table_take_smaller_minibatches_and_no_more_epochs():
+    sizes = SimpleNamespace(rows=4 * 10**6, workers=32, signature=Signature.of_numbers(4, ClassLabels.numbered(2)))
+    recipe = TabularRecipe(st.TabularClassifier(), sizes)
+    assert (recipe.batch_size(), recipe.epochs(4 * 10**6 // (32 * 256), 256)) == (256, 2)

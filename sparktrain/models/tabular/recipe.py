@@ -19,12 +19,13 @@ from sparktrain.optim.muon import Muon
 from sparktrain.optim.rows import RowAdaGrad
 from sparktrain.optim.schedules import LinearDecay, SquaredCosineDecay, WarmUp
 
-_STEPS_IN_AN_EPOCH, _FEWEST_STEPS_IN_AN_EPOCH, _USUAL_SMALLEST_BATCH = 100, 16, 64
+_FEWEST_STEPS_IN_AN_EPOCH, _USUAL_SMALLEST_BATCH = 16, 64
 _ROWS_IN_A_FIT, _FEWEST_STEPS = 800_000, 700
 _FEWEST_DRIFTING_WORKERS, _LEAST_MUON_MOMENTUM = 6, 0.4
 _SLACK_FOR_COUNTS, _ROWS_FOR_ONE_PASS = 0.003, 8_000_000
 # Each of these has a small table's value, a large one's, and any other of a huge one.
-_LARGEST_BATCH, _FEWEST_EPOCHS, _RATE, _ROW_RATE = (256, 1024), (4, 2), (0.015, 0.01, 0.003), (0.1, 0.06, 0.03)
+_STEPS_IN_AN_EPOCH, _LARGEST_BATCH, _FEWEST_EPOCHS = (100, 400), (256, 1024), (4, 2)
+_RATE, _ROW_RATE = (0.015, 0.01, 0.003), (0.1, 0.06, 0.03)
 
 
 class TabularRecipe(Recipe):
@@ -40,7 +41,8 @@ class TabularRecipe(Recipe):
         least = clamp(
             power_of_two(self.sizes.rows / _FEWEST_STEPS_IN_AN_EPOCH), self.smallest_batch, _USUAL_SMALLEST_BATCH
         )
-        return self.batch_for(_STEPS_IN_AN_EPOCH, least, int(power_of_two(by_rows(self.sizes.rows, *_LARGEST_BATCH))))
+        steps, most = (by_rows(self.sizes.rows, *rule) for rule in (_STEPS_IN_AN_EPOCH, _LARGEST_BATCH))
+        return self.batch_for(round(steps), least, int(power_of_two(most)))
 
     def epochs(self, steps_per_epoch: int, batch_size: int) -> int:
         """Only free text shortens the fit, as the network has its own guards against memorizing categories."""

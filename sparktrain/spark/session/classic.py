@@ -47,7 +47,7 @@ class ClassicCluster(Cluster):
 
     def common_folder(self) -> Path | None:
         is_possible = jvm.is_local(self._context) and not self.encrypts
-        return Path(self._context._temp_dir, uuid.uuid4().hex) if is_possible else None
+        return Path(self._context._temp_dir, f"tmp{uuid.uuid4().hex}") if is_possible else None
 
     @property
     def driver_limits(self) -> tuple[float, float]:
