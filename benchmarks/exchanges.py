@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import math
 import os
 import statistics
@@ -61,8 +62,8 @@ def modelled(workers: int, megabytes: float, fixed: dict[str, float], each_mb: d
     return tree, fixed["allreduce"] * (workers - 1) + sent * (each_mb["allreduce"] + LINK_SECONDS_A_MB)
 
 
-def main() -> None:
-    spark = start_spark("8g")
+def main(url: str) -> None:
+    spark = start_spark("8g", url, {"spark.executor.memory": "4g"})
     x = np.random.default_rng(0).normal(size=(WORKERS * ROUNDS, FEATURES))
     frame = spark.createDataFrame([(row, k % 2) for k, row in enumerate(x.tolist())], "x array<float>, label int")
     distributor = TorchDistributor(num_processes=WORKERS, local_mode=False, use_gpu=False)
@@ -87,4 +88,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    # In local mode a large state skips the JVM, so only separate executors tell what it costs on a cluster.
+    parser.add_argument("--url", default="local-cluster[2,1,4096]")
+    main(**vars(parser.parse_args()))

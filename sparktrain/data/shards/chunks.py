@@ -20,8 +20,8 @@ from sparktrain.data.shards.splitting import Dealer
 from sparktrain.errors import DataError, Message
 
 SPLITS = ("train", "validation")
-_BYTES_FOR_EACH_WORKER = 2**20
-_FEWEST_BYTES_AT_ONCE, _MOST_BYTES_AT_ONCE = 16 * 2**20, 32 * 2**20
+# Each chunk and each column of a batch has a fixed cost. So the megabytes in a batch rise with the workers and columns.
+_SIZES_BY_WORKERS, _SIZES_BY_COLUMNS = ((4, 32), (4, 32)), ((8, 32, 2000), (4, 16, 120))
 
 
 class Chunk(NamedTuple):
@@ -59,7 +59,9 @@ class Chunker:
         """Each chunk, with what has been found so far in the training table's partition."""
         workers = self.workers or 1
         dealer, found = Dealer(workers, seed=self.seed, partition=partition), Findings()
-        size = min(max(workers * _BYTES_FOR_EACH_WORKER, _FEWEST_BYTES_AT_ONCE), _MOST_BYTES_AT_ONCE)
+        size = int(
+            2**20 * max(np.interp(workers, *_SIZES_BY_WORKERS), np.interp(len(self.columns), *_SIZES_BY_COLUMNS))
+        )
         for number, batch in enumerate(_regrouped(batches, size)):
             try:
                 block = self.encoder.read(batch)

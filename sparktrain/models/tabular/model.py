@@ -90,7 +90,7 @@ class _Tabular(Model):
 class TabularClassifier(_Tabular):
     """The network for a table whose label is a class. It is meant to be used as it comes.
 
-    Given no ``validation``, it holds out a tenth of the rows. A fit returns the epoch that scored best.
+    Given no ``validation``, it holds out at most a tenth of the rows. A fit returns the epoch that scored best.
 
     Args:
         hidden_layer_sizes: The width of each hidden layer.
