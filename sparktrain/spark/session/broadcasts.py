@@ -70,7 +70,7 @@ def _in_blocks(context: SparkContext, parts: list[memoryview]) -> Shared[Any]:
         undo.callback(shared.destroy)
         for own, part in zip(blocks, parts, strict=True):
             for at in range(0, len(part), _BLOCK_BYTES):
-                own.append(_broadcast(context, [pickle.PickleBuffer(part[at : at + _BLOCK_BYTES])]))
+                own.append(_broadcast(context, [bytes(part[at : at + _BLOCK_BYTES])]))
         undo.pop_all()
     return shared
 
