@@ -72,7 +72,7 @@ def read_by_map_in_arrow(frame: Any) -> None:
 
 
 def read_as_rdd(frame: Any) -> None:
-    """Spark's batches as a fit gets them, which is faster than any public way."""
+    """Spark's batches as a fit gets them."""
     ArrowQuery(frame, frame.columns, MANY_ROWS).map(lambda batches: [b"%d" % sum(map(len, batches))]).collect()
 
 
