@@ -20,9 +20,4 @@ def generator(seed: int, purpose: str, *, epoch: int = 0, round: int = 0, worker
 def scramble(counters: np.ndarray, salt: int) -> np.ndarray:
     """A random-looking uint64 for each counter (SplitMix64), so that a draw does not depend on how rows are batched."""
     x, hashes = counters.astype(np.uint64, copy=False), np.empty(counters.shape, np.uint64)
-    if kernels.scramble(x.ravel(), salt, hashes.reshape(-1)):
-        return hashes
-    x = x * np.uint64(0x9E3779B97F4A7C15) + np.uint64(salt)
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))
+    return hashes if kernels.scramble(x.ravel(), salt, hashes.reshape(-1)) else kernels.scrambled(x, salt)

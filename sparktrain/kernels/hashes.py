@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from sparktrain.kernels.kernel import AHEAD, Bytes, Hashes, HashRows, Ints, Longs, Out, inlined, kernel, prefetch
@@ -11,8 +13,8 @@ _SIGN, _INFINITY = np.uint64(2**63), np.uint64(0x7FF0000000000000)
 
 
 @inlined
-def scrambled(counter: np.uint64, salt: int) -> np.uint64:
-    """``randomness.scramble`` for one value."""
+def scrambled(counter: Any, salt: int) -> Any:
+    """SplitMix64 of one uint64 in a kernel, or of an array of them in NumPy."""
     x = counter * _GOLDEN + np.uint64(salt)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
