@@ -15,7 +15,7 @@ from sparktrain.errors import DataError, DivergenceError, TrainingError, needing
 from sparktrain.models.factorization import MatrixFactorization
 from sparktrain.models.linear import LinearRegression, LinearSVC, LogisticRegression
 from sparktrain.models.mlp import MLPClassifier, MLPRegressor
-from sparktrain.models.tabular.model import TabularClassifier, TabularRegressor
+from sparktrain.models.tabular.model import TabularClassifier, TabularRanker, TabularRegressor
 from sparktrain.optim.adaptive import AdaGrad, Adam, AdamW, RMSProp
 from sparktrain.optim.muon import Muon
 from sparktrain.optim.rprop import Rprop
@@ -85,6 +85,7 @@ __all__ = [
     "StorageMetaData",
     "StreamLearner",
     "TabularClassifier",
+    "TabularRanker",
     "TabularRegressor",
     "TensorBoardCallback",
     "Trainer",

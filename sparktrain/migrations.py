@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-FORMAT_VERSION = 9
+FORMAT_VERSION = 10
 Node = dict[str, Any]
 
 _COLUMNS = ("Number", "Vector", "Category", "Hashed", "Id", "Time", "Raw", "Tensor", "WideVector", "WideHashed")

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, Generic
 
 import numpy as np
+from scipy import sparse
 
 from sparktrain.algorithms.base import A, Algorithm, Problem
 from sparktrain.api.backend import Backend
@@ -29,6 +30,7 @@ from sparktrain.data.shards.chunks import SPLITS, Chunker, Contents
 from sparktrain.data.shards.hold_out import ByTime, HoldOut
 from sparktrain.errors import DataError, DivergenceError, TrainingError
 from sparktrain.inference import shapley
+from sparktrain.inference.drift import Profile
 from sparktrain.inference.predictor import Predictor
 from sparktrain.models.base import Model
 from sparktrain.models.change import Change
@@ -49,7 +51,6 @@ from sparktrain.training.state import State
 from sparktrain.training.worker import Job
 
 logger = logging.getLogger("sparktrain")
-_FEWEST_ROWS_OF_A_WORKER = 1000  # Under "auto", so that it has a useful number of steps.
 _USERS_LINE = 4  # The stack level of a phase's warning.
 
 
@@ -96,7 +97,7 @@ def fit(request: Request[A], backend: Backend, make_exchange: Callable[[Job, A],
         state = _run_rounds(checked, planned, make_exchange(planned.job, planned.algorithm))
     if not has_warned:
         _warn_of_shards(checked, planned, contents)
-    return _finish(checked, _with_mean_shares(planned, state, sample), state)
+    return _finish(checked, _with_summaries(planned, state, sample), state)
 
 
 def _prepare(checked: Checked[A], backend: Backend) -> _Prepared:
@@ -146,7 +147,9 @@ def _ingest(checked: Checked[A], prepared: _Prepared, backend: Backend) -> _Inge
     backend.check_model(model)
     workers = shards
     if options.repartition:
-        useful = min(shards, backend.workers_for(summary.rows), math.ceil(summary.rows / _FEWEST_ROWS_OF_A_WORKER))
+        useful = min(
+            shards, backend.workers_for(summary.rows), math.ceil(summary.rows / model.recipe.rows_for_a_worker)
+        )
         workers = resumption.workers(useful if options.num_workers == "auto" else options.num_workers)
     elif options.num_workers not in ("auto", workers):
         logger.warning(
@@ -169,7 +172,7 @@ def _announce_split(checked: Checked[A], hold_out: HoldOut | None) -> str | None
     """Log which rows validate the fit, and return those words."""
     if checked.hold_out is None:
         return "the given table" if checked.has_validation_table else None
-    if (by := checked.hold_out.by) and not hold_out:
+    if (by := checked.hold_out.by) and checked.hold_out.is_asked_for and not hold_out:
         raise DataError(
             f"Column {by.column!r} has too few different values for {type(by).__name__} to hold out some and leave "
             "every class for training. Name another column, or pass a table as validation."
@@ -274,23 +277,28 @@ def _warn_of_shards(checked: Checked[A], planned: _Planned[A], contents: Sequenc
     return bool(doubt)
 
 
-def _sample(planned: _Planned[A], contents: Sequence[Contents], backend: Backend) -> list[Matrix]:
-    """Draw training rows for ``explain``'s base value, unless a linear model's central row gives that already."""
+def _sample(planned: _Planned[A], contents: Sequence[Contents], backend: Backend) -> Matrix | None:
+    """Draw the training rows from which ``explain`` gets its base value, and ``drift`` its reference."""
     encoder, signature = planned.untrained.encoder, planned.problem.signature
-    if not shapley.is_possible(encoder) or (planned.problem.model.is_linear and encoder.centre is not None):
-        return []
+    if not shapley.is_possible(encoder):
+        return None
     rows = int(sum(shard.rows["train"].sum() for shard in contents))
     task = partial(shapley.sample_of_shard, rows, len(encoder.features) if signature.is_sparse else signature.inputs)
     found: dict[int, Matrix] = backend.aggregate(task, operator.or_, {})
-    return [found[worker] for worker in sorted(found)]
+    parts = [found[worker] for worker in sorted(found)]
+    return sparse.csr_array(sparse.vstack(parts)) if sparse.issparse(parts[0]) else np.vstack(parts)
 
 
-def _with_mean_shares(planned: _Planned[A], state: State, sample: Sequence[Matrix]) -> _Planned[A]:
-    if not sample:
+def _with_summaries(planned: _Planned[A], state: State, sample: Matrix | None) -> _Planned[A]:
+    """A linear model's central row gives the base value already."""
+    if sample is None:
         return planned
     model, encoder = planned.untrained.model.on_cpu(), planned.untrained.encoder
-    encoder = replace(encoder, mean_shares=Predictor(model, encoder, state.for_scoring()).mean_shares(sample))
-    return replace(planned, untrained=replace(planned.untrained, encoder=encoder))
+    predictor = Predictor(model, encoder, state.for_scoring())
+    if not (model.is_linear and encoder.centre is not None):
+        encoder = replace(encoder, mean_shares=predictor.mean_shares(sample))
+    profile = Profile.of(predictor, sample)
+    return replace(planned, untrained=replace(planned.untrained, encoder=encoder, profile=profile))
 
 
 def _callbacks(checked: Checked[A], planned: _Planned[A]) -> Sequence[Callback]:
@@ -359,7 +367,7 @@ def _config(checked: Checked[A], ingested: _Ingested, algorithm: Algorithm) -> d
         "label": columns.label if isinstance(columns.label, str) else encoder.label_columns,
         "sample_weight": columns.sample_weight,
         "validation": ingested.split,
-        **({} if encoder.exposure is None else {"exposure": encoder.exposure}),
+        **{name: column for name in ("exposure", "query") if (column := getattr(encoder, name)) is not None},
         "normalize": encoder.inputs[0].normalizer.name,
         "normalize_target": targets[0].normalizer.name if targets else None,
         **{name: getattr(checked.options, name) for name in ("hooks", "listeners", "callbacks")},

@@ -7,17 +7,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 import pyarrow as pa
 
 from sparktrain import checks
 from sparktrain.api.folders import open_folder
-from sparktrain.data.encoding.local_tables import is_spark_frame, local_batches
-from sparktrain.inference import decisions, importance
+from sparktrain.data.encoding.local_tables import is_pair, is_spark_frame, local_batches
+from sparktrain.data.heads.relevance import Relevance
+from sparktrain.data.heads.targets import Targets
+from sparktrain.inference import conformal, decisions, importance, shapley
 from sparktrain.inference.decisions import MERITS
 from sparktrain.inference.predictor import Predictor, Task, Totalling
 from sparktrain.inference.recommending import Recommender
+from sparktrain.inference.segments import Segments
 from sparktrain.inference.trained_model import TrainedModel
 from sparktrain.storage import model_format
 from sparktrain.storage.folders import is_uri
@@ -25,6 +28,7 @@ from sparktrain.training import own_metrics
 from sparktrain.training.own_metrics import OwnMetrics
 
 if TYPE_CHECKING:
+    import pandas as pd
     from matplotlib.figure import Figure
     from pyspark.sql import DataFrame
 
@@ -47,6 +51,7 @@ class FittedModel(TrainedModel):
         evaluation: The validation of this model's epoch in full, with its confusion matrix or residuals; or ``None``.
         thresholds: One for each class, or ``None``. The class with the largest probability over its own wins.
         calibration: The ``scale`` and ``shifts`` that ``calibrate`` found, or ``None``.
+        profile: The histograms of the training rows that ``drift`` compares with, or ``None``.
         records: The router that got the listeners' records. It is not saved or pickled.
 
     Example:
@@ -71,17 +76,52 @@ class FittedModel(TrainedModel):
             self.predictor, df, {"prediction": prediction_column, "probability": probability_column}
         )
 
+    @overload
     def evaluate(
-        self, data: object, *, sample_weight: str | None = None, metrics: OwnMetrics | None = None
-    ) -> dict[str, Any]:
+        self, data: object, *, sample_weight: str | None = None, metrics: OwnMetrics | None = None, by: None = None
+    ) -> dict[str, Any]: ...
+
+    @overload
+    def evaluate(
+        self, data: object, *, sample_weight: str | None = None, metrics: OwnMetrics | None = None, by: str
+    ) -> pd.DataFrame: ...
+
+    def evaluate(
+        self,
+        data: object,
+        *,
+        sample_weight: str | None = None,
+        metrics: OwnMetrics | None = None,
+        by: str | None = None,
+    ) -> dict[str, Any] | pd.DataFrame:
         """The loss and metrics on a Spark DataFrame or a local table that has the label column.
 
         Args:
             metrics: Your own, by name. Each takes arrays of labels and predictions, and gives a number for each row,
                 of which the mean is reported. A classifier's may also have an argument named ``probabilities``.
+            by: A column of up to 1,000 values. The result is then a pandas frame with a row for each of them.
         """
         own = own_metrics.checked(metrics, self.encoder)
-        return self._total(Predictor.evaluate, data, sample_weight, own).metrics()
+        if by is None:
+            return self._total(Predictor.evaluate, data, sample_weight, metrics=own).metrics()
+        checks.instance("by", by, str, "the name of a column")
+        return self._total(Segments.of, data, sample_weight, metrics=own, by=by).to_pandas()
+
+    def drift(self, data: Any) -> pd.DataFrame:
+        """How far ``data``, which needs no labels, is from the training rows.
+
+        The frame has a row for each feature ``column``, and a last one for the prediction. ``psi`` is the population
+        stability index, ``nulls`` the share of nulls, and ``unseen`` the share of values that training did not know.
+        """
+        if not shapley.is_possible(self.encoder):
+            raise TypeError("drift is for a model with one matrix of features, and this one has tensors or named ones.")
+        if self.profile is None:
+            raise ValueError(
+                "The model has no summary of its training rows, as it is a checkpoint's or an earlier version's. "
+                "Fit it again, or train it on for an epoch."
+            )
+        rows = data[0] if is_pair(data) else data
+        return self.profile.compared(self.encoder, self._total(self.profile.tallies, rows, None, labelled=False))
 
     def feature_importance(self, data: object, *, sample_weight: str | None = None) -> dict[str, float]:
         """For each feature column, how far the loss on labelled ``data`` rises when it is shuffled. Largest first."""
@@ -131,12 +171,16 @@ class FittedModel(TrainedModel):
         return recommending.evaluate(recommender, test, exclude)
 
     def calibrate(self, data: object, *, sample_weight: str | None = None) -> FittedModel:
-        """A new classifier whose probabilities match the classes' rates in ``data``, which it was not trained on.
+        """A new model whose probabilities or quantiles hold for ``data``, which it was not trained on.
 
-        Any thresholds are moved with the probabilities, so that the predictions stay as they were.
+        A classifier's thresholds are moved with its probabilities, so that the predictions stay as they were.
+        Quantiles become conformal, and keep to the target's natural range.
         """
-        self._require_classes("calibrate")
-        plain = replace(self, calibration=None, evaluation=None)
+        plain, head = replace(self, calibration=None, evaluation=None), self.encoder.labels[0]
+        if isinstance(head, Targets) and head.objective.levels:
+            head, shifts = conformal.calibrated(head, plain._total(decisions.sample_outputs, data, sample_weight))
+            return replace(plain, encoder=replace(self.encoder, labels=[head]), calibration=shifts)
+        self._require_classes("calibrate", 'a regressor with loss="quantile"')
         found = decisions.calibration_of(plain._total(decisions.sample_outputs, data, sample_weight))
         thresholds = self.thresholds and decisions.moved_thresholds(self.thresholds, self.calibration, found)
         return replace(plain, calibration=found, thresholds=thresholds)
@@ -168,19 +212,23 @@ class FittedModel(TrainedModel):
             thresholds = decisions.best_thresholds(evaluation.totals[""].histograms[0], merit)
         return replace(self, thresholds=thresholds, evaluation=None)
 
-    def _require_classes(self, method: str) -> None:
+    def _require_classes(self, method: str, *others: str) -> None:
         if self.encoder.class_labels is None or self.encoder.label_names is not None:
-            raise TypeError(f"{method} is for a classifier with one label column, which {self.model!r} is not.")
+            wanted = " or ".join(["a classifier with one label column", *others])
+            raise TypeError(f"{method} is for {wanted}, which {self.model!r} is not.")
 
     def _total(
-        self, function: Totalling, data: Any, sample_weight: str | None, metrics: OwnMetrics | None = None
+        self, function: Totalling, data: Any, sample_weight: str | None, *, labelled: bool = True, **settings: Any
     ) -> Any:
-        predictor = replace(self.predictor.weighted_by(sample_weight), metrics=metrics)
+        predictor, head = replace(self.predictor.weighted_by(sample_weight), **settings), self.encoder.labels[0]
         if not is_spark_frame(data):
-            return function(predictor, local_batches(data, self.encoder, predictor.encoder.columns), Task())
+            batches = local_batches(data, self.encoder, predictor.columns(labelled=labelled))
+            return function(
+                predictor, head.by_query(batches) if labelled and isinstance(head, Relevance) else batches, Task()
+            )
         from sparktrain.spark import scoring
 
-        return scoring.total(predictor, data, function)
+        return scoring.total(predictor, data, function, labelled=labelled)
 
     def plot(self) -> Figure:
         """The learning curves, as a matplotlib figure."""
@@ -188,9 +236,19 @@ class FittedModel(TrainedModel):
 
         return learning_curves(self)
 
-    def report(self, path: str | os.PathLike[str], data: object = None, *, sample_weight: str | None = None) -> Path:
-        """Write one self-contained HTML page, with the evaluation on ``data`` or else the validation."""
-        from sparktrain.report import columns
+    def report(
+        self,
+        path: str | os.PathLike[str],
+        data: object = None,
+        *,
+        sample_weight: str | None = None,
+        by: str | None = None,
+    ) -> Path:
+        """Write one self-contained HTML page, with the evaluation on ``data`` or else the validation.
+
+        Given ``data``, it also shows their drift and, for a column ``by``, the metrics of its segments.
+        """
+        from sparktrain.report import columns, monitoring
         from sparktrain.report.page import write_page
 
         if is_uri(os.fspath(path)):
@@ -198,13 +256,17 @@ class FittedModel(TrainedModel):
                 f"A report is written to a local file, but the path is the URI {path}. Copy it there after."
             )
         if data is None:
+            if by is not None:
+                raise ValueError("by divides the given rows, and there are none. Pass data too.")
             return write_page(path, self, None)
         evaluation, predictor = self._total(Predictor.evaluate, data, sample_weight), self.predictor
-        if not columns.can_show(predictor):
-            return write_page(path, self, evaluation)
-        rows = self._total(importance.sample_rows, data, sample_weight).rows
-        on_driver = Predictor(self.model.on_cpu(), self.encoder, predictor.state, calibration=self.calibration)
-        return write_page(path, self, evaluation, columns.section(on_driver.weighted_by(sample_weight), rows))
+        sections = [] if by is None else [*monitoring.segments(self.evaluate(data, sample_weight=sample_weight, by=by))]
+        sections += monitoring.drift(self.drift(data)) if self.profile else ()
+        if columns.can_show(predictor):
+            rows = self._total(importance.sample_rows, data, sample_weight).rows
+            on_driver = Predictor(self.model.on_cpu(), self.encoder, predictor.state, calibration=self.calibration)
+            sections += columns.section(on_driver.weighted_by(sample_weight), rows)
+        return write_page(path, self, evaluation, sections)
 
     def _repr_html_(self) -> str:
         from sparktrain.report.summary import notebook_summary
@@ -219,7 +281,7 @@ class FittedModel(TrainedModel):
         """The saved format's parts, which may hold arrays, and its notes, which are JSON."""
         notes = {name: getattr(self, name) for name in NOTES}
         parts = {"model": stored_model, "encoder": self.encoder, "state": self.state, "calibration": self.calibration}
-        return parts, {**notes, "stats": self.stats.events}
+        return parts | {"profile": self.profile}, {**notes, "stats": self.stats.events}
 
 
 def _are_on_spark(rows: object, exclude: object) -> bool:

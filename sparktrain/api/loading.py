@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from typing import Any
 
 from sparktrain import checks
 from sparktrain.api.fitted_model import NOTES, FittedModel
 from sparktrain.api.folders import open_folder
+from sparktrain.data.heads.losses.own import LossFunction
+from sparktrain.models.regression import Regression
 from sparktrain.models.signature import Signature
 from sparktrain.models.stored import StoredTorchModel
 from sparktrain.storage import model_format
 from sparktrain.training.observers.stats import Event, SparkTrainingStats
 
 
-def load(path: str | os.PathLike[str], *, module: object = None, trust: bool = False) -> FittedModel:
+def load(
+    path: str | os.PathLike[str], *, module: object = None, trust: bool = False, loss: LossFunction | None = None
+) -> FittedModel:
     """Open a model that ``FittedModel.save`` wrote, or a checkpoint. A local path needs no Spark.
 
     Args:
@@ -22,8 +27,15 @@ def load(path: str | os.PathLike[str], *, module: object = None, trust: bool = F
             ``TorchModel`` that also brings the loss and any ``preprocess``. For a ``KerasModel``: the same in
             Keras. All its weights come from the file.
         trust: Unpickle the saved module in place of ``module``. This runs the file's code; nothing else ever does.
+        loss: For a regressor whose loss is your own function: that function. Predicting does not need it.
     """
-    return from_stored(*model_format.read(open_folder(path)), module, trust=trust)
+    fitted = from_stored(*model_format.read(open_folder(path)), module, trust=trust)
+    if loss is None:
+        return fitted
+    if not (isinstance(fitted.model, Regression) and fitted.model.has_own_loss and callable(loss)):
+        raise ValueError(f"loss= is for the function that a regressor was fitted with, but this is {fitted.model!r}.")
+    model = replace(fitted.model, loss=loss)
+    return replace(fitted, model=model, encoder=fitted.encoder.with_loss(model.objective))
 
 
 def _adapter(stored: StoredTorchModel) -> Any:

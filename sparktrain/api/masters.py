@@ -70,6 +70,7 @@ class SparkMaster(MeshOptions, AlgorithmOptions[A]):
         categorical: Names | None = None,
         hash_features: HashFeatures = None,
         exposure: str | None = None,
+        query: str | None = None,
         metrics: OwnMetrics | None = None,
         checkpoint_dir: str | os.PathLike[str] | None = None,
         resume: bool = False,
@@ -94,6 +95,8 @@ class SparkMaster(MeshOptions, AlgorithmOptions[A]):
             hash_features: Columns of text or of very many values: their names, a dict from name to the number of
                 buckets, or one number of buckets for all string columns that are not in ``categorical``.
             exposure: A column that the mean is in proportion to, under a Poisson, gamma or Tweedie loss.
+            query: For a ``TabularRanker``, the column whose rows of equal values compete. It is no feature unless
+                ``features`` names it.
             metrics: Your own, by name, for the validation rows. See ``FittedModel.evaluate``.
             checkpoint_dir: A folder for checkpoints: a path on the driver, or a URI that Spark can write.
             resume: Go on from the latest whole checkpoint there. With none, the fit starts afresh.
@@ -115,6 +118,7 @@ class SparkMaster(MeshOptions, AlgorithmOptions[A]):
             categorical=categorical,
             hash_features=hash_features,
             exposure=exposure,
+            query=query,
         )
         request = Request(options, model, columns, validation, epochs, checkpoint_dir, resume, metrics)
         return fit(request, backend, partial(options._exchange, backend))

@@ -92,7 +92,9 @@ def check(request: Request[A], backend: Backend) -> Checked[A]:
         encoder = warm_start.encoder(earlier, schema, columns, needs)
     else:
         encoder = plan_encoder(schema, columns, needs, backend.time_zone)
-    encoder = resumption.reader(encoder, schema).with_function(needs.preprocess)
+    encoder = resumption.reader(encoder, schema).with_function(needs.preprocess).with_loss(needs.objective)
+    if encoder.query is not None and not options.repartition:
+        raise ValueError("A ranker must bring each query's rows to one worker. Leave repartition=False out.")
     if encoder.preprocessed and schema.names.count(_PATH) == 1 and _PATH not in encoder.feature_columns:
         encoder = replace(encoder, row_names=_PATH)
     hold_out = None

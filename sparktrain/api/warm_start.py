@@ -18,7 +18,7 @@ from sparktrain.data.text.column import TextColumn
 from sparktrain.serialization import serialize
 
 _DEFAULTS = ColumnOptions(features=None, label="label")
-_FIXED = ("features", "label", "normalize", "normalize_target", "categorical", "hash_features", "exposure")
+_FIXED = ("features", "label", "normalize", "normalize_target", "categorical", "hash_features", "exposure", "query")
 
 
 def columns(fitted: FittedModel, given: ColumnOptions) -> ColumnOptions:
@@ -40,9 +40,8 @@ def columns(fitted: FittedModel, given: ColumnOptions) -> ColumnOptions:
                 f"{value!r:.200}. Leave {name} out, and give the new data the earlier column names."
             )
     _require_same_balance(fitted, given)
-    return replace(
-        given, features=encoder.given_columns, label=encoder.label_columns or None, exposure=encoder.exposure
-    )
+    label = encoder.label_columns or None
+    return replace(given, features=encoder.given_columns, label=label, exposure=encoder.exposure, query=encoder.query)
 
 
 def _require_same_balance(fitted: FittedModel, given: ColumnOptions) -> None:

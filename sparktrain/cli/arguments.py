@@ -24,7 +24,7 @@ _EXAMPLE = """example:
 exit codes: 0 done, 1 training or Spark failed, 2 a bad flag or input, 130 interrupted"""
 
 
-def _names(text: str) -> list[str]:
+def names_in(text: str) -> list[str]:
     return [name.strip() for name in next(csv.reader([text], skipinitialspace=True), [])]
 
 
@@ -57,7 +57,7 @@ def _setting(text: str) -> tuple[str, str]:
 def _add_shared(parser: argparse.ArgumentParser) -> None:
     add = (reading := parser.add_argument_group("reading data")).add_argument
     add("--format", choices=["csv", "parquet", "json", "libsvm", "table"], help="by default, told from the data")
-    add("--columns", type=_names, metavar="A,B", help="the names of all columns, for a CSV file with no header")
+    add("--columns", type=names_in, metavar="A,B", help="the names of all columns, for a CSV file with no header")
     add("--sep", type=_character, metavar="CHAR", help="the separator; by default, told from the first rows")
     add("--null-value", action="append", default=[], metavar="TEXT", help="text that means missing; may be repeated")
     add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark; by default, told from the numbers")
@@ -82,11 +82,12 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
 
 def _add_training(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("columns").add_argument
-    add("--label", metavar="COLUMN", help="the column to predict (default: label)")
+    add("--label", metavar="COLUMN", help="the column to predict, or several as A,B (default: label)")
+    add("--query", metavar="COLUMN", help="rank the rows that have the same value here, by a label of relevance")
     add("--task", choices=["classification", "regression"], help="by default, told from the label's values")
-    add("--drop", type=_names, default=[], metavar="A,B", help="columns that are not features")
-    add("--categorical", type=_names, default=[], metavar="A,B", help="columns of codes, and not of amounts")
-    add("--hash-features", type=_names, default=[], metavar="A,B", help="columns of very many values, to be hashed")
+    add("--drop", type=names_in, default=[], metavar="A,B", help="columns that are not features")
+    add("--categorical", type=names_in, default=[], metavar="A,B", help="columns of codes, and not of amounts")
+    add("--hash-features", type=names_in, default=[], metavar="A,B", help="columns of very many values, to be hashed")
     add("--sample-weight", metavar="COLUMN", help="a column of weights")
     add("--exposure", metavar="COLUMN", help="a column that the mean is in proportion to, as with --loss poisson")
     add("--class-weight", choices=["balanced"], help="give each class the same total weight")
@@ -96,9 +97,13 @@ def _add_training(parser: argparse.ArgumentParser) -> None:
         choices=["tabular", "mlp", "linear", "logistic", "svm"],
         help="(default: tabular, or linear on a parameter server)",
     )
-    add("--hidden-layers", type=_names, metavar="N,N", help="a network's layer sizes (an MLP's default: 128,64)")
+    add("--hidden-layers", type=names_in, metavar="N,N", help="a network's layer sizes (an MLP's default: 128,64)")
     add("--loss", choices=[kind.name for kind in losses.KINDS], help="a regression's loss (default: squared)")
-    add("--quantiles", type=_names, metavar="Q,Q", help="the levels for --loss quantile, such as 0.1,0.5,0.9")
+    add("--quantiles", type=names_in, metavar="Q,Q", help="the levels for --loss quantile, such as 0.1,0.5,0.9")
+    add("--power", type=float, metavar="X", help="the power for --loss tweedie, between 1 and 2 (default: 1.5)")
+    add("--delta", type=float, metavar="X", help="the error at which --loss huber turns straight")
+    add("--increasing", type=names_in, metavar="A,B", help="numbers with which the prediction must never fall")
+    add("--decreasing", type=names_in, metavar="A,B", help="numbers with which the prediction must never rise")
     add("--l1", type=float, metavar="X", help="a linear model's L1 penalty")
     add("--l2", type=float, metavar="X", help="the L2 penalty of an MLP or a linear model")
     add("--init-from", metavar="MODEL", help="train this saved model further")
@@ -150,6 +155,8 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
             add("--probability-column", default="probability", metavar="NAME", help="(default: probability)")
         if name == "train":
             add("--out", required=True, metavar="MODEL", help="the folder to save the model in")
+        if name == "evaluate":
+            add("--by", metavar="COLUMN", help="give the metrics for each of this column's values")
         if name != "predict":
             add("--report", metavar="FILE", help="write an HTML report")
             add("--json", action="store_true", help="print the results as JSON")

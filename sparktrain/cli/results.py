@@ -8,6 +8,7 @@ import os
 from argparse import Namespace
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from sparktrain.errors import needing
 from sparktrain.storage.folders import is_uri
@@ -45,3 +46,11 @@ def show(results: Mapping[str, object], *, as_json: bool) -> None:
         return
     for name, value in known.items():
         print(f"{name:{max(map(len, known)) + 2}}{f'{value:.6g}' if isinstance(value, float) else value}")
+
+
+def show_table(table: Any, *, as_json: bool) -> None:
+    """Print a pandas frame, as JSON with an object for each row."""
+    if as_json:
+        print(table.to_json(orient="records", date_format="iso", double_precision=15, default_handler=str))
+    else:
+        print(table.to_string(index=False, float_format="{:.6g}".format))

@@ -11,11 +11,10 @@ from sparktrain.api.fitted_model import FittedModel
 from sparktrain.api.loading import load
 from sparktrain.cli import results
 from sparktrain.cli.output import output_for
+from sparktrain.cli.readers.layout import name_key
 from sparktrain.cli.readers.tables import Table
 from sparktrain.cli.session import spark_session
 from sparktrain.errors import DataError
-from sparktrain.inference.predictor import Predictor
-from sparktrain.spark import scoring
 from sparktrain.spark.frames import column
 from sparktrain.storage.folders import is_uri
 
@@ -30,13 +29,18 @@ def evaluate(args: Namespace) -> None:
     fitted = _load_early(args)
     with spark_session(args) as spark:
         fitted = fitted or load(args.saved, trust=args.trust)
-        frame = Table(spark, args.data, fitted.encoder.columns, args).for_model(fitted.encoder, labelled=True)
-        evaluation = scoring.total(fitted.predictor.weighted_by(None), frame, Predictor.evaluate)
-    if args.report:
-        from sparktrain.report.page import write_page  # It needs matplotlib.
-
-        write_page(args.report, fitted, evaluation)
-    results.show(evaluation.metrics(), as_json=args.json)
+        table = Table(spark, args.data, fitted.encoder.columns, args)
+        by = args.by and table.own_name(args.by, "The --by column")
+        as_read = [name for name in fitted.encoder.columns if by and name_key(name) == name_key(by)]
+        extra = [table.typed(by, "any").alias(by)] if by and not as_read else []
+        frame, by = table.for_model(fitted.encoder, labelled=True, extra=extra), as_read[0] if as_read else by
+        if args.report:
+            fitted.report(args.report, frame, by=by)
+        found = fitted.evaluate(frame, by=by)
+    if by:
+        results.show_table(found, as_json=args.json)
+    else:
+        results.show(found, as_json=args.json)
 
 
 def predict(args: Namespace) -> None:

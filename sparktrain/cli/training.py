@@ -7,6 +7,7 @@ import re
 from argparse import Namespace
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from typing import Any
 
 from pyspark.sql import Column, DataFrame, SparkSession
 
@@ -17,8 +18,10 @@ from sparktrain.api.loading import load
 from sparktrain.api.masters import SparkMaster
 from sparktrain.api.named_options import make_master
 from sparktrain.cli import results
+from sparktrain.cli.arguments import names_in
 from sparktrain.cli.messages import say
 from sparktrain.cli.readers.column_types import Wanted
+from sparktrain.cli.readers.layout import name_key
 from sparktrain.cli.readers.tables import Table
 from sparktrain.cli.session import spark_session
 from sparktrain.data.encoding.schema import ColumnOptions
@@ -27,7 +30,7 @@ from sparktrain.errors import option
 from sparktrain.models.base import Model
 from sparktrain.models.linear import LinearRegression, LinearSVC, LogisticRegression
 from sparktrain.models.mlp import MLPClassifier, MLPRegressor
-from sparktrain.models.tabular.model import TabularClassifier, TabularRegressor
+from sparktrain.models.tabular.model import TabularClassifier, TabularRanker, TabularRegressor
 from sparktrain.serialization import deserialize
 from sparktrain.spark.frames import column
 from sparktrain.storage.folders import is_uri
@@ -36,7 +39,7 @@ from sparktrain.training.observers.callbacks import EarlyStopping
 
 _MOST_CLASSES_UNASKED = 20
 _MODELS: dict[str, dict[str, Callable[..., Model]]] = {
-    "tabular": {"classification": TabularClassifier, "regression": TabularRegressor},
+    "tabular": {"classification": TabularClassifier, "regression": TabularRegressor, "ranking": TabularRanker},
     "mlp": {"classification": MLPClassifier, "regression": MLPRegressor},
     "linear": {"classification": LogisticRegression, "regression": LinearRegression},
     "logistic": {"classification": LogisticRegression},
@@ -44,10 +47,12 @@ _MODELS: dict[str, dict[str, Callable[..., Model]]] = {
 }
 _MODELS_BY_FLAG = {
     "hidden_layers": ("tabular", "mlp"),
+    **dict.fromkeys(["query", "increasing", "decreasing"], ("tabular",)),
     "l1": ("linear", "logistic", "svm"),
     "l2": ("mlp", "linear", "logistic", "svm"),
 }
-_KEPT_BY_INIT_FROM = "model hidden_layers l1 l2 loss quantiles drop categorical hash_features exposure"
+_OF_LOSSES = ("loss", "quantiles", "power", "delta", "exposure")
+_KEPT_BY_INIT_FROM = (*_MODELS_BY_FLAG, *_OF_LOSSES, "model", "drop", "categorical", "hash_features")
 
 
 def train(args: Namespace) -> None:
@@ -150,7 +155,7 @@ def _master(args: Namespace) -> SparkMaster:
 def _models(args: Namespace) -> dict[str, Model]:
     """The model for each task that the flags leave open."""
     if args.init_from:
-        if given := [name for name in _KEPT_BY_INIT_FROM.split() if getattr(args, name) not in (None, [])]:
+        if given := [name for name in _KEPT_BY_INIT_FROM if getattr(args, name) not in (None, [])]:
             raise ValueError(f"--init-from keeps the saved model's settings. Leave out {option(given[0]).flags}.")
         return {}
     name = args.model or ("linear" if args.exchange == "parameter-server" else "tabular")
@@ -164,50 +169,90 @@ def _models(args: Namespace) -> dict[str, Model]:
                 f"Leave it out, or pass --model {' or '.join(takers)}."
             )
     wanted = args.task
-    if args.loss or args.quantiles or args.exposure:
-        if wanted == "classification":
-            raise ValueError("--loss, --quantiles and --exposure are for a regression. Leave them out, or --task.")
+    if args.query:
+        if wanted:
+            raise ValueError("--query makes the task a ranking. Leave out --task.")
+        wanted = "ranking"
+    if given := [flag for flag in _OF_LOSSES if getattr(args, flag) is not None]:
+        if wanted not in (None, "regression"):
+            other = "--query" if args.query else "--task"
+            raise ValueError(f"{option(given[0]).flags} is for a regression. Leave it out, or {other}.")
         levels = args.quantiles and [
             float(level) if re.fullmatch(r"\d*\.\d+", level) else level for level in args.quantiles
         ]
-        wanted, options = "regression", {**options, "loss": args.loss or "squared", "quantiles": levels}
+        options |= {"loss": args.loss or "squared", "quantiles": levels, "power": args.power, "delta": args.delta}
+        wanted = "regression"
     if wanted not in (None, *_MODELS[name]):
         raise ValueError(
             f"--model {name} is for classification. For a regression, pass --model tabular, mlp or linear."
         )
-    return {task: kind(**options) for task, kind in _MODELS[name].items() if wanted in (None, task)}
+    tasks = [wanted] if wanted else [task for task in _MODELS[name] if task != "ranking"]
+    return {task: _MODELS[name][task](**options) for task in tasks}
 
 
 def _for_new_model(
     spark: SparkSession, args: Namespace, models: dict[str, Model], by: ByColumn | None
 ) -> tuple[Model, Table, DataFrame, ColumnOptions]:
-    table = Table(spark, args.data, [args.label or "label"], args)
-    label = table.own_name(args.label or "label", "The --label column")
+    given = args.label or "label"
+    table = Table(spark, args.data, list(dict.fromkeys([given, *names_in(given)])), args)
+    labels, query = _labels(table, given), args.query and table.own_name(args.query, "The --query column")
     weight = args.sample_weight and table.own_name(args.sample_weight, "The --sample-weight column")
     dropped, coded, hashed = (
         table.leaves([table.own_name(name, f"The --{flag} column") for name in getattr(args, flag.replace("-", "_"))])
         for flag in ("drop", "categorical", "hash-features")
     )
-    if label in dropped:
+    for label in (label for label in labels if label in dropped):
         raise ValueError(f"Column {label!r} is the label, and is in --drop too. Leave it out of --drop.")
     wanted: dict[str, Wanted] = {name: "infer" for name in table.leaves(table.columns) if name not in dropped}
     wanted.update(dict.fromkeys(coded, "any"))
     wanted.update(dict.fromkeys(hashed, "text"))
     exposure = args.exposure and table.own_name(args.exposure, "The --exposure column")
-    if list(models) == ["regression"]:
-        wanted[label] = "number"
+    if "classification" not in models:
+        wanted.update(dict.fromkeys(labels, "number"))
     columns = {name: (name, kind) for name, kind in wanted.items() if name not in dropped}
+    columns |= {query: (query, "any")} if query else {}
     frame = table.select(
         columns, {name: None for name in columns if name not in hashed}, extra := _key_beside(columns, table, by)
     )
-    task = next(iter(models)) if len(models) == 1 else "classification" if label in coded else _task(frame, label)
-    codes = [name for name in coded if name != label] or None
+    tasks = (
+        set(models)
+        if len(models) == 1
+        else {"classification" if name in coded else _task(frame, name) for name in labels}
+    )
+    if len(tasks) > 1:
+        raise ValueError(f"Only some of the labels {checks.listing(labels)} look like classes. Pass --task.")
+    codes = [name for name in coded if name not in (*labels, query)] or None
     options = ColumnOptions(
-        label=label, sample_weight=weight, categorical=codes, hash_features=hashed or None, exposure=exposure
+        label=labels if labels[1:] else labels[0],
+        sample_weight=weight,
+        categorical=codes,
+        hash_features=hashed or None,
+        exposure=exposure,
+        query=query,
     )
     if extra:
-        options = replace(options, features=[name for name in columns if name not in (label, weight, exposure)])
-    return models[task], table, frame, options
+        options = replace(
+            options, features=[name for name in columns if name not in (*labels, weight, exposure, query)]
+        )
+    return _with_directions(models[tasks.pop()], table, args), table, frame, options
+
+
+def _labels(table: Table, given: str) -> list[str]:
+    """Split ``--label`` at its commas, unless the whole of it is a column's name."""
+    is_one = name_key(given) in map(name_key, table.frame.columns)
+    return [table.own_name(name, "The --label column") for name in ([given] if is_one else names_in(given))]
+
+
+def _with_directions(model: Any, table: Table, args: Namespace) -> Model:
+    rising, falling = (
+        [table.own_name(name, f"The --{flag} column") for name in getattr(args, flag) or ()]
+        for flag in ("increasing", "decreasing")
+    )
+    if both := [name for name in rising if name in falling]:
+        raise ValueError(f"Column {both[0]!r} is in both --increasing and --decreasing. Keep it in one of them.")
+    return (
+        replace(model, monotone=dict.fromkeys(rising, 1) | dict.fromkeys(falling, -1)) if rising or falling else model
+    )
 
 
 def _task(frame: DataFrame, label: str) -> str:
@@ -229,9 +274,10 @@ def _for_warm_start(
 ) -> tuple[FittedModel, Table, DataFrame, ColumnOptions]:
     fitted = load(args.init_from, trust=args.trust)
     labels, task = fitted.encoder.label_columns, "regression" if fitted.classes is None else "classification"
+    task = task if fitted.encoder.query is None else "ranking"
     table = Table(spark, args.data, fitted.encoder.columns, args)
     own = [table.own_name(name, "The model's column") for name in labels]
-    if args.task not in (None, task) or (args.label and table.own_name(args.label, "The --label column") not in own):
+    if args.task not in (None, task) or (args.label and not set(_labels(table, args.label)) <= set(own)):
         raise ValueError(f"{args.init_from} is a {task} of {checks.listing(labels)}. Leave out --label and --task.")
     weight = args.sample_weight and table.own_name(args.sample_weight, "The --sample-weight column")
     extra = [table.typed(weight, "number").alias(weight)] if weight else []

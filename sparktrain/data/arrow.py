@@ -56,6 +56,10 @@ def to_float64(array: pa.Array) -> np.ndarray:
     return array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
 
 
+def joined(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
+    return pa.Table.from_batches(batches).combine_chunks().to_batches()[0]
+
+
 def to_lists(array: np.ndarray) -> pa.Array:
     """An Arrow column with a level of lists for each axis after the first."""
     column = pa.array(array.ravel().tolist() if array.dtype == object else array.ravel())

@@ -25,6 +25,10 @@ class Span(NamedTuple):
     bag: int = 0  # How many keys its bag has.
     ids: int = 0  # How many rows its table of ids has.
     novelty: float | None = None  # For the bag of a text column, the share of rows whose text no other row has.
+    direction: int = 0  # 1 if the outputs must not fall as its number rises, and -1 if they must not rise.
+    years: float | None = (
+        None  # For a time, how many training spans. Its numbers start with a trend and a season's two.
+    )
 
     @property
     def flags(self) -> int:

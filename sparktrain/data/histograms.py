@@ -69,3 +69,13 @@ def merged(one: Histogram | Moments, other: Histogram | Moments) -> Histogram | 
 
 def moments_of(summary: Histogram | Moments) -> Moments:
     return summary.moments if isinstance(summary, Histogram) else summary
+
+
+def typical_values(summary: Histogram | Moments, rows: int) -> np.ndarray:
+    """That many rows of values that were seen, each feature's in rising order and about as often as its like."""
+    if not isinstance(summary, Histogram):
+        return np.repeat([summary.low, summary.high], rows // 2, axis=0)
+    levels, features = (np.arange(rows) + 0.5) / rows, map(summary.bins_of, range(len(summary)))
+    return np.column_stack(
+        [own.low[np.searchsorted(np.cumsum(own.count) / own.count.sum(), levels)] for own in features]
+    )

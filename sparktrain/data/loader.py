@@ -12,13 +12,17 @@ import numpy as np
 
 from sparktrain.data.batch import Batch
 from sparktrain.data.dataset import DataSet, Position, Rows
+from sparktrain.data.indexing import ranges
 from sparktrain.data.shards.order import ShuffledOrder
+from sparktrain.data.shards.queries import QUERIES, ROWS
 from sparktrain.data.shards.shard import Shard
+from sparktrain.randomness import generator
 
 ALWAYS_SHUFFLE = 2**32 - 1
 _VALUES_IN_A_FETCH = 2**19  # Several minibatches are gathered at once, which saves Python's time and the GIL.
 _VALUES_IN_A_STREAMED_FETCH = 2**21  # Each fetch reads all the runs of the windows that it reaches into.
 _BYTES_AHEAD = 32 * 2**20
+_MOST_ROWS_OF_A_QUERY = 1024
 
 
 def rows_in_a_pass(rows: int, train_ratio: float) -> int:
@@ -85,7 +89,7 @@ class MinibatchReader(ABC):
             fetched = self.fetch(split, indices)
             for step, (first, end) in zip(steps, pairwise(edges), strict=False):
                 if first < end or empty:
-                    cut = slice(first - edges[0], end - edges[0])
+                    cut = slice(None) if len(edges) == 2 else slice(first - edges[0], end - edges[0])
                     minibatch = fetched if len(edges) == 2 else fetched[cut]
                     minibatch.position, minibatch.indices = Position(epoch, split, step), indices[cut]
                     yield minibatch
@@ -139,3 +143,39 @@ class ShardLoader(MinibatchReader):
             end, order = min(stop + 2 * rows_ahead, self.rows(split)), self._order_of(split, epoch)
             shard.prefetch(*(order.runs(first, end) if order else (np.array([first]), np.array([end - first]))))
             self._prefetched = epoch, end
+
+
+class QueryLoader(MinibatchReader):
+    """Reads a ranker's shards. It shuffles and cuts whole queries, where another loader does so with rows."""
+
+    _values_in_a_fetch = 0
+
+    def __init__(self, shards: Mapping[str, Shard], **options: Any) -> None:
+        super().__init__(**options)
+        self._shards = shards
+        self.batch_size = max(
+            self.batch_size * self._length("validation") // max(len(shards.get("validation", ())), 1), 1
+        )
+
+    def _length(self, split: str) -> int:
+        return self._shards[split].index(QUERIES).rows if len(self._shards.get(split, ())) else 0
+
+    def fetch(self, split: str, indices: np.ndarray) -> Rows:
+        return self._shards[split][indices]
+
+    def _indices(self, split: str, epoch: int, start: int, stop: int) -> np.ndarray:
+        shard = self._shards[split]
+        queries = shard.index(QUERIES).take(super()._indices(split, epoch, start, stop))
+        is_huge = (queries[:, 1] > _MOST_ROWS_OF_A_QUERY) & (split == "train")
+        places = [ranges(*queries[~is_huge, :2].T)]
+        for first, length, better in queries[is_huge].tolist():
+            random = generator(self.seed, "query", epoch=epoch, round=first, worker=self._worker)
+            places.append(first + _sample_of_query(length, better, random))
+        return shard.index(ROWS).take(np.concatenate(places))
+
+
+def _sample_of_query(length: int, better: int, random: np.random.Generator) -> np.ndarray:
+    """The ``better`` rows, which come first and may be very few, get at least half of the room."""
+    taken = min(better, max(_MOST_ROWS_OF_A_QUERY // 2, _MOST_ROWS_OF_A_QUERY - (length - better)))
+    others = better + random.choice(length - better, _MOST_ROWS_OF_A_QUERY - taken, replace=False)
+    return np.concatenate([random.choice(better, taken, replace=False), others])

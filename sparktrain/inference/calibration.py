@@ -1,4 +1,4 @@
-"""Making a classifier's probabilities match the rates at which the classes occur."""
+"""A correction of a network's outputs, and how a classifier's is fitted to the rates at which the classes occur."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from sparktrain.data.dataset import MultiDataSet
+from sparktrain.data.heads.losses.base import Loss
 from sparktrain.data.heads.losses.classification import cross_entropy
 from sparktrain.data.symbolic import Array
 from sparktrain.models.base import Network
@@ -23,6 +24,7 @@ class Calibration:
 
     scale: float
     shifts: np.ndarray
+    sorts: bool = False  # The outputs are quantiles, and each shift is for one place among the sorted ones.
 
     @classmethod
     def fitted(cls, outputs: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> Calibration:
@@ -43,10 +45,10 @@ class Calibration:
 
 
 class CalibratedNetwork(Network):
-    """For scoring only. Its loss is the cross-entropy of its own probabilities, whatever the network was trained by."""
+    """For scoring only. Its loss is the head's own, whatever the network was trained by."""
 
-    def __init__(self, network: Network, calibration: Calibration) -> None:
-        self._network, self._calibration = network, calibration
+    def __init__(self, network: Network, calibration: Calibration, loss: Loss) -> None:
+        self._network, self._calibration, self._loss = network, calibration, loss
 
     def forward(self, features: Any) -> np.ndarray:
         return self._calibrated(self._network.forward(features))
@@ -55,12 +57,13 @@ class CalibratedNetwork(Network):
         return self._calibrated(self._network.traced(features))
 
     def _calibrated(self, outputs: Array) -> Array:
+        outputs = np.sort(outputs) if self._calibration.sorts else outputs
         return self._calibration.scale * outputs.astype(np.float64) + self._calibration.shifts
 
     def score(self, rows: Any) -> tuple[np.ndarray, float]:
         is_multi = isinstance(rows, MultiDataSet)
         outputs = self.forward(rows if is_multi else rows.features)
-        losses = cross_entropy(outputs, next(iter(rows.labels.values())) if is_multi else rows.labels)[0]
+        losses = self._loss(outputs, next(iter(rows.labels.values())) if is_multi else rows.labels)[0]
         return outputs, float(losses.sum() if rows.weights is None else losses @ rows.weights)
 
     def initialize(self, random: np.random.Generator) -> None:

@@ -1,4 +1,4 @@
-"""What a classifier's calibration and its threshold are chosen from."""
+"""What a model's calibration and a classifier's threshold are chosen from."""
 
 from __future__ import annotations
 
@@ -30,11 +30,11 @@ _SURE = 600.0  # A log-odds whose odds a float64 still holds.
 
 def sample_outputs(predictor: Predictor, batches: Iterable[pa.RecordBatch], task: Task) -> Sample:
     def scored() -> Iterator[pa.RecordBatch]:
-        for block in map(predictor.encoder.read, predictor.cut(batches)):
+        for block in predictor.blocks(batches):
             outputs = predictor.network(task.gpu).score(predictor.encoder.encode(block, for_training=False))[0]
             labels = predictor.encoder.labels[0].encode(block.labels[0])
             weights = np.ones(len(block)) if block.weights is None else block.weights
-            yield pa.record_batch([arrow.to_lists(outputs), labels, weights], ["outputs", "labels", "weights"])
+            yield pa.record_batch([*map(arrow.to_lists, (outputs, labels)), weights], ["outputs", "labels", "weights"])
 
     size = max(_MOST_VALUES // (Signature.of(predictor.encoder).outputs + 3), 2000)
     return Sample.of(scored(), size, task.random("calibrate"))

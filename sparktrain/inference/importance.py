@@ -51,7 +51,7 @@ def rises(donors: pa.RecordBatch, predictor: Predictor, batches: Iterable[pa.Rec
         return network.score(rows[np.arange(len(rows))] if predictor.model.is_users_code else rows)[1]
 
     whole = Rises(0.0, np.zeros(len(columns)))
-    for block in map(encoder.read, predictor.cut(batches)):
+    for block in predictor.blocks(batches):
         drawn = others.take(random.integers(len(others), size=len(block)))
         usual = loss(rows := encoder.encode(block, for_training=False))
         losses = np.array([loss(shuffled) - usual for shuffled in _shuffled(encoder, block, drawn, rows)])

@@ -16,8 +16,9 @@ from sparktrain.data.batch import matrix_of
 from sparktrain.data.columns.ids import IdColumn
 from sparktrain.data.columns.tensors import Sequences
 from sparktrain.data.dataset import Matrix
-from sparktrain.data.encoding.encoder import Encoder
+from sparktrain.data.encoding.encoder import Block, Encoder
 from sparktrain.data.heads.losses.classification import margins
+from sparktrain.data.heads.relevance import Relevance
 from sparktrain.data.vocabulary import UNKNOWN
 from sparktrain.errors import DataError
 from sparktrain.inference import shapley
@@ -55,12 +56,15 @@ class Predictor:
     calibration: Calibration | None = None
     metrics: OwnMetrics | None = None
     scores_unknown_ids: bool = True  # Otherwise a row with one gets null.
+    by: str | None = None  # A further column that labelled rows have.
     _networks: dict[int | None, Network] = field(default_factory=dict)
 
     def network(self, gpu: int | None = None) -> Network:
         if gpu not in self._networks:
             network = self.state.network(self.model, Signature.of(self.encoder), gpu)
-            self._networks[gpu] = CalibratedNetwork(network, self.calibration) if self.calibration else network
+            self._networks[gpu] = network
+            if self.calibration:
+                self._networks[gpu] = CalibratedNetwork(network, self.calibration, self.encoder.labels[0].loss)
         return self._networks[gpu]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -69,6 +73,11 @@ class Predictor:
 
     def weighted_by(self, column: str | None) -> Predictor:
         return replace(self, encoder=replace(self.encoder, weight_column=column))
+
+    def columns(self, *, labelled: bool) -> list[str]:
+        """Those that a total over some rows reads."""
+        own = self.encoder.columns if labelled else self.encoder.input_columns
+        return own if self.by is None or self.by in own else [*own, self.by]
 
     def types(self, kinds: Iterable[str]) -> dict[Score, pa.DataType]:
         """The scores of those kinds that the model has. Only a classifier of whole rows has probabilities."""
@@ -135,17 +144,27 @@ class Predictor:
         return shapley.orders_of(len(self.encoder.features), is_additive=self.model.is_linear)
 
     def _output(self, gpu: int | None, rows: Matrix) -> np.ndarray:
-        network, size = self.network(gpu), self.model.scoring_rows
-        parts = [network.forward(rows[start : start + size]) for start in range(0, rows.shape[0], size)]
-        return self.encoder.labels[0].on_own_scale(np.concatenate(parts))
+        return self.encoder.labels[0].on_own_scale(self.raw_outputs(rows, gpu))
 
-    def mean_shares(self, sample: Sequence[Matrix]) -> np.ndarray:
+    def raw_outputs(self, rows: Matrix, gpu: int | None = None) -> np.ndarray:
+        network, size = self.network(gpu), self.model.scoring_rows
+        return np.concatenate([network.forward(rows[start : start + size]) for start in range(0, rows.shape[0], size)])
+
+    def mean_shares(self, sample: Matrix) -> np.ndarray:
         """Each column's mean share of the outputs of those training rows. See ``inference.shapley``."""
         return shapley.mean_shares(partial(self._output, None), self.encoder, sample, self._orders)
 
     def evaluate(self, batches: Iterable[pa.RecordBatch], task: Task) -> Evaluation:
-        encoded = (self.encoder.encode(self.encoder.read(batch), for_training=False) for batch in self.cut(batches))
+        encoded = (self.encoder.encode(block, for_training=False) for block in self.blocks(batches))
         return Evaluation.of(self.network(task.gpu), self.encoder.heads, encoded, self.thresholds, self.metrics)
+
+    def blocks(self, batches: Iterable[pa.RecordBatch]) -> Iterator[Block]:
+        return map(self.encoder.read, self.cut_labelled(batches))
+
+    def cut_labelled(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        """A ranker's rows come sorted by query, and are cut only between queries."""
+        head = self.encoder.labels[0]
+        return head.whole_queries(self.cut(batches)) if isinstance(head, Relevance) else self.cut(batches)
 
     def cut(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         size = self.model.scoring_rows

@@ -65,12 +65,11 @@ def sample_of_shard(rows: int, width: int, worker: int, shards: Mapping[str, Sha
     return {worker: matrix_of(shards["train"][drawn].features)}
 
 
-def mean_shares(output: Output, encoder: Encoder, parts: Sequence[Matrix], orders: Sequence[np.ndarray]) -> np.ndarray:
+def mean_shares(output: Output, encoder: Encoder, sample: Matrix, orders: Sequence[np.ndarray]) -> np.ndarray:
     """Estimate each column's mean share from a sample of the training rows, in the shape (columns, outputs).
 
     The whole sample gives their total. Fewer rows tell the columns apart, unless there are too many columns to walk.
     """
-    sample = sparse.csr_array(sparse.vstack(parts)) if sparse.issparse(parts[0]) else np.vstack(parts)
     mean, columns = output(sample).mean(axis=0), len(orders[0])
     if columns > _USUAL_PASSES:
         central = contributions(output, encoder, sample[:1], [np.arange(0)])[0]

@@ -22,6 +22,7 @@ from sparktrain.data.encoding.local_tables import local_batches
 from sparktrain.data.limits import MAX_WIDTH
 from sparktrain.errors import DataError
 from sparktrain.inference.calibration import Calibration
+from sparktrain.inference.drift import Profile
 from sparktrain.inference.predictor import Predictor
 from sparktrain.inference.recommending import factors
 from sparktrain.inference.serving import onnx_model
@@ -63,6 +64,7 @@ class TrainedModel:
     records: StatsStorageRouter | None = field(default=None)
     thresholds: list[float] | None = None
     calibration: Calibration | None = None
+    profile: Profile | None = None
 
     def __post_init__(self) -> None:
         self.history, self.rounds = _Rows(self.history), _Rows(self.rounds)

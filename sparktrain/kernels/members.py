@@ -21,8 +21,9 @@ def activate_members(
     rows = len(outputs) // len(gains)
     for member in range(len(gains)):
         gain, bias, scale = gains[member], biases[member], scales[member]
+        shift = (member - member * len(products) // len(outputs)) * rows  # Several members may share their products.
         for row in range(member * rows, (member + 1) * rows):
-            z, mask, output = products[row % len(products)], kept[offsets[row] :], outputs[row]
+            z, mask, output = products[row - shift], kept[offsets[row] :], outputs[row]
             for i in range(len(gain)):
                 x = z[i] * gain[i] + bias[i]
                 t = x * half
@@ -52,8 +53,9 @@ def back_through_members(
     for member in range(len(gains)):
         gain, bias, scale = gains[member], biases[member], scales[member]
         of_gain, of_bias, of_scale = of_gains[member], of_biases[member], of_scales[member]
+        shift = (member - member * len(products) // len(delta)) * rows
         for row in range(member * rows, (member + 1) * rows):
-            z, mask, own = products[row % len(products)], kept[offsets[row] :], delta[row]
+            z, mask, own = products[row - shift], kept[offsets[row] :], delta[row]
             for i in range(len(gain)):
                 x = z[i] * gain[i] + bias[i]
                 t = x * half

@@ -3,13 +3,20 @@
 from sparktrain.errors import needing
 
 with needing("pyspark", "Training"):
-    from sparktrain.ml.estimators import SparkTrainClassifier, SparkTrainRegressor
-    from sparktrain.ml.models import SparkTrainClassifierModel, SparkTrainRegressorModel, TrainingSummary
+    from sparktrain.ml.estimators import SparkTrainClassifier, SparkTrainRanker, SparkTrainRegressor
+    from sparktrain.ml.models import (
+        SparkTrainClassifierModel,
+        SparkTrainRankerModel,
+        SparkTrainRegressorModel,
+        TrainingSummary,
+    )
     from sparktrain.ml.recommender import SparkTrainRecommender, SparkTrainRecommenderModel
 
 __all__ = [
     "SparkTrainClassifier",
     "SparkTrainClassifierModel",
+    "SparkTrainRanker",
+    "SparkTrainRankerModel",
     "SparkTrainRecommender",
     "SparkTrainRecommenderModel",
     "SparkTrainRegressor",

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import Any, ClassVar
 
+from pyspark.ml import Estimator
 from pyspark.ml.classification import ProbabilisticClassifier
 from pyspark.ml.regression import Regressor
 from pyspark.sql import DataFrame
@@ -20,17 +21,18 @@ from sparktrain.data.encoding.schema import require_columns
 from sparktrain.errors import DataError
 from sparktrain.ml.models import (
     SparkTrainClassifierModel,
+    SparkTrainRankerModel,
     SparkTrainRegressorModel,
     is_misread,
     unindexed,
     warn_unless_indexed,
 )
-from sparktrain.ml.params import TrainParams, with_accessors
+from sparktrain.ml.params import RankerParams, TrainParams, with_accessors
 from sparktrain.ml.persistence import Writable
 from sparktrain.models.base import Model
 from sparktrain.models.linear import LinearRegression, LogisticRegression
 from sparktrain.models.mlp import MLPClassifier, MLPRegressor
-from sparktrain.models.tabular.model import TabularClassifier, TabularRegressor
+from sparktrain.models.tabular.model import TabularClassifier, TabularRanker, TabularRegressor
 from sparktrain.spark import frames
 from sparktrain.training.observers.callbacks import Callback, CallbackContext
 
@@ -163,3 +165,21 @@ class SparkTrainRegressor(_Estimator, Regressor):
 
     _TASK, _FITTED = "regression", SparkTrainRegressorModel
     _KINDS = LinearRegression, MLPRegressor, TabularRegressor
+
+
+@with_accessors
+class SparkTrainRanker(_Estimator, RankerParams, Estimator):
+    """Trains a ``TabularRanker`` on the queries in ``queryCol``. Its other Params are those of the classifier."""
+
+    _TASK, _FITTED = TabularRanker.task, SparkTrainRankerModel
+
+    def _default_model(self) -> Model:
+        return TabularRanker(
+            hidden_layer_sizes=self.getOrDefault("hiddenLayers") if self.isSet("hiddenLayers") else "auto"
+        )
+
+    def _task(self, dataset: DataFrame, given: dict[str, Any]) -> tuple[Any, DataFrame, dict[str, Any]]:
+        model, dataset, arguments = super()._task(dataset, given)
+        if not (given.get("queryCol") or isinstance(model, FittedModel)):
+            raise ValueError('A ranker needs the column that says which rows compete. Set it: queryCol="search_id".')
+        return model, dataset, {**arguments, "query": given.get("queryCol")}

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from pyspark.ml import Model
 from pyspark.ml.classification import ProbabilisticClassificationModel
 from pyspark.ml.functions import array_to_vector
 from pyspark.ml.linalg import DenseVector
@@ -23,7 +24,7 @@ from sparktrain.api.fitted_model import FittedModel
 from sparktrain.data.encoding.local_tables import local_batches
 from sparktrain.errors import DataError
 from sparktrain.inference.predictor import Predictor
-from sparktrain.ml.params import TrainParams, with_accessors
+from sparktrain.ml.params import RankerParams, TrainParams, with_accessors
 from sparktrain.ml.persistence import ReadableModel, Writable
 from sparktrain.models.signature import Signature
 from sparktrain.spark import frames, scoring
@@ -139,6 +140,14 @@ class ModelBase(TrainParams, Writable, ReadableModel):
 
 @with_accessors
 class SparkTrainRegressorModel(ModelBase, RegressionModel):
+    def _transform(self, dataset: DataFrame) -> DataFrame:
+        return self._scored(dataset, {"prediction": "predictionCol"})
+
+
+@with_accessors
+class SparkTrainRankerModel(ModelBase, RankerParams, Model):
+    """Its ``prediction`` is a score, by which the rows of one query are to be sorted in falling order."""
+
     def _transform(self, dataset: DataFrame) -> DataFrame:
         return self._scored(dataset, {"prediction": "predictionCol"})
 

@@ -110,6 +110,10 @@ class TrainParams(HasLabelCol, HasFeaturesCol, HasPredictionCol, HasWeightCol, H
         return f"{param.name}: {param.doc} ({', '.join(values) or 'undefined'})"
 
 
+class RankerParams(Params):
+    queryCol = param("queryCol", "the column whose rows of equal values compete", _To.toString)
+
+
 def with_accessors(cls: C) -> C:
     """Give each Param its ``getX`` and ``setX``, and have saved pipelines name the class by its public path."""
     for name in dir(cls):

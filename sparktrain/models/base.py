@@ -154,6 +154,11 @@ class Model(ABC):
         return Recipe
 
     @property
+    def has_own_loss(self) -> bool:
+        """Whether it is a built-in model whose loss is the user's function."""
+        return False
+
+    @property
     def is_linear(self) -> bool:
         return False
 

@@ -75,6 +75,7 @@ class Recipe:
     held_out: ClassVar[float] = 0.0  # The share of the rows that validates a fit which is given no validation.
     keeps_best_epoch: ClassVar[bool] = False
     update_size: ClassVar[float] = 1.0  # How large its parameters' usual steps are, beside an MLP's.
+    rows_for_a_worker = 1000  # ``num_workers="auto"`` adds one for so many, so that each has enough steps.
     smallest_batch, largest_batch = 8, 256
     distance = 0.2  # The peak rate times the root of the steps.
     decays_weights = True

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sparktrain.data.encoding.schema import Needs
 from sparktrain.data.heads.losses.base import Objective
-from sparktrain.data.heads.losses.kinds import objective_named
+from sparktrain.data.heads.losses.kinds import objective_for
+from sparktrain.data.heads.losses.own import LossFunction, OwnLoss
 from sparktrain.models.base import Model
 
 
 @dataclass(frozen=True, kw_only=True)
 class Regression(Model):
-    loss: str = "squared"
+    loss: str | LossFunction | OwnLoss = "squared"
     quantiles: Sequence[float] | None = None
     power: float | None = None
     delta: float | None = None
@@ -26,8 +27,15 @@ class Regression(Model):
 
     @property
     def objective(self) -> Objective:
-        return objective_named(self.loss, quantiles=self.quantiles, power=self.power, delta=self.delta)
+        return objective_for(self.loss, quantiles=self.quantiles, power=self.power, delta=self.delta)
 
     @property
     def needs(self) -> Needs:
         return super().needs._replace(objective=self.objective)
+
+    @property
+    def has_own_loss(self) -> bool:
+        return not isinstance(self.loss, str)
+
+    def stored(self) -> Model:
+        return replace(self, loss=own) if isinstance(own := self.objective, OwnLoss) else self

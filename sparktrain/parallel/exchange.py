@@ -10,7 +10,7 @@ from itertools import chain, cycle
 
 from sparktrain.algorithms.averaging.algorithm import Averaging
 from sparktrain.data.dataset import MultiDataSet, Rows
-from sparktrain.data.loader import ShardLoader
+from sparktrain.data.loader import MinibatchReader
 from sparktrain.data.shards.shard import Shard
 from sparktrain.parallel.trainer import Trainer
 from sparktrain.training.evaluation import Evaluation
@@ -130,7 +130,7 @@ class ThreadExchange:
         if self._errors:
             raise self._errors[0]  # The cause, and not what the others met when they were stopped.
 
-    def _stream(self, loader: ShardLoader, round: Round) -> Iterator[tuple[Rows, float]]:
+    def _stream(self, loader: MinibatchReader, round: Round) -> Iterator[tuple[Rows, float]]:
         """Yield one trainer's minibatches.
 
         After a stop, all go as far as the furthest has, so none waits for another.

@@ -18,8 +18,14 @@ _MOST_COLUMNS, _MOST_SHOWN, _MOST_EFFECTS, _MOST_POINTS = 200, 20, 3, 500
 
 
 def can_show(predictor: Predictor) -> bool:
-    columns = predictor.encoder.feature_columns
-    return shapley.is_possible(predictor.encoder) and 1 < len(columns) <= _MOST_COLUMNS and BASE_VALUE not in columns
+    """A ranker's loss needs whole queries, which a sample of rows lacks."""
+    encoder, columns = predictor.encoder, predictor.encoder.feature_columns
+    return (
+        shapley.is_possible(encoder)
+        and encoder.query is None
+        and 1 < len(columns) <= _MOST_COLUMNS
+        and BASE_VALUE not in columns
+    )
 
 
 def section(predictor: Predictor, rows: pa.RecordBatch) -> Iterator[Markup]:

@@ -34,16 +34,16 @@ td, th { padding: 3px 10px } details, .wide { overflow-x: auto; margin: 8px 0 } 
 
 
 def write_page(
-    path: str | os.PathLike[str], fitted: TrainedModel, given: Evaluation | None, columns: Iterable[Markup] = ()
+    path: str | os.PathLike[str], fitted: TrainedModel, given: Evaluation | None, sections: Iterable[Markup] = ()
 ) -> Path:
     """Write the report and return its path. It shows the ``given`` evaluation, or else the fit's validation."""
     shown = (fitted.evaluation, "the validation rows") if given is None else (given.details(), "the given rows")
-    text, file = _page(fitted, *shown, columns), Path(path).expanduser()
+    text, file = _page(fitted, *shown, sections), Path(path).expanduser()
     LocalFolder(str(file.parent)).write(file.name, text.encode())
     return file
 
 
-def _page(fitted: TrainedModel, evaluation: Mapping[str, Any] | None, source: str, columns: Iterable[Markup]) -> str:
+def _page(fitted: TrainedModel, evaluation: Mapping[str, Any] | None, source: str, sections: Iterable[Markup]) -> str:
     timing = Timing.of(fitted.stats)
     tips = advice(fitted, timing)
     body = [
@@ -56,7 +56,7 @@ def _page(fitted: TrainedModel, evaluation: Mapping[str, Any] | None, source: st
         *([note(f"Validation rows: {split}.")] if (split := fitted.config.get("validation")) else []),
         tag("h2", f"Evaluation on {source}" if evaluation else "Evaluation"),
         *(_evaluation(fitted, evaluation) if evaluation else [note("Fit with validation=, or pass data= to report.")]),
-        *columns,
+        *sections,
         tag("h2", "Time"),
         *(_time(timing) if timing else [note("This fit kept no timings. Set collect_training_stats=True.")]),
         tag("h2", "Details"),

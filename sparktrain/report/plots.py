@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -38,7 +39,7 @@ class _Figure(Figure):
 def learning_curves(fitted: TrainedModel) -> Figure:
     history, rounds = fitted.history, fitted.rounds
     names = list(dict.fromkeys(name for record in history for name in record if name.startswith("val_")))
-    scores = [name for name in names if name.endswith(("accuracy", "_r2")) or name == "val_auc"][:4]
+    scores = [name for name in names if name.endswith(("accuracy", "_r2", "_ndcg")) or name == "val_auc"][:4]
     figure, panels = _figure(1 + bool(scores), 3.1)
     progress = np.cumsum([record["steps"] for record in rounds]) / fitted.config["steps_per_epoch"]
     if len(rounds) > len(history):
@@ -83,6 +84,23 @@ def importance(rises: dict[str, float]) -> Figure:
     figure, (panel,) = _figure(1, 0.8 + 0.2 * len(rises))
     _bars(panel, rises)
     panel.set(xlabel="Rise in the loss")
+    return figure
+
+
+def drift(indices: dict[str, float], limits: Sequence[float]) -> Figure:
+    figure, (panel,) = _figure(1, 0.8 + 0.2 * len(indices))
+    _bars(panel, indices)
+    for limit in limits:
+        panel.axvline(limit, color="black", linewidth=0.8, linestyle=":")
+    panel.set(xlabel="Population stability index")
+    return figure
+
+
+def segments(names: Sequence[str], metrics: dict[str, Sequence[float]]) -> Figure:
+    figure, panels = _figure(len(metrics), 0.9 + 0.2 * len(names))
+    for panel, (metric, values) in zip(panels, metrics.items(), strict=True):
+        _bars(panel, dict(zip(names, values, strict=True)))
+        panel.set_title(_short(metric), parse_math=False)
     return figure
 
 

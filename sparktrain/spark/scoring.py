@@ -15,7 +15,7 @@ from pyspark.sql.pandas.types import from_arrow_type
 from pyspark.sql.types import StringType, StructField, StructType
 
 from sparktrain.data.encoding.local_tables import local_batches
-from sparktrain.data.encoding.schema import require_like_training
+from sparktrain.data.encoding.schema import require_columns, require_like_training
 from sparktrain.errors import DataError
 from sparktrain.inference.predictor import Predictor, Score, Task, Totalling
 from sparktrain.spark import frames, tasks, through_pandas
@@ -82,7 +82,7 @@ def _row_by_row(frame: DataFrame, name: str) -> DataFrame:
 def _shipment(predictor: Predictor, frame: DataFrame) -> Shipment:
     """Return a shipment that has proved that the executors can load any code of the user's."""
     shipment = Shipment(cluster_of(frame.sparkSession))
-    if predictor.model.is_users_code:
+    if predictor.model.is_users_code or predictor.model.has_own_loss:
         shipment.check({"The model": predictor.model})
     if predictor.metrics:
         shipment.check(own_metrics.users_objects(predictor.metrics))
@@ -114,16 +114,21 @@ def _scoring_udf(
     return F.pandas_udf(on_pandas, schema)(*map(through_pandas.packed, inputs, arrow_types))  # type: ignore[call-overload]
 
 
-def total(predictor: Predictor, frame: DataFrame, function: Totalling) -> Any:
+def total(predictor: Predictor, frame: DataFrame, function: Totalling, *, labelled: bool = True) -> Any:
     """Run the function on each partition, and merge what it returns."""
     frames.require_batch_frame("The data to evaluate", frame)
-    require_like_training(predictor.encoder, frames.arrow_schema(frame), "the frame", labelled=True)
+    require_like_training(predictor.encoder, frames.arrow_schema(frame), "the frame", labelled=labelled)
+    columns = predictor.columns(labelled=labelled)
+    require_columns(frames.arrow_schema(frame).names, columns, "The by column")
+    if labelled and predictor.encoder.query is not None:
+        query = frames.references(frame, [predictor.encoder.query])
+        frame = frame.repartition(*query).sortWithinPartitions(*query)
     cluster = cluster_of(frame.sparkSession)
     shared = cluster.share(_shipment(predictor, frame).wrap(predictor))
     try:
         with tasks.readable_errors(), cluster.failing_fast() as refuse:
             of_partition = partial(_of_partition, shared, function, refuse)
-            whole = cluster.fold(frame, predictor.encoder.columns, of_partition, _merged)
+            whole = cluster.fold(frame, columns, of_partition, _merged)
     finally:
         shared.destroy()
     if isinstance(whole, DataError):

@@ -13,7 +13,7 @@ from sparktrain.data.encoding.encoder import Encoder
 from sparktrain.data.heads.base import Head, Scored
 
 OwnMetrics = Mapping[str, Callable[..., Any]]
-_TAKEN = "loss examples accuracy precision recall f1 auc pr_auc confusion_matrix rmse mae r2 coverage residuals"
+_TAKEN = "loss examples accuracy precision recall f1 auc pr_auc confusion_matrix rmse mae r2 coverage residuals ndcg"
 
 
 def checked(metrics: object, encoder: Encoder) -> OwnMetrics:

@@ -18,7 +18,7 @@ from sparktrain.data.batch import matrix_of
 from sparktrain.data.dataset import DataSet, MultiDataSet, Rows
 from sparktrain.data.encoding.preprocessing import PACKED, Preprocessed
 from sparktrain.data.heads.base import Head
-from sparktrain.data.loader import ShardLoader
+from sparktrain.data.loader import MinibatchReader, QueryLoader, ShardLoader
 from sparktrain.data.shards.shard import Shard
 from sparktrain.models.base import Model, Network
 from sparktrain.models.signature import Signature
@@ -66,6 +66,10 @@ class Job:
         self.model.leave_other_gpus(gpu)
 
     @property
+    def loader(self) -> type[ShardLoader | QueryLoader]:
+        return ShardLoader if self.signature.head.query is None else QueryLoader
+
+    @property
     def averaged_slots(self) -> int:
         """How many values of the optimizer's state travel with each parameter."""
         return self.optimizer.slots if self.optimizer and self.sends_optimizer_state else 0
@@ -82,7 +86,7 @@ class Replica:
         self._tables: WorkerTables | None = None
         self._thread: int | None = None  # The one that trains, which need not be the one that ends the round.
 
-    def loader(self, shards: Mapping[str, Shard]) -> ShardLoader:
+    def loader(self, shards: Mapping[str, Shard]) -> MinibatchReader:
         """Hooks expect NumPy arrays, so rows are kept on the network's device only when there are none."""
         train = self.job.staged.get((self.worker, self._gpu)) or (
             shards["train"] if self.job.hooks else self.network.stage(shards["train"])
@@ -90,7 +94,7 @@ class Replica:
         if train is not shards["train"]:
             self.job.staged[self.worker, self._gpu] = train
         schedule = self.job.schedule
-        return ShardLoader(
+        return self.job.loader(
             {"train": train},
             steps=schedule.steps_per_epoch,
             shuffle_limit=schedule.shuffle_limit,
@@ -227,7 +231,7 @@ class Replica:
         result.row_changes = changes
         return result
 
-    def train(self, round: Round, loader: ShardLoader) -> ParameterAveragingTrainingResult:
+    def train(self, round: Round, loader: MinibatchReader) -> ParameterAveragingTrainingResult:
         """A whole round, from the state that was loaded."""
         self.begin(round)
         for minibatch, seconds in timed(loader.minibatches("train", round.epoch - 1, round.start, round.stop)):
@@ -239,7 +243,7 @@ class Replica:
         self.network.load(state.values)
         if self._tables:
             self._tables.catch_up()
-        loader = ShardLoader(shards, batch_size=self.job.model.scoring_rows)
+        loader = self.job.loader(shards, batch_size=self.job.model.scoring_rows)
         return Evaluation.of(self.network, self.job.labels, loader.minibatches("validation"), metrics=self.job.metrics)
 
 

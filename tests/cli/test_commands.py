@@ -248,3 +248,20 @@ def test_a_pickled_error_keeps_its_class_and_both_wordings():
     assert type(error) is st.DataError
     assert str(error) == 'Pass resume=True or exchange="tree" or hash_features=.'
     assert in_flags(error) == "Pass --resume or --exchange tree or --hash-features."
+
+
+@pytest.mark.spark
+def test_the_flags_of_losses_labels_and_constraints_reach_the_model(run):
+    rows = TABLE.assign(cost=np.exp(TABLE.a), up=(TABLE.a > 0) * 1, down=(TABLE.b > 0) * 1, search=TABLE.index // 5)
+    rows.to_csv("rows.csv", index=False)
+    train = "train ./rows.csv --epochs 1 --averaging-frequency 1000 --num-workers 1"
+    run(f"{train} --label cost --loss tweedie --power 1.2 --increasing A --decreasing b --out tweedie")
+    run(f"{train} --label up,DOWN --model linear --out flags")
+    run(f"{train} --label up --query search --out ranker")
+    assert st.load("tweedie").model == st.TabularRegressor(loss="tweedie", power=1.2, monotone={"a": 1, "b": -1})
+    assert st.load("flags").classes == ["up", "down"]
+    assert "ndcg" in json.loads(run("evaluate ranker ./rows.csv --json"))
+    segments = json.loads(run("evaluate tweedie ./rows.csv --by KIND --json"))
+    assert [(own["kind"], own["examples"]) for own in segments] == [("@no", 100), ("yes", 100)]
+    assert 'delta is for loss="huber"' in run(f"{train} --delta 2 --out x", code=2)
+    assert "--query is not for --model mlp" in run(f"{train} --query search --model mlp --out x", code=2)

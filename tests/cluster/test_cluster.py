@@ -5,12 +5,15 @@ import os
 import sys
 import sysconfig
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import nested
 import numpy as np
+import pandas as pd
 import psutil
 import pytest
+from queries_to_rank import MODEL, QueryWatcher, searches
 from sessions import own_session
 from support import (
     assert_large_state_trains_as_on_threads,
@@ -280,3 +283,21 @@ def test_code_follows_a_compiled_and_parametrized_module_to_the_executors(cluste
 
 def test_structs_and_maps_cross_executors(cluster):
     nested.assert_trains_and_scores(cluster)
+
+
+def test_a_ranker_gets_whole_queries_and_its_monitoring_gives_the_local_figures(cluster):
+    rows = searches()
+    frame, watched = cluster.createDataFrame(rows).repartition(3), brief_master(hooks=[QueryWatcher(rows)])
+    fitted = watched.fit(replace(MODEL, monotone={"price": -1}), frame, query="search", epochs=2)
+    assert fitted.history[0]["examples"] + fitted.evaluation["examples"] == len(rows)
+    pd.testing.assert_frame_equal(fitted.evaluate(frame, by="taste"), fitted.evaluate(rows, by="taste"), atol=1e-4)
+    pd.testing.assert_frame_equal(fitted.drift(frame.drop("label", "search")), fitted.drift(rows), atol=1e-3)
+
+
+def test_the_users_own_loss_reaches_the_executors(cluster):
+    def doubled(labels, outputs):
+        return (outputs - 2 * labels) ** 2, 2 * (outputs - 2 * labels)
+
+    frame = cluster.range(400, numPartitions=2).selectExpr("sin(id) x", "sin(id) label")
+    fitted = brief_master().fit(st.LinearRegression(loss=doubled), frame, epochs=3)
+    assert fitted.evaluate(frame)["loss"] < 0.01 and fitted.predict({"x": [0.5]}) == pytest.approx([1], abs=0.1)

@@ -60,7 +60,8 @@ def test_the_rows_gradients_match_finite_differences(name):
         network.flat_parameters = random.normal(0, 0.5, len(network.flat_parameters))
     else:
         network = st.MatrixFactorization(rank=2, l2=l2, implicit=name == "pairs", negatives=6).build(SIGNATURE)
-    network.attach(tables := {"user": random.normal(size=(4, 3)), "item": random.normal(size=(5, 3))})
+    width = 6 if name == "table" else 3  # Each of the two networks has its own three values.
+    network.attach(tables := {"user": random.normal(size=(4, width)), "item": random.normal(size=(5, width))})
 
     def objective():
         network.start_round(np.random.default_rng(1))

@@ -4,7 +4,10 @@ import pytest
 from compatibility import manual
 from support import ROOT, run_example, run_python
 
-SUITES = {f"docs/{page}.md": pytest.mark.ecosystem for page in ("ids", "keras", "notebooks", "pipelines")}
+SUITES = {
+    f"docs/{page}.md": pytest.mark.ecosystem
+    for page in ("ids", "keras", "monitoring", "notebooks", "pipelines", "ranking", "recipes")
+}
 SUITES |= dict.fromkeys(["README.md", "docs/tutorial.md"], pytest.mark.smoke)
 
 

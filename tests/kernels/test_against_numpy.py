@@ -116,6 +116,12 @@ def test_an_ensemble_is_the_same(ran, data, members):
     assert_same_fits(ran, OF_MEMBERS, data, model, batch_size=50)
 
 
+def test_members_that_share_a_network_are_the_same(ran, monkeypatch):
+    monkeypatch.setattr("sparktrain.models.tabular.architecture.SMALL", 10)  # So that this table counts as large.
+    model = st.TabularClassifier(hidden_layer_sizes=[8], embedding_size=5, ensemble_size=3, dropout=0.1)
+    assert_same_fits(ran, OF_MEMBERS, TABLE, model, batch_size=50)
+
+
 @pytest.mark.parametrize("size", [2, 4, 8, 21])
 def test_numbers_and_ids_get_the_same_embeddings(ran, size):
     random = np.random.default_rng(0)

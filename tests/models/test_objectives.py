@@ -8,7 +8,7 @@ from sklearn import linear_model, metrics
 from support import master, server_master, wrapper
 
 import sparktrain as st
-from sparktrain.data.heads.losses.kinds import objective_named
+from sparktrain.data.heads.losses.kinds import objective_for
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(4000, 2))
@@ -28,7 +28,7 @@ def fit(model, label, epochs=30, **arguments):
     + [{"loss": "quantile", "quantiles": [0.2, 0.7]}],
 )
 def test_derivatives_match_finite_differences(options):
-    loss, width = partial(objective_named(**options), units=np.ones(1)), len(options.get("quantiles", [0]))
+    loss, width = partial(objective_for(**options), units=np.ones(1)), len(options.get("quantiles", [0]))
     outputs, labels = np.sort(2 * RANDOM.normal(size=(20, width))), RANDOM.gamma(2, size=(20, 1))
     slopes = [
         (loss(outputs + step, labels)[0] - loss(outputs - step, labels)[0]) / 2e-6 for step in np.eye(width) * 1e-6

@@ -16,12 +16,14 @@ from sparktrain.data.heads.multi_label import MultiLabels
 from sparktrain.data.heads.targets import Targets
 from sparktrain.data.shards.survey import Survey
 from sparktrain.models.signature import InputShape, Signature
+from sparktrain.models.tabular.monotone import Ramps
 from sparktrain.models.tabular.recipe import TabularRecipe
 from sparktrain.testing import check_gradient
 
 SMALL = {"hidden_layer_sizes": [5, 4], "embedding_size": 3, "ensemble_size": 2}
 # A number with a flag, a category, a date's numbers, and a vector that is too wide to embed.
 FIELDS = [InputShape("features", "numbers", 264, Layout([Span(1, [1]), Span(0, [3]), Span(2), Span(257)]))]
+RAMPS = Ramps.between(np.array([-1, 0, 0.5, 2]), np.arange(3), 0, -1)
 HEADS = {
     "two classes": (Signature(FIELDS, ClassLabels.numbered(2)), lambda random: random.integers(2, size=9)),
     "classes": (Signature(FIELDS, ClassLabels.numbered(3)), lambda random: random.integers(3, size=9)),
@@ -67,8 +69,9 @@ def loss_and_gradient(network, rows):
 
 
 @pytest.mark.parametrize("head", HEADS)
-def test_the_gradient_matches_finite_differences_on_dense_and_sparse_rows(head):
-    network, rows, _ = network_and_rows(head, label_smoothing=0.0)
+@pytest.mark.parametrize("shape", [{"networks": 1}, {"ensemble_size": 4}, {"ramps": RAMPS}])
+def test_the_gradient_matches_finite_differences_on_dense_and_sparse_rows(head, shape):
+    network, rows, _ = network_and_rows(head, label_smoothing=0.0, **shape)
     gradient, random, start = loss_and_gradient(network, rows)[1], np.random.default_rng(2), 0
     for name, view in network.named_parameters.items():
         step, losses = random.normal(0, 1e-6, view.shape), []
@@ -101,8 +104,9 @@ def test_smoothing_gives_the_gradient_of_the_spread_labels(head):
         ("counts", np.exp),
     ],
 )
-def test_a_prediction_is_the_mean_of_the_members_as_the_manual_describes_them(head, link):
-    network, rows, shape = network_and_rows(head)
+@pytest.mark.parametrize("networks", [1, 2])
+def test_a_prediction_is_the_mean_of_the_members_as_the_manual_describes_them(head, link, networks):
+    network, rows, shape = network_and_rows(head, networks=networks)
     named, x, vectors = network.named_parameters, rows.features, []
     for values, knots, masses, own in zip(
         x.T[[0, 5, 6]], shape.knots, shape.masses, named["number_embeddings"], strict=True
@@ -111,11 +115,12 @@ def test_a_prediction_is_the_mean_of_the_members_as_the_manual_describes_them(he
         at_knots = np.outer(scores / np.sqrt(1 + scores**2 / 9), own[0]) + shape.step_height * own.cumsum(axis=0)
         vectors.append(np.stack([np.interp(values, knots, each - masses @ each) for each in at_knots.T], axis=1))
     flags = named["flag_embeddings"]
-    inputs, members = np.hstack([vectors[0] + x[:, 1:2] @ flags[:1], *vectors[1:], x[:, 2:5] @ flags[1:], x[:, 7:]]), []
-    for member in range(2):
-        hidden = inputs
+    vectors, members = [vectors[0] + x[:, 1:2] @ flags[:1], *vectors[1:], x[:, 2:5] @ flags[1:]], []
+    for member, own in enumerate([0, networks - 1]):
+        hidden = np.hstack([*(np.hsplit(vector, networks)[own] for vector in vectors), x[:, 7:]])
         for layer in range(3):
-            products = hidden @ named[f"weights_{layer}"] * 6 / np.sqrt(hidden.shape[1]) if layer else hidden
+            matrix = np.vsplit(named[f"weights_{layer}"], networks)[own] if layer else None
+            products = hidden @ matrix * 6 / np.sqrt(hidden.shape[1]) if layer else hidden
             gains, biases, scales = named[f"members_{layer}"][:, member]
             rise = np.clip((products * gains + biases + 2) / 4, 0, 1)
             hidden = (products * gains + biases) * (3 * rise**2 - 2 * rise**3) * scales
@@ -274,3 +279,41 @@ def test_many_workers_on_a_large_table_take_smaller_minibatches_and_no_more_epoc
     sizes = SimpleNamespace(rows=4 * 10**6, workers=32, signature=Signature.of_numbers(4, ClassLabels.numbered(2)))
     recipe = TabularRecipe(st.TabularClassifier(), sizes)
     assert (recipe.batch_size(), recipe.epochs(4 * 10**6 // (32 * 256), 256)) == (256, 2)
+
+
+def test_the_gradient_covers_each_networks_own_dropout_and_penalty():
+    signature, random = HEADS["targets"][0], np.random.default_rng(0)
+    _, rows, shape = network_and_rows("targets", ensemble_size=4, networks=4, tolerated_noise=-1, shrinkage=3.0)
+    network = st.TabularRegressor(architecture=shape).build(signature, dtype=np.float64)
+    start, step = random.normal(0, [[0.3], [1e-6]], (2, len(network.flat_parameters)))
+
+    def objective(parameters):
+        network.flat_parameters = parameters
+        return loss_and_gradient(network, rows)[0] + network.penalty()
+
+    change = (objective(start + step) - objective(start - step)) / 2
+    network.flat_parameters = start
+    assert loss_and_gradient(network, rows)[1] @ step == pytest.approx(change, rel=1e-5) and network.penalty() > 0
+
+
+def prices(days, rise):
+    """Each day has a price level of its own, on top of a rise. ``usual`` tells the season, as last year's prices do."""
+    random, day = np.random.default_rng(0), np.repeat(np.arange(days), 1500 // days + 1)
+    usual = 100 + 30 * np.cos(2 * np.pi * day / 365) + random.normal(0, 5, len(day))
+    label = usual + rise * day / 365 + random.normal(0, 3, days)[day]
+    return pd.DataFrame({"day": pd.Timestamp("2022-01-01") + pd.to_timedelta(day, "D"), "usual": usual, "label": label})
+
+
+def test_less_than_a_year_does_not_pass_a_rise_off_as_a_season():
+    rows = prices(400, rise=40)
+    past, future = rows[rows.day < "2022-11-15"], rows[rows.day >= "2023-01-01"]
+    fitted = fit(st.TabularRegressor(hidden_layer_sizes=[32], ensemble_size=2), past, epochs=20)
+    assert 25 < (fitted.predict(future) - future.usual).mean() < 42  # The rise had come to 35, and goes on to 42.
+
+
+def test_an_odd_last_day_does_not_set_the_level_of_the_future():
+    rows = prices(130, rise=0)
+    past, future = rows[rows.day < "2022-04-01"], rows[rows.day >= "2022-04-01"].assign(usual=115.0)
+    past = past.assign(label=past.label + 30 * (past.day == past.day.max()))
+    fitted = fit(st.TabularRegressor(hidden_layer_sizes=[32], ensemble_size=2), past, epochs=20, validation=0)
+    assert abs(fitted.predict(future).mean() - 115) < 12

@@ -7,6 +7,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 from graphs import assert_scores_alike, run, session_of
+from safetensors.numpy import load_file
 from support import brief_master, wrapper
 from texts import TITLES, reviews
 
@@ -80,6 +81,14 @@ def test_strings_that_are_equal_in_their_collation_have_the_same_tokens():
     assert first == second and column.names().index("title=junior fire officer") in first
 
 
+def without_floats(file):
+    """Megabytes of weights hold any three bytes by chance."""
+    if file.suffix != ".safetensors":
+        return [file.read_bytes()]
+    tensors = load_file(file)
+    return [*map(str.encode, tensors), *(own.tobytes() for own in tensors.values() if own.dtype.kind != "f")]
+
+
 @pytest.mark.parametrize("hashed", [None, True])
 @pytest.mark.parametrize("model", MODELS)
 def test_a_word_of_one_row_leaves_no_trace(model, hashed, tmp_path):
@@ -87,7 +96,7 @@ def test_a_word_of_one_row_leaves_no_trace(model, hashed, tmp_path):
     rows.loc[0, "review"] += " zyxwv zyxwv"
     fitted = fit(model, rows, 2, validation=0, hash_features=hashed, checkpoint_dir=tmp_path / "checkpoints")
     fitted.save(tmp_path / "model")
-    assert not any(b"zyx" in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
+    assert not any(b"zyx" in part for file in tmp_path.rglob("*") if file.is_file() for part in without_floats(file))
     assert f"review#{zlib.crc32(b'zyxwv') % 2**20}" not in fitted.feature_names
     lone, unseen = fitted.predict_proba({"review": ["so awful zyxwv", "so awful qjkqj"]})
     assert lone.tolist() == unseen.tolist()

@@ -110,6 +110,8 @@ class Table:
             wanted[feature.column] = "text" if takes_text else kinds.get(feature.kind, "number")
         if encoder.exposure is not None:
             wanted.setdefault(encoder.exposure, "number")
+        if labelled and encoder.query is not None:
+            wanted.setdefault(encoder.query, "any")
         for labels in encoder.heads.values() if labelled else ():
             for name in labels.columns:
                 values[name] = classes = getattr(labels, "classes", None)

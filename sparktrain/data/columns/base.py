@@ -183,6 +183,10 @@ class Column(ABC, Generic[V, S]):
         """For a warm start: the rows whose value would get a feature of its own if a second row had it."""
         return None
 
+    def unseen_rows(self, values: V) -> np.ndarray | None:
+        """Mark the rows whose value training taught nothing about, if a row has one value."""
+        return None
+
     def stable(self, array: pa.Array, values: V) -> Any:
         """What stands for the raw values in a row's hash, which must be the same before and after ``fit``."""
         return values

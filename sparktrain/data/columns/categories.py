@@ -184,6 +184,9 @@ class CategoryColumn(Column[pa.DictionaryArray, Counts]):
         is_unseen = (self._codes_of(values.dictionary) < 0) & np.asarray(values.dictionary.is_valid())
         return np.flatnonzero(is_unseen[values.indices.to_numpy()])
 
+    def unseen_rows(self, values: pa.DictionaryArray) -> np.ndarray:
+        return self.field(values).code < 0
+
     def unseen(self, distinct: pa.Array) -> pa.Array:
         return distinct.filter(self._codes_of(distinct) < 0)
 

@@ -243,6 +243,9 @@ class IdColumn(Column[pa.Array, IdCounts]):
         shares.sum_duplicates()
         return Field(ids=Bag.of_matrix(shares))
 
+    def unseen_rows(self, values: pa.Array) -> np.ndarray | None:
+        return None if self.is_bag else self.rows_of(values) == UNKNOWN
+
     def read_one(self, value: object) -> Field:
         return self.read_as_a_table(value) if self.is_bag else Field(ids=np.array([self._find(value)]))
 

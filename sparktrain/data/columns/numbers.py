@@ -113,6 +113,8 @@ def _never_repeats(summary: ScalarSummary, rows: int) -> bool:
 class NumberColumn(NumericColumn[pa.Array, ScalarSummary]):
     """A number, decimal or boolean. Null or NaN becomes the training mean and, if training had any, sets a flag."""
 
+    direction: int = 0  # In which a monotone model's outputs follow it.
+
     kind = "number"
     rows_in_a_batch = MANY_ROWS
     is_scalar: ClassVar[bool] = True
@@ -149,7 +151,7 @@ class NumberColumn(NumericColumn[pa.Array, ScalarSummary]):
     def is_row_id(self, summary: ScalarSummary, rows: int) -> bool:
         """Whether no value repeats, and the column either counts the rows from about zero or has an id's name."""
         seen = moments_of(summary.values)
-        if self.fill is not None or not _never_repeats(summary, rows):
+        if self.direction or self.fill is not None or not _never_repeats(summary, rows):
             return False
         return bool(_NAME_OF_AN_ID.search(self.column) or (0 <= seen.low[0] < rows / 4 and seen.range[0] < 2 * rows))
 
@@ -166,6 +168,12 @@ class NumberColumn(NumericColumn[pa.Array, ScalarSummary]):
     def field(self, values: pa.Array) -> Field:
         return Field(arrow.to_float64(values))
 
+    def unseen_rows(self, values: pa.Array) -> np.ndarray | None:
+        if self.seen is None:
+            return None
+        numbers, seen = self.field(values).numbers.reshape(len(values), -1)[:, 0], moments_of(self.seen)
+        return (numbers < seen.low[0]) | (numbers > seen.high[0])
+
     def read_one(self, value: Any) -> Field:
         if type(value) in PLAIN_NUMBERS and not abs(value) > LARGEST_PLAIN:
             return Field(float(value))
@@ -177,7 +185,11 @@ class NumberColumn(NumericColumn[pa.Array, ScalarSummary]):
 
     @property
     def span(self) -> Span:
-        return Span(1, [1] * (bool(self.missing) + len(self._flagged)))
+        return Span(1, [1] * (bool(self.missing) + len(self._flagged)), direction=self.direction)
+
+    def monotone(self, direction: int) -> NumberColumn:
+        """Before ``fit``: no value gets a flag, which would let a model treat it apart from its neighbours."""
+        return replace(self, direction=direction, outliers=self.outliers and replace(self.outliers, sets_flags=False))
 
     def names(self) -> list[str]:
         return [*self._number_names(), *(f"{self.column} is {each}" for each in self._flag_names())]
@@ -194,4 +206,5 @@ class NumberColumn(NumericColumn[pa.Array, ScalarSummary]):
     def treatment(self) -> str:
         assert self.fill is not None
         null = f"a null becomes the mean, {self.fill[0]:.6g}" + (", and is flagged" if self.missing else "")
-        return "; ".join(["a number", null, *(self.outliers.words(self._shown) if self.outliers else ())])
+        kind = ("a number", "a number with which predictions rise", "a number with which predictions fall")
+        return "; ".join([kind[self.direction], null, *(self.outliers.words(self._shown) if self.outliers else ())])

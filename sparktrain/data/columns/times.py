@@ -18,6 +18,7 @@ from sparktrain.data.columns.base import Choice, Column, Field
 from sparktrain.data.columns.clock import is_time, on_the_clock, zone_offsets
 from sparktrain.data.columns.numbers import NumberColumn, ScalarSummary
 from sparktrain.data.columns.ports import ROWS, GraphInput, Port, clock_seconds, unix_seconds
+from sparktrain.data.histograms import moments_of
 from sparktrain.data.normalize import Normalizer
 from sparktrain.data.statistics import Moments
 from sparktrain.data.symbolic import Array
@@ -25,6 +26,7 @@ from sparktrain.serialization import storable
 
 _PLAIN_TIME = re.compile(r"\d{4}-\d\d-\d\d([T ]([01]\d|2[0-3]):\d\d:\d\d)?", re.ASCII)
 _EPOCH, _SECOND, _DAY = datetime(1970, 1, 1), timedelta(seconds=1), 86_400
+_YEAR = 365.2425
 _WAVE = Moments.of(np.sin((np.arange(360)[:, None] + 0.5) * np.pi / 180))
 _WEEKDAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
 
@@ -62,7 +64,7 @@ class TimeColumn(NumberColumn):
         return self._of_days(arrow.to_float64(values))
 
     def _of_days(self, days: Array) -> Field:
-        turns = [days / 365.2425, days % 1] if self.has_clock else [days / 365.2425]
+        turns = [days / _YEAR, days % 1] if self.has_clock else [days / _YEAR]
         waves = [wave(2 * np.pi * turn) for turn in turns for wave in (np.sin, np.cos)]
         weekdays = np.where(np.isnan(days), -1, (np.floor(days) + 3) % 7)  # 1970 began on a Thursday.
         return Field(np.stack([days, *waves], axis=1), weekdays.astype(np.int64))
@@ -100,7 +102,8 @@ class TimeColumn(NumberColumn):
 
     @property
     def span(self) -> Span:
-        return Span(len(self._number_names()), [len(_WEEKDAYS), *super().span.codes])
+        years = None if self.seen is None else round(float(moments_of(self.seen).range[0]) / _YEAR, 3)
+        return Span(len(self._number_names()), [len(_WEEKDAYS), *super().span.codes], years=years)
 
     def fit(self, summary: ScalarSummary, rows: int, normalizer: Normalizer) -> tuple[Column, Moments]:
         return _with_whole_turns(*super().fit(summary, rows, normalizer))

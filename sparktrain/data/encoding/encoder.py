@@ -23,6 +23,9 @@ from sparktrain.data.encoding.inputs import Input
 from sparktrain.data.encoding.preprocessing import PACKED, Preprocess, Preprocessed, named
 from sparktrain.data.heads.base import Head
 from sparktrain.data.heads.classes import ClassLabels
+from sparktrain.data.heads.losses.base import Objective
+from sparktrain.data.heads.losses.own import OwnLoss
+from sparktrain.data.heads.targets import Targets
 from sparktrain.data.sql_types import paths
 from sparktrain.errors import DataError
 from sparktrain.serialization import NOT_STORED, storable
@@ -98,6 +101,13 @@ class Encoder:
     def with_function(self, function: Preprocess | None) -> Encoder:
         return replace(self, inputs=[replace(self.preprocessed, function=function)]) if self.preprocessed else self
 
+    def with_loss(self, objective: Objective) -> Encoder:
+        """Give a stored encoder back the function of the user's own loss, if that objective has it."""
+        head, function = self.labels[0], getattr(objective, "function", None)
+        if function and isinstance(head, Targets) and isinstance(head.objective, OwnLoss):
+            return replace(self, labels=[replace(head, objective=replace(head.objective, function=function))])
+        return self
+
     @property
     def network_inputs(self) -> dict[str, Input]:
         if self.preprocessed:
@@ -131,6 +141,10 @@ class Encoder:
         return self.labels[0].exposure
 
     @property
+    def query(self) -> str | None:
+        return self.labels[0].query
+
+    @property
     def input_columns(self) -> list[str]:
         """Those that a prediction needs."""
         return list(dict.fromkeys([*self.feature_columns, *([] if self.exposure is None else [self.exposure])]))
@@ -141,7 +155,7 @@ class Encoder:
 
     @property
     def columns(self) -> list[str]:
-        others = [each for each in (self.weight_column, self.row_names) if each is not None]
+        others = [name for name in (self.query, self.weight_column, self.row_names) if name is not None]
         return list(dict.fromkeys([*self.input_columns, *self.label_columns, *others, *self.row_ids]))
 
     @property

@@ -24,6 +24,7 @@ from sparktrain.data.heads.base import Head
 from sparktrain.data.heads.classes import ClassLabels
 from sparktrain.data.heads.multi_label import MultiLabels
 from sparktrain.data.heads.no_labels import NoLabels
+from sparktrain.data.heads.relevance import Relevance
 from sparktrain.data.heads.robust import RobustNormalizer
 from sparktrain.data.heads.targets import Targets, not_numeric
 from sparktrain.data.heads.tensors import TensorLabels
@@ -52,6 +53,21 @@ def require_exposure(schema: pa.Schema, name: str, labels: list[str], needs: Nee
         raise DataError(f"The exposure column {name!r} is {kind}, but exposures must be numbers. Cast it.")
 
 
+def require_query(schema: pa.Schema, name: str | None, labels: list[str], needs: Needs) -> None:
+    if needs.task != Relevance.task:
+        if name is not None:
+            raise ValueError("query is for a TabularRanker. Use that, or leave query out.")
+        return
+    if name is None:
+        raise ValueError('A ranker needs the column that says which rows compete. Pass it, as in query="search_id".')
+    checks.instance("query", name, str, "the name of a column")
+    require_columns(schema.names, [name], "The query column")
+    if name in labels:
+        raise DataError(f"Column {name!r} is both the label and the query. Name another column for one of them.")
+    if pa.types.is_nested(kind := schema.field(name).type):
+        raise DataError(f"The query column {name!r} is {kind}. Name a column with one value in each row.")
+
+
 def tensor_column(schema: pa.Schema, name: str, key: str) -> TensorColumn:
     kind = schema.field(name).type
     if not (arrow.is_number(kind) or arrow.is_vector(kind)):
@@ -76,6 +92,12 @@ def plan_heads(
         kind = schema.field(names[0]).type
         if head is not None and isinstance(given, str) and (arrow.is_vector(kind) or arrow.is_list(kind)):
             labels.append(TensorLabels(tensor=tensor_column(schema, given, head), task=tasks[head]))
+        elif tasks[head] == Relevance.task and options.query is not None:
+            if len(names) > 1:
+                raise DataError(f"A ranker needs one column of relevance, but label is {checks.listing(names)}.")
+            Relevance.require_type(names[0], kind)
+            collation = collation_of(schema.field(options.query))
+            labels.append(Relevance(columns=names, query=options.query, collation=collation))
         elif tasks[head] == "classification":
             if needs.is_task_a_guess and pa.types.is_floating(kind):
                 raise ValueError(

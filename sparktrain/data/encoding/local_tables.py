@@ -24,10 +24,14 @@ def is_spark_frame(data: object) -> bool:
     return hasattr(type(data), "mapInArrow")
 
 
+def is_pair(data: object) -> bool:
+    """Whether it may be features and labels."""
+    return isinstance(data, tuple) and len(data) == 2 and hasattr(data[0], "shape")
+
+
 def local_batches(data: Any, encoder: Encoder, columns: Sequence[str]) -> list[pa.RecordBatch]:
     """The named columns of ``data``. Without names, as in a matrix, it holds the encoder's feature columns in order."""
-    is_pair = isinstance(data, tuple) and len(data) == 2 and "label" in columns and hasattr(data[0], "shape")
-    given = local_table("The input", data) if is_pair else _by_name(data, encoder)
+    given = local_table("The input", data) if is_pair(data) and "label" in columns else _by_name(data, encoder)
     found = _found(given, columns)
     require_columns(_offered(given, found), columns, "The model's column", "the input")
     maps = [feature.column for feature in encoder.features if isinstance(feature, MapColumn)]

@@ -16,11 +16,12 @@ from sparktrain.data.columns.base import Choice, Column, IdNeeds
 from sparktrain.data.columns.hashing import DEFAULT_HASH_BUCKETS
 from sparktrain.data.columns.ids import IdColumn
 from sparktrain.data.columns.kinds import column_for
+from sparktrain.data.columns.numbers import NumberColumn
 from sparktrain.data.columns.outliers import Outliers
 from sparktrain.data.columns.raw import RawColumn
 from sparktrain.data.columns.vectors import VectorColumn
 from sparktrain.data.encoding.encoder import Encoder
-from sparktrain.data.encoding.head_planning import no_heads, plan_heads, require_exposure, tensor_column
+from sparktrain.data.encoding.head_planning import no_heads, plan_heads, require_exposure, require_query, tensor_column
 from sparktrain.data.encoding.inputs import Input
 from sparktrain.data.encoding.layouts import layouts_of
 from sparktrain.data.encoding.preprocessing import Preprocess, Preprocessed, augments
@@ -36,7 +37,7 @@ from sparktrain.data.encoding.schema import (
 )
 from sparktrain.data.heads.no_labels import NoLabels
 from sparktrain.data.limits import MAX_HASH_BUCKETS, MAX_KEYS, USE_A_SERVER
-from sparktrain.data.normalize import AutoNormalizer, NoNormalizer, normalizer_for
+from sparktrain.data.normalize import AutoNormalizer, FeaturewiseNormalizer, NoNormalizer, Normalizer, normalizer_for
 from sparktrain.data.sql_types import paths
 from sparktrain.data.sql_types.collations import collation_of
 from sparktrain.errors import DataError
@@ -58,8 +59,9 @@ def plan_encoder(schema: pa.Schema, options: ColumnOptions, needs: Needs, time_z
         require_weights(schema, options.sample_weight)
     if options.exposure is not None:
         require_exposure(schema, options.exposure, labels, needs)
+    require_query(schema, options.query, labels, needs)
 
-    reserved = [*labels, options.sample_weight, options.exposure]
+    reserved = [*labels, options.sample_weight, options.exposure, options.query]
     columns = [field.name for field in schema if paths.parent_of(field) is None]
     others = [name for name in columns if name not in reserved]
     inputs = by_name(options.features)
@@ -114,6 +116,7 @@ def plan_encoder(schema: pa.Schema, options: ColumnOptions, needs: Needs, time_z
         normalizer = replace(normalizer, centre=False)  # Centring would add an intercept in all but name.
     if isinstance(normalizer, AutoNormalizer):
         features = {name: feature.with_outliers(_outliers(needs)) for name, feature in features.items()}
+    features |= _monotone(features, needs.monotone or {}, normalizer)
     return Encoder(
         inputs=[
             Input(
@@ -174,6 +177,24 @@ def _outliers(needs: Needs) -> Outliers:
     is_users = needs.takes_named_tensors
     extrapolates = needs.extrapolates or (is_users and "regression" in by_name(needs.task).values())
     return Outliers(sets_flags=not is_users, is_linear=needs.is_linear, extrapolates=extrapolates)
+
+
+def _monotone(features: Mapping[str, Column], directions: Mapping[str, int], scaling: Normalizer) -> dict[str, Column]:
+    require_columns(list(features), directions, "The monotone column", "the features")
+    found: dict[str, Column] = {}
+    for name in (name for name in directions if directions[name]):
+        if not (isinstance(column := features[name], NumberColumn) and column.is_scalar):
+            raise DataError(
+                f"monotone names {name!r}, which is read as a {column.kind} column, but only single numbers have a "
+                "direction. Convert it to numbers in the order that you mean, and keep it out of categorical."
+            )
+        if not isinstance(scaling, FeaturewiseNormalizer):
+            raise ValueError(
+                f"monotone needs each number scaled on its own, which normalize={scaling.name!r} does not promise. "
+                "Leave normalize out."
+            )
+        found[name] = column.monotone(directions[name])
+    return found
 
 
 def _categorical(schema: pa.Schema, names: list[str], encoded: list[str], options: ColumnOptions) -> list[str]:

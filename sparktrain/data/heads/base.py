@@ -36,12 +36,14 @@ class Head(ABC):
     Attributes:
         classes: What the indices that ``predict`` gives stand for, if it gives indices.
         exposure: A further column that predictions need.
+        query: A further column whose rows of equal values are scored together, and so must stay together.
     """
 
     columns: Sequence[str]
     task: str
     classes: pa.Array | None = None
     exposure: str | None = None
+    query: str | None = None
     has_probabilities = False
     has_log_link = False
     is_ragged = False

@@ -17,13 +17,15 @@ from sparktrain.data.heads.losses import classification
 from sparktrain.data.heads.losses.base import Loss, Objective
 from sparktrain.data.heads.losses.distances import SQUARED
 from sparktrain.data.heads.robust import RobustNormalizer
-from sparktrain.data.histograms import Histogram, merged, moments_of, summary_of
+from sparktrain.data.histograms import Histogram, merged, moments_of, summary_of, typical_values
 from sparktrain.data.normalize import FeaturewiseNormalizer, NoNormalizer
 from sparktrain.data.statistics import Moments
 from sparktrain.data.symbolic import Array
 from sparktrain.errors import Advice, DataError, Message
 from sparktrain.metrics.regression import RegressionTotals
 from sparktrain.serialization import storable
+
+_TRIED_TARGETS = 200
 
 
 @storable
@@ -37,6 +39,7 @@ class Targets(Head):
     objective: Objective = SQUARED
     exposure: str | None = None
     is_non_negative: bool = False  # No training target was negative, and predictions are kept so.
+    is_share: bool = False  # The same for targets above 1.
 
     task = "regression"
 
@@ -99,10 +102,24 @@ class Targets(Head):
     def fit(self, summary: Histogram | Moments) -> Targets:
         if isinstance(scale := self.normalizer, RobustNormalizer):
             return replace(self, normalizer=scale.fitted(summary), is_non_negative=not scale.is_linear).refit(summary)
-        return replace(self, normalizer=replace(scale, state=moments_of(summary)))
+        return replace(self, normalizer=replace(scale, state=moments_of(summary))).refit(summary)
 
     def refit(self, summary: Histogram | Moments) -> Targets:
-        return replace(self, is_non_negative=self.is_non_negative and bool(moments_of(summary).low.min() >= 0))
+        seen, units = moments_of(summary), self.normalizer.units
+        centres = self.normalizer.denormalize(np.zeros((1, len(units))))[0]
+        return replace(
+            self,
+            objective=self.objective.fitted(typical_values(summary, _TRIED_TARGETS), centres, units),
+            is_non_negative=self.is_non_negative and bool(seen.low.min() >= 0),
+            is_share=self.is_share and bool(seen.high.max() <= 1),
+        )
+
+    def in_natural_range(self, labels: np.ndarray) -> Targets:
+        """A head that predicts nothing below 0, or beyond 0 and 1, if neither training nor those labels lie there."""
+        assert self.normalizer.state is not None
+        values = np.r_[self.restored(labels).ravel(), self.normalizer.state.low, self.normalizer.state.high]
+        is_non_negative = bool(values.min() >= 0)
+        return replace(self, is_non_negative=is_non_negative, is_share=is_non_negative and bool(values.max() <= 1))
 
     def reach(self, summary: Histogram | Moments) -> float:
         if not isinstance(summary, Histogram) or self.has_log_link:
@@ -114,7 +131,7 @@ class Targets(Head):
             raise arrow.wrong_width(", ".join(self.columns), values.shape[1], len(self.normalizer.units))
         return self.normalizer.normalize(values)
 
-    def _restored(self, labels: np.ndarray) -> np.ndarray:
+    def restored(self, labels: np.ndarray) -> np.ndarray:
         """The inverse of ``encode``, to 13 digits, so that a zero or a whole number is exactly that again."""
         values, centre = map(self.normalizer.denormalize, (labels, np.zeros((1, labels.shape[1]))))
         sizes = np.maximum(np.abs(values), np.abs(centre)).clip(1e-9, 1e12)
@@ -132,6 +149,7 @@ class Targets(Head):
             values = self.normalizer.denormalize(np.sort(outputs).reshape(-1, 1)).reshape(outputs.shape)
         else:
             values = self.normalizer.denormalize(outputs)
+        values = np.minimum(values, 1.0) if self.is_share else values
         return np.maximum(values, 0.0) if self.is_non_negative else values
 
     @property
@@ -147,8 +165,12 @@ class Targets(Head):
         """
         predictions = scale.link(outputs)
         losses, derivatives = self.objective(predictions, labels, scale.units)
-        if self.is_non_negative and (predictions < (zero := -scale.median / scale.units)).any():
-            losses = self.objective(np.maximum(predictions, zero), labels, scale.units)[0]
+        if self.is_non_negative:
+            zero, highest = scale.normalize(
+                np.repeat([[0], [1 if self.is_share else np.inf]], len(scale.units), axis=1)
+            )
+            if ((kept := np.clip(predictions, zero, highest)) != predictions).any():
+                losses = self.objective(kept, labels, scale.units)[0]
         return losses, derivatives.astype(outputs.dtype)
 
     def typical(self, losses: np.ndarray) -> float:
@@ -182,11 +204,11 @@ class Targets(Head):
     def sums(self, scored: Scored, loss: float) -> dict[str, Any]:
         sums = super().sums(scored, loss)
         if self.objective.levels:
-            sums["coverage"] = scored.weights @ (self._restored(scored.labels) <= self.predict(scored.outputs))
+            sums["coverage"] = scored.weights @ (self.restored(scored.labels) <= self.predict(scored.outputs))
         return sums
 
     def for_own_metrics(self, scored: Scored) -> tuple[np.ndarray, np.ndarray, None]:
-        targets, exposures = self._apart(self._restored(scored.labels))
+        targets, exposures = self._apart(self.restored(scored.labels))
         return targets[:, 0] if self.is_scalar else targets, self.predict(scored.outputs, exposures), None
 
 

@@ -10,10 +10,13 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from sparktrain.data import arrow
 from sparktrain.data.encoding.encoder import Block, Encoder, Summary
 from sparktrain.data.encoding.preprocessing import ROWS_IN_A_CALL
+from sparktrain.data.heads.relevance import queries_of
 from sparktrain.data.shards.checksums import Checksums
 from sparktrain.data.shards.hold_out import Findings, HoldOut, Keys
+from sparktrain.data.shards.queries import QueryIndexer
 from sparktrain.data.shards.scratch import Cipher
 from sparktrain.data.shards.shard import Shard, ShardWriter
 from sparktrain.data.shards.splitting import Dealer
@@ -70,7 +73,8 @@ class Chunker:
             keys, found = self.hold_out.read(self.encoder, batch, block, found) if self.hold_out else ({}, found)
             if self.split == "train":
                 found = found.summarizing(_training_summary(self.encoder, self.hold_out, block, keys), self.encoder)
-            for worker, chosen in dealer.deal(len(block)):
+            queries = None if self.encoder.query is None else queries_of(block.labels[0])
+            for worker, chosen in dealer.deal(len(block), queries):
                 shard = partition if self.workers is None else worker
                 own = {key: values[chosen] for key, values in keys.items()}
                 yield Chunk(shard, self.split, (partition, number, worker), block.take(chosen), own), found
@@ -99,6 +103,7 @@ def write_shards(
     folder.mkdir()
     writers = {split: ShardWriter(folder / split, cipher) for split in SPLITS}
     counts = {split: encoder.count_by_class() for split in SPLITS}
+    indexers = {split: QueryIndexer() for split in SPLITS}
     sums: np.ndarray | float = 0.0
     for split, key, block in _pieces(encoder, _split(hold_out, chunks)):
         try:
@@ -106,10 +111,17 @@ def write_shards(
         except DataError as error:
             raise _in_split(split, error) from None
         writers[split].add(key, encoded)
+        if encoder.query is not None:
+            indexers[split].add(key, encoded)
         counts[split] += encoder.count_by_class(encoded)
         sums += encoder.sums(encoded) if split == "train" else 0.0
-    for writer in writers.values():
-        writer.close()
+    for split, writer in writers.items():
+        writer.close(indexers[split].index())
+    if hold_out and hold_out.by and np.isin(indexers["validation"].hashes, indexers["train"].hashes).any():
+        raise DataError(
+            f"Splitting by {hold_out.by.column!r} would hold out only a part of some queries in {encoder.query!r}. "
+            "Split by a column that has one value in each query, or pass a fraction."
+        )
     return Contents(counts, {split: writer.checksums for split, writer in writers.items()}, sums)
 
 
@@ -154,11 +166,7 @@ def _regrouped(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.Reco
             waiting.append(batch.slice(start, step))
             held += waiting[-1].num_rows * row_size
             if held >= size / 2:
-                yield _joined(waiting)
+                yield arrow.joined(waiting)
                 waiting, held = [], 0
     if waiting:
-        yield _joined(waiting)
-
-
-def _joined(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
-    return pa.Table.from_batches(batches).combine_chunks().to_batches()[0]
+        yield arrow.joined(waiting)

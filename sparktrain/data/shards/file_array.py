@@ -22,7 +22,7 @@ class FileArray:
         self._cipher, self._nonce = cipher, nonce
         self._path, self._dtype, self._row_shape = path, np.dtype(dtype), tuple(shape[1:])
         self._row_bytes = self._dtype.itemsize * math.prod(self._row_shape)
-        self.nbytes = shape[0] * self._row_bytes
+        self.rows, self.nbytes = shape[0], shape[0] * self._row_bytes
         self._mapped: np.ndarray | None = None
         if not self.nbytes:
             self._mapped = np.zeros(shape, dtype)

@@ -133,10 +133,14 @@ class HoldOut:
     ) -> HoldOut:
         """The likeliest hold-out, by the schema alone. Where it proves right, ingest takes a single pass."""
         if isinstance(validation, ByColumn):
+            is_asked_for = True
+        elif encoder.query is not None:
+            validation = ByGroup(encoder.query, validation)
+        if isinstance(validation, ByColumn):
             validation.require_column(schema)
             collation = collation_of(schema.field(validation.column))
             hold_out = cls(
-                fraction=validation.fraction, seed=seed, is_asked_for=True, by=validation, collation=collation
+                fraction=validation.fraction, seed=seed, is_asked_for=is_asked_for, by=validation, collation=collation
             )
             return hold_out.presuming(Key("time" if isinstance(validation, ByTime) else "groups", validation.column))
         hold_out = cls(fraction=validation, seed=seed, is_asked_for=is_asked_for)

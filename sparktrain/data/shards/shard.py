@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +67,10 @@ class ShardWriter:
         with open(self._folder / name, "ab") as file:
             file.write(self._streams[name](np.ascontiguousarray(array).ravel().view(np.uint8).data))
 
-    def close(self) -> None:
+    def close(self, indexes: Mapping[str, np.ndarray] | None = None) -> None:
+        """``indexes`` are further arrays, which the shard keeps beside its rows."""
+        for name, array in (indexes or {}).items():
+            self._append(name, array)
         blocks = np.array([entry[1:] for entry in sorted(self._blocks)], np.int64)
         (self._folder / "blocks").write_bytes(self._cipher.encrypt(blocks.tobytes()))
         files = {
@@ -171,6 +174,9 @@ class Shard:
             else:
                 arrays[key] = whole.matrix(form) if isinstance(whole, Bag) else whole
         return from_arrays(arrays)
+
+    def index(self, name: str) -> FileArray:
+        return self._files[name]
 
     def prefetch(self, starts: np.ndarray, lengths: np.ndarray) -> None:
         """Say that those runs of rows will soon be read."""

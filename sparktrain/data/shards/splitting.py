@@ -6,6 +6,8 @@ import numpy as np
 
 from sparktrain.randomness import generator, scramble
 
+_SALT_OF_QUERIES = 1
+
 
 class Dealer:
     """Deals one partition's rows to the workers like cards, so that sorted or skewed input gives them all fair shares.
@@ -18,8 +20,13 @@ class Dealer:
         self._salt = int(generator(seed, "deal", worker=partition).integers(2**63))
         self._dealt = 0
 
-    def deal(self, rows: int) -> list[tuple[int, np.ndarray]]:
-        """Each worker that gets any of the next ``rows`` rows, with their indices."""
+    def deal(self, rows: int, queries: np.ndarray | None = None) -> list[tuple[int, np.ndarray]]:
+        """Each worker that gets any of the next ``rows`` rows, with their indices.
+
+        Given the hashes of the rows' ``queries``, those alone decide, so that a query's rows meet from all partitions.
+        """
+        if queries is not None:
+            return groups_of(scramble(queries, _SALT_OF_QUERIES) % np.uint64(self._workers))
         deals, places = np.divmod(np.arange(self._dealt, self._dealt + rows), self._workers)
         self._dealt += rows
         starts = (scramble(deals, self._salt) >> np.uint64(1)).astype(np.int64) % self._workers

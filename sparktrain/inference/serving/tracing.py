@@ -187,6 +187,9 @@ class Symbol(NDArrayOperatorsMixin):
         lengths = lengths if -1 in lengths else [-1, *lengths[1:]]
         return self.graph.node("Reshape", [self, np.array(lengths, np.int64)], self.example.reshape(lengths))
 
+    def transpose(self, *axes: int) -> Symbol:
+        return self.graph.node("Transpose", [self], self.example.transpose(axes), perm=axes)
+
     def take(self, keys: Any, axis: int) -> Symbol:
         keys = np.asarray(keys, np.int64)
         return self.graph.node("Gather", [self, keys], self.example.take(keys, axis), axis=axis)

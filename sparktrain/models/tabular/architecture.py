@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -12,9 +13,11 @@ from sparktrain.data.batch import Span
 from sparktrain.data.dataset import DataSet
 from sparktrain.data.shards.survey import Survey
 from sparktrain.models.signature import Signature
+from sparktrain.models.tabular.monotone import Ramps
 from sparktrain.serialization import storable
 
-_WIDEST_EMBEDDED_VECTOR = 256
+_WIDEST_EMBEDDED_VECTOR, _KNOTS_OF_RAMPS = 256, 48
+_ROWS_FOR_FEWER_MEMBERS, _FEWEST_YEARS_OF_A_SEASON = 100_000, 0.99
 SMALL, LARGE, HUGE = 250_000, 4_000_000, 1_000_000_000  # The rows at which the rules are stated.
 
 
@@ -39,25 +42,39 @@ class Architecture:
     tolerated_noise: float  # The share of the prior's loss above which dropout starts.
     label_smoothing: float
     interacting: Sequence[int] = ()  # The vectors whose products, pair by pair, add up to one more.
+    networks: int = 1  # The members fall into so many equal groups, which share no weights with each other.
+    shrinkage: float = 0.0  # The L2 penalty on the embeddings, over the dropout rate.
+    ramps: Ramps | None = None  # For any monotone numbers. Those have a single knot, and so no embedding.
 
     @classmethod
-    def of(cls, signature: Signature, survey: Survey) -> Architecture:
-        """A small table gets smoother embeddings, more members and earlier dropout. A large one is in no danger of
-        being memorized, so it gets one member without dropout, and a huge one wider layers.
+    def of(cls, signature: Signature, survey: Survey, given: Mapping[str, Any]) -> Architecture:
+        """A small table gets smoother embeddings, separate networks and earlier dropout. A large one is in no danger
+        of being memorized, so it gets one member without dropout, and a huge one wider layers.
 
-        A regression needs less dropout. Counts get still less, as dropout in their logarithm lowers the total.
+        A regression needs less dropout. Counts get still less, as dropout in their logarithm lowers the total. A ranker
+        measures no noise, so its dropout follows the rows alone.
+
+        Args:
+            given: The sizes that the user chose.
         """
         columns, sample, rows = signature.layout.spans, survey.sample, survey.rows
-        is_regression, vectors = signature.head.task == "regression", max(vectors_of_columns(columns)[1], 1)
-        knots, masses = knots_and_masses(sample.features, most_knots(columns))
+        head, vectors = signature.head, max(vectors_of_columns(columns)[1], 1)
+        knots, masses = knots_and_masses(sample.features * are_heeded(columns), most_knots(columns))
         prior, prior_loss = prior_and_loss(signature, sample)
         size = min(max(math.log10(rows / 1000) / 2, 0), 1)  # From 0 at a thousand rows to 1 at 100,000.
         room = int(by_rows(rows, 64, 96, 192))  # For a row's vectors, in fours of values.
-        least_noise = 0.55 if signature.head.has_log_link else 0.4 if is_regression else 0.1
+        least_noise = 0.55 if head.has_log_link else {"regression": 0.4, "classification": 0.1}.get(head.task, -0.5)
+        sizes: dict[str, Any] = {
+            "hidden_layer_sizes": tuple(32 * round(by_rows(rows, 4, 4, most)) for most in (16, 8)),
+            "embedding_size": max(min(room // vectors, 4), 16 // vectors, 1) * 4,
+            "ensemble_size": 8 if rows < _ROWS_FOR_FEWER_MEMBERS else round(by_rows(rows, 4, 1)),
+            **given,
+        }
         return cls(
-            hidden_layer_sizes=tuple(32 * round(by_rows(rows, 4, 4, most)) for most in (16, 8)),
-            embedding_size=max(min(room // vectors, 4), 16 // vectors, 1) * 4,
-            ensemble_size=8 if rows < 5000 else round(by_rows(rows, 4, 1)),
+            **sizes,
+            networks=sizes["ensemble_size"] if rows <= SMALL else 1,
+            shrinkage=20 / rows,
+            ramps=ramps_for(sample.features, columns),
             knots=knots,
             masses=masses,
             step_height=min(0.25 + size / 2, 0.5),
@@ -65,9 +82,41 @@ class Architecture:
             prior=prior,
             prior_loss=prior_loss,
             tolerated_noise=0.35 * size + math.log2(by_rows(rows, 1, 2)) + least_noise,
-            label_smoothing=0.0 if is_regression else 0.5 / rows,
+            label_smoothing=0.5 / rows if head.task == "classification" else 0.0,
             interacting=_interacting(columns),
         )
+
+
+def _directions(columns: Sequence[Span]) -> np.ndarray:
+    """For each embedded number, 1 if the outputs must rise with it, -1 if they must fall, and otherwise 0."""
+    return np.repeat([span.direction for span in columns], list(map(_embedded, columns)))
+
+
+def are_heeded(columns: Sequence[Span]) -> np.ndarray:
+    """Mark the embedded numbers that get knots. Monotone ones have ramps in their place.
+
+    The season of a time gets none before training has seen a whole year, as it would only stand in for the trend.
+    """
+    heeded = _directions(columns) == 0
+    for trend, years in zip(
+        trends_of(columns), (span.years for span in columns if span.years is not None), strict=True
+    ):
+        heeded[trend + 1 : trend + 3] = years >= _FEWEST_YEARS_OF_A_SEASON
+    return heeded
+
+
+def trends_of(columns: Sequence[Span]) -> list[int]:
+    """The place of each time's trend among the embedded numbers."""
+    return vectors_of_columns(columns)[0][[span.years is not None for span in columns]].tolist()
+
+
+def ramps_for(sample: np.ndarray, columns: Sequence[Span]) -> Ramps | None:
+    directions, places = _directions(columns), embedded_numbers(columns)
+    parts = [
+        Ramps.between(_knots(sample[:, at], _KNOTS_OF_RAMPS), sample[:, at], places[at], directions[at])
+        for at in np.flatnonzero(directions)
+    ]
+    return Ramps.joined(parts) if parts else None
 
 
 def most_knots(columns: Sequence[Span]) -> int:
@@ -129,6 +178,8 @@ def _knots(values: np.ndarray, most: int) -> np.ndarray:
 
 def prior_and_loss(signature: Signature, sample: DataSet) -> tuple[np.ndarray, float]:
     """Find the best constant outputs and their loss. Steps follow the gradient's sign, and halve when it turns."""
+    if signature.head.query is not None:  # A sample of rows has no whole queries, so a ranker measures no noise.
+        return np.zeros(signature.outputs, np.float32), 0.0
     sample = sample[:: 1 + len(sample) * signature.outputs // 2**19]
     weights = np.ones(len(sample)) if sample.weights is None else sample.weights
     prior, before = np.zeros((2, signature.outputs))

@@ -14,7 +14,7 @@ from sparktrain.data.symbolic import Array, side_by_side, take
 from sparktrain.data.vocabulary import UNKNOWN
 from sparktrain.kernels import embeddings as kernels
 from sparktrain.models.signature import Ids, Signature
-from sparktrain.models.tabular.architecture import Architecture, embedded_numbers, vectors_of_columns
+from sparktrain.models.tabular.architecture import Architecture, embedded_numbers, trends_of, vectors_of_columns
 from sparktrain.models.tabular.knots import Basis, Knots
 from sparktrain.optim.rows import RowGradient
 
@@ -41,12 +41,14 @@ class Lookup(NamedTuple):
 class Embeddings:
     """A number's vector is interpolated between those of the knots around it. A flag's vector is a row of a table.
 
-    Where some vectors interact, each row has one more after the others, which is the sum of their products.
+    Where some vectors interact, each row has one more after the others, which is the sum of their products. A
+    vector holds each network's own values, one after another, so that one lookup serves them all.
     """
 
     def __init__(self, architecture: Architecture, signature: Signature) -> None:
         spans = signature.layout.spans
-        self._size, self._embedded = architecture.embedding_size, embedded_numbers(spans)
+        self._networks, self._embedded = architecture.networks, embedded_numbers(spans)
+        self._size = architecture.embedding_size * self._networks
         self._plain = np.setdiff1d(np.arange(len(signature.layout.numbers)), self._embedded)
         of_columns, self._looked_up = vectors_of_columns(spans)
         self._vector_of_flag = np.repeat(of_columns, [span.flags for span in spans])
@@ -56,9 +58,10 @@ class Embeddings:
         half_known = np.where(self._is_token, _HALF_KNOWN_TOKEN, _HALF_KNOWN)
         self._left_out = (half_known / (half_known + architecture.counts)).astype(np.float32)
         self._vectors = self._looked_up + bool(len(self._interacting))
-        self.width = self._vectors * self._size + len(self._plain)
+        self.width = self._vectors * architecture.embedding_size + len(self._plain)  # For one network.
 
         self._knots, self._basis = Knots(architecture.knots), Basis(architecture)
+        self._trends = trends_of(spans)
         self._vector_of_knot = np.tile(np.arange(len(self._embedded)), 2)
         self._adders: dict[bytes, np.ndarray] = {}  # By the lookups' targets.
         self._targets: dict[bytes, np.ndarray] = {}  # Those of the most rows so far, by those of one row.
@@ -143,19 +146,28 @@ class Embeddings:
         keys, weights = self._knots.around(numbers.take(self._embedded, axis=1) if len(self._plain) else numbers)
         if random is not None:
             self._knots.glitch(keys, weights, random)
+            for trend in self._trends:
+                self._knots.blur_time(keys, weights, trend, random)
         return Lookup(NUMBERS, self._vector_of_knot, keys, weights)
 
     def forward(self, tables: Parameters, batch: Batch, lookups: list[Lookup]) -> tuple[Array, Array]:
-        """Give the rows' inputs to the first layer, and the vectors among them."""
+        """Give the inputs to the first layer in the shape (networks, rows, width), and the vectors among them."""
         parts, vectors = [], None
         if self._vectors:
             is_flat = lookups[0].weights is not None and lookups[0].weights.ndim == 1
             vectors = self._added(len(batch), tables, lookups) if is_flat else self._multiplied(tables, lookups)
             parts.append(vectors.reshape(-1, (self._vectors if is_flat else self._looked_up) * self._size))
             parts += [self._products(vectors)] if len(self._interacting) and not is_flat else []
+        inputs = [self._by_network(side_by_side(parts))] if parts else []
         if len(self._plain):
-            parts.append(batch.numbers.take(self._plain, axis=1).astype(tables[FLAGS].dtype, copy=False))
-        return side_by_side(parts), vectors
+            plain = batch.numbers.take(self._plain, axis=1).astype(tables[FLAGS].dtype, copy=False)
+            inputs.append(plain[None].take(np.zeros(self._networks, np.int64), axis=0))
+        return inputs[0] if len(inputs) == 1 else np.concatenate(inputs, axis=2), vectors
+
+    def _by_network(self, rows: Array) -> Array:
+        size = self._size // self._networks
+        apart = rows.reshape(-1, self._networks, size).transpose(1, 0, 2) if self._networks > 1 else rows
+        return apart.reshape(self._networks, -1, self._vectors * size)
 
     def _added(self, rows: int, tables: Parameters, lookups: list[Lookup]) -> np.ndarray:
         vectors = np.zeros((rows, self._vectors, self._size), tables[FLAGS].dtype)
@@ -187,11 +199,25 @@ class Embeddings:
         count = len(self._interacting)
         return 2 / (count * (count - 1) / 2) ** 0.5
 
+    def shrink(self, parameters: Parameters, gradients: Parameters, penalties: np.ndarray) -> None:
+        """Add the gradient of an L2 penalty, which has a factor for each network."""
+        factors = np.repeat(penalties, self._size // self._networks).astype(parameters[FLAGS].dtype)
+        for name in (NUMBERS, FLAGS):
+            gradients[name][...] += parameters[name] * factors
+
+    def penalty(self, parameters: Parameters, penalties: np.ndarray) -> float:
+        tables = (
+            parameters[name].reshape(-1, self._networks, self._size // self._networks) for name in (NUMBERS, FLAGS)
+        )
+        return sum(float(np.square(table).sum(axis=(0, 2)) @ penalties) for table in tables) / 2
+
     def backward(
         self, gradients: Parameters, lookups: list[Lookup], vectors: np.ndarray, delta: np.ndarray
     ) -> dict[str, RowGradient]:
         """Fill in the dense gradients, and return the row tables'. ``delta`` is the gradient by ``forward``'s rows."""
-        of_vectors = np.ascontiguousarray(delta[:, : self._vectors * self._size]).reshape(-1, self._size)
+        size = self._size // self._networks
+        by_network = delta[:, :, : self._vectors * size].reshape(self._networks, -1, size)
+        of_vectors = np.ascontiguousarray(by_network.transpose(1, 0, 2)).reshape(-1, self._size)
         if len(chosen := self._interacting):
             by_row, scale = of_vectors.reshape(vectors.shape), 2 * self._pair_scale
             if not kernels.back_through_pairs(by_row, vectors, chosen, scale):

@@ -9,6 +9,7 @@ from sparktrain.kernels import embeddings as kernels
 from sparktrain.models.tabular.architecture import Architecture
 
 _GLITCHES = 0.002  # The share of numbers that training moves to a random knot.
+_MOST_MOVED, _RECENCY, _UNDATED = 0.5, 6, 0.5
 
 
 class Knots:
@@ -41,6 +42,18 @@ class Knots:
         rows, whose = np.divmod(chosen, count)
         keys[rows, whose] = self._firsts[whose] + random.integers(self._distinct[whose])
         weights[rows, whose], weights[rows, count + whose] = 1, 0
+
+    def blur_time(self, keys: np.ndarray, weights: np.ndarray, trend: int, random: np.random.Generator) -> None:
+        """Prepare the network for times after the last knot of a trend, whose season is the next two numbers.
+
+        Late rows often move to that knot, which so learns the recent level and not the last days' own. And many rows
+        lose their date, so that the other columns explain all that they can.
+        """
+        count, first, knots = len(self._firsts), self._firsts[trend], self._distinct[trend]
+        chances = random.random((2, len(keys)), np.float32)
+        late = np.flatnonzero(chances[0] < _MOST_MOVED * ((keys[:, trend] - first) / knots) ** _RECENCY)
+        keys[late, trend], weights[late, trend], weights[late, count + trend] = first + knots - 1, 1, 0
+        weights.reshape(len(keys), 2, count)[chances[1] < _UNDATED, :, trend : trend + 3] = 0
 
 
 class Basis:

@@ -11,8 +11,11 @@ import numpy as np
 from sparktrain import checks
 from sparktrain.checks import Auto
 from sparktrain.data.columns.base import IdNeeds
+from sparktrain.data.dataset import Rows
 from sparktrain.data.encoding.schema import Needs
+from sparktrain.data.heads.relevance import Relevance
 from sparktrain.data.shards.survey import Survey
+from sparktrain.errors import DataError
 from sparktrain.models.base import Model, Network
 from sparktrain.models.change import Change
 from sparktrain.models.regression import Regression
@@ -32,6 +35,7 @@ class _Tabular(Model):
     embedding_size: int | Auto = "auto"
     ensemble_size: int | Auto = "auto"
     dropout: float | Auto = "auto"
+    monotone: Mapping[str, int] | None = field(default=None, hash=False)
     architecture: Architecture | None = field(default=None, repr=False, compare=False)
 
     recipe = TabularRecipe
@@ -48,11 +52,21 @@ class _Tabular(Model):
             object.__setattr__(self, name, checks.whole_number(name, getattr(self, name), auto=True))
         if not checks.is_auto(self.dropout):
             object.__setattr__(self, "dropout", checks.number('dropout, unless it is "auto",', self.dropout, "[0, 1)"))
+        if self.monotone is not None:
+            checks.instance("monotone", self.monotone, Mapping, 'a dict, such as {"debt": 1, "income": -1}')
+            for name, direction in self.monotone.items():
+                if not isinstance(name, str) or isinstance(direction, bool) or direction not in (1, -1, 0):
+                    raise ValueError(
+                        f"monotone has {name!r}: {direction!r}. Give a column's name 1 for a prediction that rises "
+                        "with it, -1 for one that falls, or 0 for no constraint."
+                    )
+            object.__setattr__(self, "monotone", {name: int(sign) for name, sign in self.monotone.items()})
 
     @property
     def needs(self) -> Needs:
         """Words weigh little, as a row has many and the network would soon know the row by them."""
-        return super().needs._replace(ids=IdNeeds(min_count=2, most_flags=1000), token_weight=0.15)
+        ids = IdNeeds(min_count=2, most_flags=1000)
+        return super().needs._replace(ids=ids, token_weight=0.15, monotone=self.monotone)
 
     def rows_of_features(self, change: Change) -> tuple[str, np.ndarray]:
         return "flag_embeddings", change.flag_origins
@@ -65,6 +79,15 @@ class _Tabular(Model):
         assert self.architecture is not None
         return replace(self, architecture=growth.grown(self.architecture, signature, change, survey))
 
+    def bind(self, signature: Signature, sample: Rows, seed: int) -> Model:
+        if signature.classes > 2 and any(span.direction for span in signature.layout.spans):
+            raise DataError(
+                f"Label column {signature.head.columns[0]!r} has {signature.classes} classes, but monotone needs one "
+                "prediction that can rise. Merge them into two or, if they have an order, number them for a "
+                "TabularRegressor."
+            )
+        return self
+
     def numbers_to_sample(self, signature: Signature) -> np.ndarray:
         return embedded_numbers(signature.layout.spans)
 
@@ -72,7 +95,7 @@ class _Tabular(Model):
         given: dict[str, Any] = {
             name: getattr(self, name) for name in _SIZES if not checks.is_auto(getattr(self, name))
         }
-        return replace(self, architecture=replace(Architecture.of(signature, survey), **given))
+        return replace(self, architecture=Architecture.of(signature, survey, given))
 
     def unsurveyed(self) -> Model:
         return replace(self, architecture=None)
@@ -95,8 +118,10 @@ class TabularClassifier(_Tabular):
     Args:
         hidden_layer_sizes: The width of each hidden layer.
         embedding_size: The length of the vector that each number and each column of categories becomes.
-        ensemble_size: How many members predict together. They share most weights, but each adds to a step's work.
+        ensemble_size: How many members predict together. Each adds to a step's work.
         dropout: The share of hidden units left out in training. By default it follows the table's size and noise.
+        monotone: For columns of numbers, by name: 1 if the prediction must never fall as the number rises, and -1 if
+            it must never rise. For two classes, the prediction is the probability of the second.
         architecture: What a fit chose for the rows, which is how that is kept and saved. Leave it out.
 
     Example:
@@ -118,3 +143,20 @@ class TabularRegressor(Regression, _Tabular):
     """The network for a table whose label is a number. It has ``TabularClassifier``'s options, and ``MLPRegressor``'s
     ``loss``, ``quantiles``, ``power`` and ``delta``.
     """
+
+
+@storable
+class TabularRanker(_Tabular):
+    """The network for putting the rows of each query in order, the most relevant first.
+
+    It has ``TabularClassifier``'s options. ``fit`` needs ``query``, and a label of relevance from 0 to 31. ``predict``
+    gives scores that compare within a query, and ``evaluate`` gives the ``ndcg`` of each query's top ten.
+
+    Example:
+        >>> rows = {"search": [n // 4 for n in range(400)], "price": [1, 2, 3, 4] * 100, "label": [0, 1, 3, 2] * 100}
+        >>> fitted = st.ParallelWrapper(num_workers=1, seed=0).fit(st.TabularRanker(), rows, query="search", epochs=5)
+        >>> fitted.predict({"price": [1, 2, 3, 4]}).argsort().tolist()
+        [0, 1, 3, 2]
+    """
+
+    task = Relevance.task

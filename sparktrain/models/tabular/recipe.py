@@ -30,6 +30,7 @@ _RATE, _ROW_RATE = (0.015, 0.01, 0.003), (0.1, 0.06, 0.03)
 
 class TabularRecipe(Recipe):
     held_out, keeps_best_epoch, update_size = 0.1, True, 10.0
+    rows_for_a_worker = 8000
     passes_over_text, fewest_steps_on_text = 3, 300
 
     @property
@@ -64,11 +65,16 @@ class TabularRecipe(Recipe):
 
         The total of predicted counts must be right. So their rate ends gently, and the last rows do not sway it.
         """
-        for_workers = clamp(self.sizes.workers // 2, 1, 16) ** 0.25
-        peak = by_rows(self.sizes.rows, *_RATE) * for_workers * self.share_of_steps(budget)
+        peak = by_rows(self.sizes.rows, *_RATE) * self._gain_of_workers * self.share_of_steps(budget)
         fall = SquaredCosineDecay if self.sizes.signature.head.has_log_link else LinearDecay
         rate = WarmUp(fall(two_digits(peak)), fraction=0.1)
         return AdamW(learning_rate=rate, beta1=0.8, beta2=0.95, epsilon=3e-6, weight_decay=0.01)
 
     def row_optimizer(self) -> RowAdaGrad:
-        return RowAdaGrad(learning_rate=two_digits(by_rows(self.sizes.rows, *_ROW_RATE)), prior=1e-4)
+        """On a large table, many workers take smaller minibatches, whose noise a lower rate evens out."""
+        rate = by_rows(self.sizes.rows, *_ROW_RATE) / by_rows(self.sizes.rows, 1, self._gain_of_workers**1.25)
+        return RowAdaGrad(learning_rate=two_digits(rate), prior=1e-4)
+
+    @property
+    def _gain_of_workers(self) -> float:
+        return clamp(self.sizes.workers // 2, 1, 16) ** 0.25

@@ -15,7 +15,7 @@ from sparktrain.serialization import storable
 from sparktrain.training.journal import Journal, Metrics
 from sparktrain.training.state import State
 
-_BETTER_WHEN_HIGHER = ("accuracy", "auc", "f1", "precision", "recall", "r2")
+_BETTER_WHEN_HIGHER = ("accuracy", "auc", "f1", "precision", "recall", "r2", "ndcg")
 _BETTER_WHEN_LOWER = ("loss", "rmse", "mae", "deviance")
 OWN_KEY = "KeepBest"  # The key of the state of KeepBest, the one callback that a fit adds itself.
 

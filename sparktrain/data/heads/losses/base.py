@@ -32,6 +32,10 @@ class Objective(ABC):
     def require_in_range(self, column: str, targets: np.ndarray) -> None:  # noqa: B027
         """Refuse targets for which it is not defined."""
 
+    def fitted(self, targets: np.ndarray, centres: np.ndarray, units: np.ndarray) -> Objective:
+        """The objective for training targets like those, which are normalized by those centres and units."""
+        return self
+
     @abstractmethod
     def __call__(self, outputs: np.ndarray, labels: np.ndarray, units: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Give each row's loss in the targets' own units, and its derivatives for the normalized targets.
