@@ -277,7 +277,7 @@ class Model(ABC):
         """Before a warm start."""
 
     def limit_threads(self, threads: int) -> AbstractContextManager[Any]:
-        """Limit any threads that the model uses besides those of NumPy's BLAS."""
+        """Set the model's own limits, once NumPy's BLAS has been limited to that many threads."""
         return nullcontext()
 
     def stored(self) -> Any:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from sparktrain import checks
 from sparktrain.checks import Auto
@@ -102,6 +104,11 @@ class _Tabular(Model):
 
     def settings(self) -> Mapping[str, object]:
         return {**{name: getattr(self.architecture, name) for name in _SIZES}, "dropout": self.dropout}
+
+    def limit_threads(self, threads: int) -> AbstractContextManager[Any]:
+        """Separate networks have many small products, for which BLAS's threads would mostly wait on each other."""
+        has_several = self.architecture is not None and self.architecture.networks > 1
+        return threadpool_limits(1, "blas") if has_several and threads > 1 else nullcontext()
 
     def build(self, signature: Signature, *, gpu: int | None = None, dtype: type = np.float32) -> Network:
         if self.architecture is None:
