@@ -71,6 +71,8 @@ class MonotonePass(NamedTuple):
 
     @staticmethod
     def initialize(named: Mapping[str, np.ndarray], random: np.random.Generator) -> None:
+        """The units start on both sides of their bend, so that some can make a rise steeper and others level it off."""
+        named["output_bias"][:UNITS] = np.linspace(-2, 2, UNITS)
         for name in (RAMPS, UNITS_WEIGHTS):
             named[name][:] = random.uniform(0, 0.1, named[name].shape)
 
