@@ -21,7 +21,7 @@ MEMBERS = {
     "FittedModel": """flat_parameters named_parameters sparse_parameters classes feature_names describe_columns
         predict predict_proba encode to_torch to_keras to_onnx onnx_inputs
         transform evaluate drift feature_importance explain calibrate with_threshold
-        embeddings recommend evaluate_ranking plot report save""",
+        embeddings recommend similar_items evaluate_ranking plot report save""",
     "Loader": "class_lengths fetch rows minibatches serve acknowledge drop snapshot restore",
     "LoaderMSEMixin": "nearest_class",
     "ModelUpdater": "open handle_push handle_pull model_segments snapshot restore nonzero_weights",
@@ -31,6 +31,7 @@ MEMBERS = {
     "ParameterAveragingTrainingResult": "updater_state score merge",
     "Persistable": "to_bytes from_bytes",
     "SparkTrainClassifierModel": "to_local predict evaluate",
+    "SparkTrainHistoryRecommenderModel": "to_local",
     "SparkTrainRankerModel": "to_local predict evaluate",
     "SparkTrainRecommenderModel": """to_local userFactors itemFactors recommendForAllUsers recommendForAllItems
         recommendForUserSubset recommendForItemSubset""",

@@ -13,6 +13,7 @@ from sparktrain.data.normalize import Normalizer
 from sparktrain.data.shards.hold_out import ByGroup, ByTime
 from sparktrain.errors import DataError, DivergenceError, TrainingError, needing
 from sparktrain.models.factorization import MatrixFactorization
+from sparktrain.models.history.model import HistoryRecommender
 from sparktrain.models.linear import LinearRegression, LinearSVC, LogisticRegression
 from sparktrain.models.mlp import MLPClassifier, MLPRegressor
 from sparktrain.models.tabular.model import TabularClassifier, TabularRanker, TabularRegressor
@@ -57,6 +58,7 @@ __all__ = [
     "ExponentialDecay",
     "FittedModel",
     "FullBatchLoader",
+    "HistoryRecommender",
     "LinearDecay",
     "LinearRegression",
     "LinearSVC",

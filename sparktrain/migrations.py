@@ -42,6 +42,7 @@ ADDED_ATTRIBUTES: dict[str, Node] = {
         "row_rate": 0.0,
         "first_rows": {},
         "ignores_masks": False,
+        "shared_ids": [],
     },
     "KerasModel": {"_is_float16": False},
 }

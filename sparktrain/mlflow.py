@@ -6,6 +6,7 @@ import importlib.metadata
 import os
 import sys
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,8 @@ def save_model(
         raise ValueError("probabilities=True is for a classifier with one label. Leave it out.")
     libraries = _LIBRARIES + (("torch", "cloudpickle") if fitted.model.is_users_code else ())
     libraries += ("keras",) * hasattr(fitted.model, "trained_keras")
+    if options.get("signature") is None and fitted.encoder.events:
+        options["signature"] = mlflow_signature.of_histories(fitted)
     if options.get("signature") is None:
         options["signature"] = mlflow_signature.signature_of(fitted, probabilities=probabilities)
         if options.get("input_example") is None:
@@ -92,13 +95,26 @@ class _PyFunc:
     def get_raw_model(self) -> FittedModel:
         return self._fitted
 
-    def predict(self, rows: object, params: object = None) -> np.ndarray | pd.DataFrame:
+    def predict(self, rows: Any, params: Mapping[str, Any] | None = None) -> np.ndarray | pd.DataFrame:
+        if self._fitted.encoder.events:
+            return self._recommended(pd.DataFrame(rows), (params or {}).get("k", 10))
         rows = mlflow_rows.restored(rows, self._fitted.encoder) if isinstance(rows, pd.DataFrame) else rows
         prediction = self._fitted.predict(rows)
         if not self._has_probabilities:
             return prediction
         probability = np.asarray(self._fitted.predict_proba(rows)).tolist()
         return pd.DataFrame({"prediction": prediction, "probability": probability})
+
+    def _recommended(self, visitors: pd.DataFrame, k: int) -> pd.DataFrame:
+        def listed(ids: Any) -> list[Any]:
+            return list(ids) if pd.api.types.is_list_like(ids) else [] if pd.isna(ids) else [ids]
+
+        found = [
+            self._fitted.recommend(k=k, history=listed(row["history"]), exclude=listed(row.get("exclude")))
+            for row in visitors.to_dict("records")
+        ]
+        lists = [[top.iloc[:, 0].tolist(), top["score"].tolist()] for top in found]
+        return pd.DataFrame(lists, columns=["items", "scores"])
 
 
 def _load_pyfunc(path: str) -> _PyFunc:

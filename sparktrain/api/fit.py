@@ -200,14 +200,13 @@ def _change(checked: Checked[A], ingested: _Ingested) -> Change | None:
 def _survey(checked: Checked[A], ingested: _Ingested, contents: Sequence[Contents], backend: Backend) -> _Ingested:
     """Shape the model to the rows, if it asks for that. A checkpoint keeps its shape, and a warm start adds to it."""
     signature, change = Signature.of(ingested.encoder), _change(checked, ingested)
-    if (chosen := ingested.model.numbers_to_sample(signature)) is None:
+    rows = int(sum(shard.rows["train"].sum() for shard in contents))
+    if (task := ingested.model.surveyor(signature, rows)) is None:
         return ingested
     if latest := checked.checkpoints.latest:
         model = latest.parts["model"]
     else:
-        rows = int(sum(each.rows["train"].sum() for each in contents))
         with checked.journal.stats.timed("survey"):
-            task = partial(survey.of_shard, chosen, signature.layout, rows)
             found = backend.aggregate(task, survey.merged, None)
         assert found
         model = ingested.model.grown(signature, change, found) if change else ingested.model.surveyed(signature, found)
@@ -367,7 +366,7 @@ def _config(checked: Checked[A], ingested: _Ingested, algorithm: Algorithm) -> d
         "label": columns.label if isinstance(columns.label, str) else encoder.label_columns,
         "sample_weight": columns.sample_weight,
         "validation": ingested.split,
-        **{name: column for name in ("exposure", "query") if (column := getattr(encoder, name)) is not None},
+        **{name: column for name in ("exposure", "query", "order") if (column := getattr(encoder, name)) is not None},
         "normalize": encoder.inputs[0].normalizer.name,
         "normalize_target": targets[0].normalizer.name if targets else None,
         **{name: getattr(checked.options, name) for name in ("hooks", "listeners", "callbacks")},

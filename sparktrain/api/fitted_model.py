@@ -14,12 +14,14 @@ import pyarrow as pa
 from sparktrain import checks
 from sparktrain.api.folders import open_folder
 from sparktrain.data.encoding.local_tables import is_pair, is_spark_frame, local_batches
-from sparktrain.data.heads.relevance import Relevance
+from sparktrain.data.heads.queries import QueryHead
 from sparktrain.data.heads.targets import Targets
 from sparktrain.inference import conformal, decisions, importance, shapley
 from sparktrain.inference.decisions import MERITS
 from sparktrain.inference.predictor import Predictor, Task, Totalling
-from sparktrain.inference.recommending import Recommender
+from sparktrain.inference.recommending import local
+from sparktrain.inference.recommending.base import Recommender
+from sparktrain.inference.recommending.kinds import ByHistory, Similar, kind_for
 from sparktrain.inference.segments import Segments
 from sparktrain.inference.trained_model import TrainedModel
 from sparktrain.storage import model_format
@@ -113,6 +115,7 @@ class FittedModel(TrainedModel):
         The frame has a row for each feature ``column``, and a last one for the prediction. ``psi`` is the population
         stability index, ``nulls`` the share of nulls, and ``unseen`` the share of values that training did not know.
         """
+        self.predictor.require_row_scores()
         if not shapley.is_possible(self.encoder):
             raise TypeError("drift is for a model with one matrix of features, and this one has tensors or named ones.")
         if self.profile is None:
@@ -125,6 +128,7 @@ class FittedModel(TrainedModel):
 
     def feature_importance(self, data: object, *, sample_weight: str | None = None) -> dict[str, float]:
         """For each feature column, how far the loss on labelled ``data`` rises when it is shuffled. Largest first."""
+        self.predictor.require_row_scores()
         donors = self._total(importance.sample_rows, data, sample_weight).rows
         return self._total(partial(importance.rises, donors), data, sample_weight).by_column(
             self.encoder.feature_columns
@@ -145,30 +149,74 @@ class FittedModel(TrainedModel):
         table = pa.table({name: each for (_, name), each in scores.items()}).to_pandas()
         return table.set_axis(data.index) if isinstance(data, type(table)) else table
 
-    def recommend(self, users: Any, k: int = 10, *, exclude: Any = None) -> Any:
-        """A ``MatrixFactorization``'s ``k`` best items for each user: a frame of user, item, ``rank`` and ``score``.
+    def recommend(
+        self, users: Any = None, k: int = 10, *, history: Any = None, exclude: Any = None, items: Any = None
+    ) -> Any:
+        """A recommender's ``k`` best items for each user: a frame of user, item, ``rank`` and ``score``.
 
-        Under implicit pairs, an unknown user gets the items with the largest shares of the training rows' weight.
+        Unless the model has ratings, a user of whom nothing is known gets the popular items.
 
         Args:
-            users: A Spark DataFrame with the users' column. A local table, a list of ids or one id gives pandas.
-            exclude: Pairs of a user and an item that are not to be recommended, such as the training rows.
+            users: A Spark DataFrame with the users' column. A local table, a list of ids or one id gives pandas. By
+                default, they are all those in ``history``.
+            history: For a ``HistoryRecommender``, the users' events. Or one visitor's list of items, earliest first.
+            exclude: Pairs of a user and an item that are not to be recommended, such as the history. Or that visitor's
+                list of them.
+            items: The only ones to recommend, as a frame or a list. With their describing columns, they may be new.
         """
-        recommender = Recommender(self.predictor, k)
-        if not _are_on_spark(users, exclude):
-            return recommender.locally(users, exclude).to_pandas()
+        recommender = self._recommender(k, items)
+        if history is not None and not local.is_table(history):
+            import pandas as pd
+
+            if not isinstance(recommender, ByHistory):
+                raise ValueError(f"history is for a HistoryRecommender, and this is {self.model!r}. Leave it out.")
+            if users is not None or local.is_table(exclude):
+                raise ValueError("history is one visitor's list of items. Leave users out, and pass exclude as a list.")
+            return pd.DataFrame(
+                recommender.for_visitor(local.listed(history), exclude if exclude is None else local.listed(exclude))
+            )
+        if users is None and history is None:
+            raise ValueError("recommend needs users or, for a HistoryRecommender, their history. Pass those.")
+        if not _are_on_spark(users, history, exclude):
+            return local.recommend(recommender, users, history, exclude).to_pandas()
         from sparktrain.spark import recommending
 
-        return recommending.recommend(recommender, users, exclude)
+        return recommending.recommend(recommender, users, history, exclude)
 
-    def evaluate_ranking(self, test: Any, k: int = 10, *, exclude: Any = None) -> dict[str, float]:
+    def similar_items(self, items: Any, k: int = 10) -> Any:
+        """For each of a recommender's ``items``, the ``k`` others whose vectors have the largest cosine with its own.
+
+        The frame has the item, the other under the same name with ``similar_`` before it, ``rank`` and ``score``. It is
+        Spark's for a Spark DataFrame, and pandas for a local table, a list of ids or one id.
+        """
+        kind_for(self.predictor)
+        if not is_spark_frame(items):
+            return local.recommend(Similar(self.predictor, k), items, None, None).to_pandas()
+        from sparktrain.spark import recommending
+
+        return recommending.recommend(Similar(self.predictor, k), items, None, None)
+
+    def evaluate_ranking(
+        self, test: Any, k: int = 10, *, history: Any = None, exclude: Any = None, items: Any = None
+    ) -> dict[str, float]:
         """The ``ndcg``, ``recall`` and ``map`` of ``recommend``, as means over the ``users`` in ``test``."""
-        recommender = Recommender(self.predictor, k)
-        if not _are_on_spark(test, exclude):
-            return recommender.evaluate_locally(test, exclude)
+        recommender = self._recommender(k, items)
+        if not _are_on_spark(test, history, exclude):
+            return local.evaluate(recommender, test, history, exclude)
         from sparktrain.spark import recommending
 
-        return recommending.evaluate(recommender, test, exclude)
+        return recommending.evaluate(recommender, test, history, exclude)
+
+    def _recommender(self, k: int, items: Any) -> Recommender:
+        recommender = kind_for(self.predictor)(self.predictor, k)
+        if items is None:
+            return recommender
+        item, descriptions = recommender.item.column, self.encoder.feature_columns[1:] if self.encoder.events else []
+        if not is_spark_frame(items):
+            return replace(recommender, items=local.ids_table("items", items, item, descriptions))
+        from sparktrain.spark import recommending
+
+        return replace(recommender, items=recommending.collected(items, item, descriptions))
 
     def calibrate(self, data: object, *, sample_weight: str | None = None) -> FittedModel:
         """A new model whose probabilities or quantiles hold for ``data``, which it was not trained on.
@@ -224,7 +272,7 @@ class FittedModel(TrainedModel):
         if not is_spark_frame(data):
             batches = local_batches(data, self.encoder, predictor.columns(labelled=labelled))
             return function(
-                predictor, head.by_query(batches) if labelled and isinstance(head, Relevance) else batches, Task()
+                predictor, head.by_query(batches) if labelled and isinstance(head, QueryHead) else batches, Task()
             )
         from sparktrain.spark import scoring
 
@@ -284,10 +332,11 @@ class FittedModel(TrainedModel):
         return parts | {"profile": self.profile}, {**notes, "stats": self.stats.events}
 
 
-def _are_on_spark(rows: object, exclude: object) -> bool:
-    if exclude is not None and is_spark_frame(rows) != is_spark_frame(exclude):
+def _are_on_spark(*tables: object) -> bool:
+    places = {is_spark_frame(table) for table in tables if table is not None}
+    if len(places) > 1:
         raise TypeError(
-            "Only one of the users and exclude is a Spark DataFrame. Make both so with spark.createDataFrame, or "
-            "filter exclude to these users and call toPandas."
+            "Only some of the users, history and exclude are a Spark DataFrame. Make them all so with "
+            "spark.createDataFrame, or filter them to these users and call toPandas."
         )
-    return is_spark_frame(rows)
+    return True in places

@@ -71,6 +71,7 @@ class SparkMaster(MeshOptions, AlgorithmOptions[A]):
         hash_features: HashFeatures = None,
         exposure: str | None = None,
         query: str | None = None,
+        order: str | None = None,
         metrics: OwnMetrics | None = None,
         checkpoint_dir: str | os.PathLike[str] | None = None,
         resume: bool = False,
@@ -83,7 +84,7 @@ class SparkMaster(MeshOptions, AlgorithmOptions[A]):
             features: A column or a list of them. By default, all but the label and the weights. For a
                 ``TorchModel``, a dict from input names to columns gives tensors that keep their types and shapes.
             label: The column to predict. A regression may have several, and a ``TorchModel`` a dict by output.
-                Implicit pairs have ``None``.
+                Implicit pairs and events have ``None``.
             sample_weight: A column of weights that are not negative.
             class_weight: ``"balanced"``, or a dict from label to weight. It multiplies the sample weights.
             validation: The rows that are scored after each epoch: a frame, a fraction to hold out, or a ``ByGroup`` or
@@ -97,6 +98,7 @@ class SparkMaster(MeshOptions, AlgorithmOptions[A]):
             exposure: A column that the mean is in proportion to, under a Poisson, gamma or Tweedie loss.
             query: For a ``TabularRanker``, the column whose rows of equal values compete. It is no feature unless
                 ``features`` names it.
+            order: For a ``HistoryRecommender``, the date, timestamp or number that puts a user's events in order.
             metrics: Your own, by name, for the validation rows. See ``FittedModel.evaluate``.
             checkpoint_dir: A folder for checkpoints: a path on the driver, or a URI that Spark can write.
             resume: Go on from the latest whole checkpoint there. With none, the fit starts afresh.
@@ -119,6 +121,7 @@ class SparkMaster(MeshOptions, AlgorithmOptions[A]):
             hash_features=hash_features,
             exposure=exposure,
             query=query,
+            order=order,
         )
         request = Request(options, model, columns, validation, epochs, checkpoint_dir, resume, metrics)
         return fit(request, backend, partial(options._exchange, backend))

@@ -94,7 +94,7 @@ def check(request: Request[A], backend: Backend) -> Checked[A]:
         encoder = plan_encoder(schema, columns, needs, backend.time_zone)
     encoder = resumption.reader(encoder, schema).with_function(needs.preprocess).with_loss(needs.objective)
     if encoder.query is not None and not options.repartition:
-        raise ValueError("A ranker must bring each query's rows to one worker. Leave repartition=False out.")
+        raise ValueError(f"Rows with the same {encoder.query!r} must meet on one worker. Leave repartition=False out.")
     if encoder.preprocessed and schema.names.count(_PATH) == 1 and _PATH not in encoder.feature_columns:
         encoder = replace(encoder, row_names=_PATH)
     hold_out = None

@@ -18,14 +18,25 @@ from sparktrain.data.text.column import TextColumn
 from sparktrain.serialization import serialize
 
 _DEFAULTS = ColumnOptions(features=None, label="label")
-_FIXED = ("features", "label", "normalize", "normalize_target", "categorical", "hash_features", "exposure", "query")
+_FIXED = (
+    "features",
+    "label",
+    "normalize",
+    "normalize_target",
+    "categorical",
+    "hash_features",
+    "exposure",
+    "query",
+    "order",
+)
 
 
 def columns(fitted: FittedModel, given: ColumnOptions) -> ColumnOptions:
     """The fitted model's columns. An option that fixes the encoding may be repeated, but not changed."""
     fitted.model.require_trainable()
     encoder = fitted.encoder
-    earlier = {**fitted.config, "features": encoder.feature_columns, "label": encoder.label_columns}
+    features = [encoder.events.query, *encoder.feature_columns] if encoder.events else encoder.feature_columns
+    earlier = {**fitted.config, "features": features, "label": encoder.label_columns}
     for name in _FIXED:
         value = getattr(given, name)
         if name == "features" and value is not None and encoder.struct_fields:
@@ -40,8 +51,8 @@ def columns(fitted: FittedModel, given: ColumnOptions) -> ColumnOptions:
                 f"{value!r:.200}. Leave {name} out, and give the new data the earlier column names."
             )
     _require_same_balance(fitted, given)
-    label = encoder.label_columns or None
-    return replace(given, features=encoder.given_columns, label=label, exposure=encoder.exposure, query=encoder.query)
+    roles = {name: getattr(encoder, name) for name in ("exposure", "query", "order")}
+    return replace(given, features=encoder.given_columns, label=encoder.label_columns or None, **roles)
 
 
 def _require_same_balance(fitted: FittedModel, given: ColumnOptions) -> None:

@@ -91,6 +91,11 @@ def _add_training(parser: argparse.ArgumentParser) -> None:
     add("--sample-weight", metavar="COLUMN", help="a column of weights")
     add("--exposure", metavar="COLUMN", help="a column that the mean is in proportion to, as with --loss poisson")
     add("--class-weight", choices=["balanced"], help="give each class the same total weight")
+    add = parser.add_argument_group("a recommender, from a log of events with no label").add_argument
+    add("--user", metavar="COLUMN", help="who did something")
+    add("--item", metavar="COLUMN", help="what they did it with")
+    add("--order", metavar="COLUMN", help="a time or a number that puts a user's events in order")
+    add("--describe", type=names_in, metavar="A,B", help="columns that describe the item")
     add = parser.add_argument_group("the model").add_argument
     add(
         "--model",
@@ -142,22 +147,28 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         ("train", "train a model and save it"),
         ("evaluate", "print a model's metrics on labelled data"),
         ("predict", "write the data with a model's predictions"),
+        ("recommend", "write the best items for each user in the data"),
     ):
         command = commands.add_parser(name, help=purpose, description=f"{purpose.capitalize()}.", allow_abbrev=False)
         add = command.add_argument
         if name != "train":
             add("saved", metavar="MODEL", help="the folder that train wrote")
         add("data", metavar="DATA", help="a Parquet, CSV, JSON lines or LIBSVM file or folder, or a catalog table")
-        if name == "predict":
+        if name in ("predict", "recommend"):
             add("--out", required=True, metavar="PATH", help="a .csv, .tsv, .jsonl or .parquet file, or a folder")
             add("--out-format", choices=["csv", "json", "parquet"], help="of a folder (default: parquet)")
+        if name == "recommend":
+            add("-k", "--top", type=_count, default=10, metavar="N", help="items for each user (default: 10)")
+            add("--items", metavar="DATA", help="the only items to recommend, with any columns that describe them")
+            add("--exclude-history", action="store_true", help="leave out the items that a user has in the data")
+        if name == "predict":
             add("--prediction-column", default="prediction", metavar="NAME", help="(default: prediction)")
             add("--probability-column", default="probability", metavar="NAME", help="(default: probability)")
         if name == "train":
             add("--out", required=True, metavar="MODEL", help="the folder to save the model in")
         if name == "evaluate":
             add("--by", metavar="COLUMN", help="give the metrics for each of this column's values")
-        if name != "predict":
+        if name in ("train", "evaluate"):
             add("--report", metavar="FILE", help="write an HTML report")
             add("--json", action="store_true", help="print the results as JSON")
         add("--overwrite", action="store_true", help="replace output that exists")

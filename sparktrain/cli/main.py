@@ -18,8 +18,13 @@ def _command(name: str) -> Callable[[Namespace], None]:
     if name == "export":
         return export
     with needing("pyspark", "The command line"):
-        from sparktrain.cli import scoring, training
-    return {"train": training.train, "evaluate": scoring.evaluate, "predict": scoring.predict}[name]
+        from sparktrain.cli import recommending, scoring, training
+    return {
+        "train": training.train,
+        "evaluate": scoring.evaluate,
+        "predict": scoring.predict,
+        "recommend": recommending.recommend,
+    }[name]
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -17,7 +17,7 @@ from sparktrain.api.folders import open_folder
 from sparktrain.api.loading import load
 from sparktrain.api.masters import SparkMaster
 from sparktrain.api.named_options import make_master
-from sparktrain.cli import results
+from sparktrain.cli import recommending, results
 from sparktrain.cli.arguments import names_in
 from sparktrain.cli.messages import say
 from sparktrain.cli.readers.column_types import Wanted
@@ -28,6 +28,7 @@ from sparktrain.data.encoding.schema import ColumnOptions
 from sparktrain.data.shards.hold_out import ByColumn, ByGroup, ByTime
 from sparktrain.errors import option
 from sparktrain.models.base import Model
+from sparktrain.models.history.model import HistoryRecommender
 from sparktrain.models.linear import LinearRegression, LinearSVC, LogisticRegression
 from sparktrain.models.mlp import MLPClassifier, MLPRegressor
 from sparktrain.models.tabular.model import TabularClassifier, TabularRanker, TabularRegressor
@@ -52,7 +53,9 @@ _MODELS_BY_FLAG = {
     "l2": ("mlp", "linear", "logistic", "svm"),
 }
 _OF_LOSSES = ("loss", "quantiles", "power", "delta", "exposure")
-_KEPT_BY_INIT_FROM = (*_MODELS_BY_FLAG, *_OF_LOSSES, "model", "drop", "categorical", "hash_features")
+_OF_EVENTS = ("user", "item", "order", "describe")
+_NOT_FOR_EVENTS = (*_MODELS_BY_FLAG, *_OF_LOSSES, "model", "label", "task", "drop", "hash_features")
+_KEPT_BY_INIT_FROM = (*_MODELS_BY_FLAG, *_OF_LOSSES, "model", "drop", "categorical", "hash_features", *_OF_EVENTS)
 
 
 def train(args: Namespace) -> None:
@@ -158,6 +161,12 @@ def _models(args: Namespace) -> dict[str, Model]:
         if given := [name for name in _KEPT_BY_INIT_FROM if getattr(args, name) not in (None, [])]:
             raise ValueError(f"--init-from keeps the saved model's settings. Leave out {option(given[0]).flags}.")
         return {}
+    if any(getattr(args, flag) for flag in _OF_EVENTS):
+        if not (args.user and args.item):
+            raise ValueError("A recommender needs both --user and --item. Name those columns.")
+        if given := [flag for flag in _NOT_FOR_EVENTS if getattr(args, flag) not in (None, [])]:
+            raise ValueError(f"--user and --item train a recommender. Leave out {option(given[0]).flags}.")
+        return {HistoryRecommender.task: HistoryRecommender()}
     name = args.model or ("linear" if args.exchange == "parameter-server" else "tabular")
     options = {flag: getattr(args, flag) for flag in ("l1", "l2") if getattr(args, flag) is not None}
     if args.hidden_layers is not None:
@@ -193,6 +202,8 @@ def _models(args: Namespace) -> dict[str, Model]:
 def _for_new_model(
     spark: SparkSession, args: Namespace, models: dict[str, Model], by: ByColumn | None
 ) -> tuple[Model, Table, DataFrame, ColumnOptions]:
+    if HistoryRecommender.task in models:
+        return models[HistoryRecommender.task], *recommending.events(spark, args)
     given = args.label or "label"
     table = Table(spark, args.data, list(dict.fromkeys([given, *names_in(given)])), args)
     labels, query = _labels(table, given), args.query and table.own_name(args.query, "The --query column")

@@ -146,7 +146,7 @@ class ShardLoader(MinibatchReader):
 
 
 class QueryLoader(MinibatchReader):
-    """Reads a ranker's shards. It shuffles and cuts whole queries, where another loader does so with rows."""
+    """Reads shards that have queries. It shuffles and cuts whole ones, as another loader does with rows."""
 
     _values_in_a_fetch = 0
 

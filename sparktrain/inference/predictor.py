@@ -18,12 +18,13 @@ from sparktrain.data.columns.tensors import Sequences
 from sparktrain.data.dataset import Matrix
 from sparktrain.data.encoding.encoder import Block, Encoder
 from sparktrain.data.heads.losses.classification import margins
-from sparktrain.data.heads.relevance import Relevance
+from sparktrain.data.heads.queries import QueryHead
 from sparktrain.data.vocabulary import UNKNOWN
 from sparktrain.errors import DataError
 from sparktrain.inference import shapley
 from sparktrain.inference.calibration import CalibratedNetwork, Calibration
 from sparktrain.models.base import Model, Network
+from sparktrain.models.history.network import NO_ROW_SCORES
 from sparktrain.models.signature import Signature
 from sparktrain.randomness import generator
 from sparktrain.training.evaluation import Evaluation
@@ -79,8 +80,13 @@ class Predictor:
         own = self.encoder.columns if labelled else self.encoder.input_columns
         return own if self.by is None or self.by in own else [*own, self.by]
 
+    def require_row_scores(self) -> None:
+        if self.encoder.events:
+            raise TypeError(NO_ROW_SCORES)
+
     def types(self, kinds: Iterable[str]) -> dict[Score, pa.DataType]:
         """The scores of those kinds that the model has. Only a classifier of whole rows has probabilities."""
+        self.require_row_scores()
         if (kinds := list(kinds)) == ["explanation"]:
             return self._explanation_types()
         return {
@@ -164,7 +170,7 @@ class Predictor:
     def cut_labelled(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         """A ranker's rows come sorted by query, and are cut only between queries."""
         head = self.encoder.labels[0]
-        return head.whole_queries(self.cut(batches)) if isinstance(head, Relevance) else self.cut(batches)
+        return head.whole_queries(self.cut(batches)) if isinstance(head, QueryHead) else self.cut(batches)
 
     def cut(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         size = self.model.scoring_rows

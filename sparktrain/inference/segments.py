@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparktrain.data.columns.categories import comparable
-from sparktrain.data.heads.relevance import Relevance, starts_of
+from sparktrain.data.heads.queries import QueryHead, starts_of
 from sparktrain.data.shards.splitting import groups_of
 from sparktrain.errors import DataError
 from sparktrain.inference.predictor import Predictor, Task
@@ -37,7 +37,7 @@ class Segments:
             coded = pc.dictionary_encode(comparable(whole.column, batch[whole.column]), null_encoding="encode")
             values, codes = coded.dictionary.to_pylist(), coded.indices.to_numpy()
             whole._require_few(len(values))
-            if isinstance(head, Relevance) and not set(starts_of(codes)) <= set(starts_of(head.hashes(batch))):
+            if isinstance(head, QueryHead) and not set(starts_of(codes)) <= set(starts_of(head.hashes(batch))):
                 raise DataError(
                     f"The by column {whole.column!r} has several values within a query, and a query is scored as a "
                     "whole. Name a column that describes the query."

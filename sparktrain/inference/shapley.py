@@ -25,7 +25,7 @@ _SAMPLE_ROWS, _SAMPLE_VALUES, _ROWS_IN_A_WALK = 2048, 2**22, 2**14
 
 
 def is_possible(encoder: Encoder) -> bool:
-    return not (encoder.is_multi or encoder.inputs[0].kind == "tensor")
+    return not (encoder.is_multi or encoder.events or encoder.inputs[0].kind == "tensor")
 
 
 def orders_of(columns: int, *, is_additive: bool) -> list[np.ndarray]:

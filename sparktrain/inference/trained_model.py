@@ -24,11 +24,13 @@ from sparktrain.errors import DataError
 from sparktrain.inference.calibration import Calibration
 from sparktrain.inference.drift import Profile
 from sparktrain.inference.predictor import Predictor
-from sparktrain.inference.recommending import factors
-from sparktrain.inference.serving import onnx_model
+from sparktrain.inference.recommending import local
+from sparktrain.inference.recommending.kinds import ByHistory, factors
+from sparktrain.inference.serving import history_graph, onnx_model
 from sparktrain.inference.serving.single_row import RowScorer
 from sparktrain.models.base import Model
 from sparktrain.models.factorization import MatrixFactorization
+from sparktrain.models.history.network import HistoryNetwork
 from sparktrain.models.row_table import RowTable
 from sparktrain.models.signature import Signature
 from sparktrain.storage.folders import LocalFolder, is_uri
@@ -45,6 +47,10 @@ class _Rows(list[dict[str, Any]]):
         import pandas as pd
 
         return pd.DataFrame(self)
+
+
+def _vectors_table(ids: pa.Array, vectors: np.ndarray) -> pa.Table:
+    return pa.table({"id": ids, "vector": pa.FixedSizeListArray.from_arrays(vectors.flatten(), vectors.shape[1])})
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -139,11 +145,14 @@ class TrainedModel:
         """For each feature column: its ``kind``, ``width``, ``nulls`` in training, and ``treatment`` in words."""
         return self.encoder.describe()
 
-    def embeddings(self, column: str) -> pa.Table:
+    def embeddings(self, column: str, *, history: object = None) -> pa.Table:
         """A table of each ``id`` of that column with its ``vector``, in the order of their rows.
 
         A ``MatrixFactorization``'s carry its biases in two more numbers, so a user's times an item's is ``predict``.
+        A ``HistoryRecommender``'s carry the bias in one more, and its users' come from the local table ``history``.
         """
+        if history is not None or (self.encoder.events and column == self.encoder.query):
+            return self._user_embeddings(column, history)
         kinds = (IdColumn, CategoryColumn) if self.model.needs.ids and self.model.needs.ids.most_flags else (IdColumn,)
         found = {own.column: own for own in self.encoder.features if isinstance(own, kinds)}
         if column not in found or (name := self.model.table_of(column)) is None:
@@ -152,6 +161,10 @@ class TrainedModel:
         feature, tables = found[column], {own.name: own.values for own in self.state.tables}
         if isinstance(feature, IdColumn) and isinstance(self.model, MatrixFactorization):
             ids, vectors = feature.ids_of(), factors(self.predictor, feature)[1:]
+        elif isinstance(feature, IdColumn) and isinstance(
+            network := self.encoder.events and self.predictor.network(), HistoryNetwork
+        ):
+            ids, vectors = feature.ids_of(), network.item_vectors[1:]
         elif isinstance(feature, IdColumn):
             ids, table = feature.ids_of(), tables[name] if name in tables else self.named_parameters[name]
             vectors = table[1 : 1 + len(ids)]
@@ -160,7 +173,13 @@ class TrainedModel:
             before = self.signature.layout.spans[: self.encoder.given_features.index(feature)]
             places = sum(span.flags for span in before) + np.flatnonzero(feature.categories.is_valid())
             ids, vectors = feature.categories.drop_null(), self.named_parameters["flag_embeddings"][places]
-        return pa.table({"id": ids, "vector": pa.FixedSizeListArray.from_arrays(vectors.flatten(), vectors.shape[1])})
+        return _vectors_table(ids, vectors)
+
+    def _user_embeddings(self, column: str, history: object) -> pa.Table:
+        if not self.encoder.events or column != self.encoder.query:
+            raise ValueError(f"history is for the users of a HistoryRecommender, and not for {column!r}. Leave it out.")
+        users, histories = local.histories(recommender := ByHistory(self.predictor, 1), history) or ()
+        return _vectors_table(users, recommender.vectors(histories)[0])
 
     def predict(self, data: object) -> Any:
         """Each row's label or targets, in the label column's own values.
@@ -183,6 +202,7 @@ class TrainedModel:
         return None if self.encoder.is_multi else RowScorer(self.predictor)
 
     def _scores(self, data: object, kind: str) -> Any:
+        self.predictor.require_row_scores()
         if isinstance(data, dict) and self._row_scorer and (found := self._row_scorer.scores(data, kind)) is not None:
             return found
         scores = self.predictor.scores(local_batches(data, self.encoder, self.encoder.input_columns), [kind])
@@ -205,18 +225,24 @@ class TrainedModel:
             raise DataError("The input is empty. Pass at least one row.")
         return batches[0]
 
-    def to_onnx(self, path: str | os.PathLike[str], *, preprocessed: bool = False) -> Path:
+    def to_onnx(self, path: str | os.PathLike[str], *, preprocessed: bool = False, k: int | None = None) -> Path:
         """Write an ONNX file that takes the raw columns, and gives ``prediction`` and any ``probability``.
 
         Args:
             preprocessed: Start after the steps that ONNX cannot express, such as hashing and ``preprocess``.
+            k: For a ``HistoryRecommender``, whose graph takes histories: how many items it gives. By default, 10.
         """
         if is_uri(os.fspath(path)):
             raise ValueError(f"to_onnx writes a local file, but the path is the URI {path}. Copy it there after.")
         predictor = Predictor(
             self.model.on_cpu(), self.encoder, self.predictor.state, self.thresholds, self.calibration
         )
-        data = onnx_model.serialized(predictor, preprocessed=checks.flag("preprocessed", preprocessed))
+        if self.encoder.events:
+            data = history_graph.serialized(predictor, checks.whole_number("k", 10 if k is None else k))
+        elif k is not None:
+            raise ValueError(f"k is for a HistoryRecommender, and this is {self.model!r}. Leave it out.")
+        else:
+            data = onnx_model.serialized(predictor, preprocessed=checks.flag("preprocessed", preprocessed))
         file = Path(path).expanduser()
         LocalFolder(str(file.parent)).write(file.name, data)
         return file

@@ -10,11 +10,18 @@ with needing("pyspark", "Training"):
         SparkTrainRegressorModel,
         TrainingSummary,
     )
-    from sparktrain.ml.recommender import SparkTrainRecommender, SparkTrainRecommenderModel
+    from sparktrain.ml.recommender import (
+        SparkTrainHistoryRecommender,
+        SparkTrainHistoryRecommenderModel,
+        SparkTrainRecommender,
+        SparkTrainRecommenderModel,
+    )
 
 __all__ = [
     "SparkTrainClassifier",
     "SparkTrainClassifierModel",
+    "SparkTrainHistoryRecommender",
+    "SparkTrainHistoryRecommenderModel",
     "SparkTrainRanker",
     "SparkTrainRankerModel",
     "SparkTrainRecommender",

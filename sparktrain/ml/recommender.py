@@ -1,4 +1,4 @@
-"""An estimator and a model with the Params and methods of ``pyspark.ml.recommendation.ALS``."""
+"""The recommenders' estimators and models. The first pair has the Params and methods of MLlib's ``ALS``."""
 
 from __future__ import annotations
 
@@ -16,11 +16,13 @@ from sparktrain import checks
 from sparktrain.api.fitted_model import FittedModel
 from sparktrain.data.columns.ids import IdColumn
 from sparktrain.data.encoding.schema import require_columns
-from sparktrain.inference.recommending import Recommender
+from sparktrain.inference.recommending.base import Recommender
+from sparktrain.inference.recommending.kinds import ByHistory, ByRow
 from sparktrain.ml.estimators import EstimatorBase
 from sparktrain.ml.models import ModelBase
 from sparktrain.ml.params import TrainParams, param, with_accessors
 from sparktrain.models.factorization import MatrixFactorization
+from sparktrain.models.history.model import HistoryRecommender
 from sparktrain.spark import frames, recommending
 
 
@@ -98,24 +100,25 @@ class SparkTrainRecommenderModel(_RecommenderParams, ModelBase, Model):
         return self.recommendForItemSubset(self._all(1), numUsers)
 
     def recommendForUserSubset(self, dataset: DataFrame, numItems: int) -> DataFrame:
-        return self._as_arrays(Recommender(self._predictor(), numItems), dataset)
+        return _as_arrays(ByRow(self._predictor(), numItems), dataset)
 
     def recommendForItemSubset(self, dataset: DataFrame, numUsers: int) -> DataFrame:
-        return self._as_arrays(Recommender(self._predictor(), numUsers, is_reversed=True), dataset)
+        return _as_arrays(ByRow(self._predictor(), numUsers, is_reversed=True), dataset)
 
     def _all(self, side: int) -> DataFrame:
         ids = pa.table({"id": cast(IdColumn, self._fitted.encoder.features[side]).ids_of()})
         schema = StructType([StructField("id", recommending.spark_type(ids["id"].type))])
         return SparkSession.active().createDataFrame(ids.to_pandas(), schema).toDF(self._pair[side])
 
-    def _as_arrays(self, recommender: Recommender, dataset: DataFrame) -> DataFrame:
-        own, other = recommender.columns
-        found = recommending.recommend(recommender, dataset, None).toDF("own", "other", "rank", "score")
-        ranked = F.sort_array(F.collect_list(F.struct("rank", "other", "score")))
-        lists = F.transform(
-            ranked, lambda pick: F.struct(pick.other.alias(other), pick.score.cast("float").alias("rating"))
-        )
-        return found.groupBy("own").agg(lists).toDF(own, "recommendations")
+
+def _as_arrays(recommender: Recommender, users: DataFrame, history: Any = None, exclude: Any = None) -> DataFrame:
+    own, other = recommender.columns
+    found = recommending.recommend(recommender, users, history, exclude).toDF("own", "other", "rank", "score")
+    ranked = F.sort_array(F.collect_list(F.struct("rank", "other", "score")))
+    lists = F.transform(
+        ranked, lambda pick: F.struct(pick.other.alias(other), pick.score.cast("float").alias("rating"))
+    )
+    return found.groupBy("own").agg(lists).toDF(own, "recommendations")
 
 
 @with_accessors
@@ -148,3 +151,37 @@ class SparkTrainRecommender(_RecommenderParams, EstimatorBase, Estimator):
             arguments["sample_weight"] = name = f"weight of {rating}"
             dataset = dataset.withColumn(name, F.when(frames.column(rating).isNotNull(), weight))
         return model, dataset, arguments
+
+
+class _HistoryParams(TrainParams):
+    userCol = param("userCol", "the column of users' ids, of any scalar type", TypeConverters.toString)
+    itemCol = param("itemCol", "the column of items' ids, of any scalar type", TypeConverters.toString)
+    orderCol = param("orderCol", "the time or number that puts a user's events in order", TypeConverters.toString)
+    numItems = param("numItems", "how many items transform gives each user", TypeConverters.toInt)
+    excludeHistory = param("excludeHistory", "whether a user's own items are left out", TypeConverters.toBoolean)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._setDefault(userCol="user", itemCol="item", numItems=10, excludeHistory=False)
+
+
+@with_accessors
+class SparkTrainHistoryRecommenderModel(ModelBase, _HistoryParams, Model):
+    """``transform`` takes events, and gives a row for each user with ``recommendations`` in ``ALSModel``'s form."""
+
+    def _transform(self, dataset: DataFrame) -> DataFrame:
+        recommender = ByHistory(self._fitted.predictor, self.getOrDefault("numItems"))
+        return _as_arrays(recommender, dataset, dataset, dataset if self.getOrDefault("excludeHistory") else None)
+
+
+@with_accessors
+class SparkTrainHistoryRecommender(EstimatorBase, _HistoryParams, Estimator):
+    """Trains a ``HistoryRecommender`` on events. ``featuresCols`` names any columns that describe the item."""
+
+    _FITTED = SparkTrainHistoryRecommenderModel
+
+    def _task(self, dataset: DataFrame, given: dict[str, Any]) -> tuple[Any, DataFrame, dict[str, Any]]:
+        model = given.get("model") or HistoryRecommender()
+        checks.instance("model", getattr(model, "model", model), HistoryRecommender, "a HistoryRecommender")
+        features = [self.getOrDefault("userCol"), self.getOrDefault("itemCol"), *given.get("featuresCols", ())]
+        return model, dataset, {"features": features, "label": None, "order": given.get("orderCol")}

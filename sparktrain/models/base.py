@@ -5,9 +5,10 @@ from __future__ import annotations
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple, SupportsFloat
 
@@ -18,7 +19,7 @@ from sparktrain.data.dataset import Matrix, MultiDataSet, Rows
 from sparktrain.data.encoding.encoder import Encoder
 from sparktrain.data.encoding.schema import Needs
 from sparktrain.data.shards.shard import Shard
-from sparktrain.data.shards.survey import Survey
+from sparktrain.data.shards.survey import of_shard
 from sparktrain.models.change import Change
 from sparktrain.models.recipe import Recipe
 from sparktrain.models.row_table import RowTable
@@ -234,7 +235,7 @@ class Model(ABC):
             named["bias_0"] = named["bias_0"] + (change.shifts @ weights[numbers]).astype(np.float32)
         weights[numbers] *= change.scales[:, None]
 
-    def grown(self, signature: Signature, change: Change, survey: Survey) -> Model:
+    def grown(self, signature: Signature, change: Change, survey: Any) -> Model:
         """The surveyed model, with room for what a warm start's rows bring."""
         return self
 
@@ -242,7 +243,12 @@ class Model(ABC):
         """For a model that is shaped by a survey of the training rows: the numbers whose values it must see."""
         return None
 
-    def surveyed(self, signature: Signature, survey: Survey) -> Model:
+    def surveyor(self, signature: Signature, rows: int) -> Callable[[int, Mapping[str, Shard]], Any] | None:
+        """The task that surveys one worker's part of that many training rows, if the model needs that."""
+        chosen = self.numbers_to_sample(signature)
+        return None if chosen is None else partial(of_shard, chosen, signature.layout, rows)
+
+    def surveyed(self, signature: Signature, survey: Any) -> Model:
         return self
 
     def unsurveyed(self) -> Model:

@@ -5,14 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from types import MappingProxyType
 
 import numpy as np
 
 from sparktrain import checks
 from sparktrain.checks import Auto
-from sparktrain.data.bags import Bag
 from sparktrain.data.batch import Batch
 from sparktrain.data.columns.base import IdNeeds
 from sparktrain.data.dataset import DataSet, Matrix, Rows
@@ -25,6 +23,7 @@ from sparktrain.data.vocabulary import UNKNOWN
 from sparktrain.models.base import Model, Network
 from sparktrain.models.change import Change
 from sparktrain.models.layers import NoiseFollowingNetwork
+from sparktrain.models.negatives import Negatives, single_ids
 from sparktrain.models.recipe import Budget, Recipe, clamp, two_digits
 from sparktrain.models.signature import Signature
 from sparktrain.optim.base import Optimizer
@@ -170,7 +169,7 @@ class RatingsNetwork(NoiseFollowingNetwork):
 
     def _keys(self, features: Batch | Matrix, random: np.random.Generator | None = None) -> list[Array]:
         """The users' rows, and the items'. In training, an id is forgotten by chance, so that "unknown" is learned."""
-        keys = [_single_ids(ids) for ids in Batch.of(features, self._layout).ids]
+        keys = [single_ids(ids) for ids in Batch.of(features, self._layout).ids]
         if random is None:
             return keys
         chances = [
@@ -217,7 +216,7 @@ class PairsNetwork(RatingsNetwork):
 
     def __init__(self, signature: Signature, rank: int, l2: float, negatives: int) -> None:
         super().__init__(signature, rank, l2)
-        self._negatives = negatives
+        self._negatives = Negatives(self._ids[1].counts, negatives)
 
     def first_tables(self, random: np.random.Generator) -> dict[str, np.ndarray]:
         """An item's bias starts at its popularity."""
@@ -228,19 +227,11 @@ class PairsNetwork(RatingsNetwork):
         tables[items.column][:, -1] = np.log((rows + 1) / (items.counts.mean() + 1))
         return tables
 
-    @cached_property
-    def _chances(self) -> np.ndarray:
-        """Of being drawn, added up over the items."""
-        return np.cumsum(np.sqrt(self._ids[1].counts + 1), dtype=np.float64)
-
     def _softmax(
         self, users: np.ndarray, items: np.ndarray, own: np.ndarray, random: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """Each row's loss and its own item's probability. Then the sampled keys, their rows and probabilities."""
-        chances, count = self._chances, self._negatives
-        drawn = np.searchsorted(chances, (np.arange(count) + random.random(count)) * (chances[-1] / count))
-        drawn = np.minimum(drawn, len(chances) - 1)
-        expected = (chances[drawn] - np.where(drawn, chances[drawn - 1], 0)) * (count / chances[-1])
+        drawn, expected = self._negatives.with_repeats(random)
         others = self.tables[1].take(drawn, axis=0)
         corrected = others.copy()
         corrected[:, -1] -= np.log(expected)
@@ -276,15 +267,6 @@ class PairsNetwork(RatingsNetwork):
         }
         self.row_gradients[self._ids[1].column].rows[:, -1] *= _BIAS_DAMPING
         return float(losses @ shares), np.zeros_like(self._flat)
-
-
-def _single_ids(ids: Array | Bag) -> Array:
-    """A matrix, such as one that a hook has seen, gives its ids as bags. An empty one has the unknown id."""
-    if not isinstance(ids, Bag):
-        return ids
-    keys = np.full(len(ids), UNKNOWN)
-    keys[ids.rows] = ids.keys
-    return keys
 
 
 def _shares(rows: DataSet) -> np.ndarray:

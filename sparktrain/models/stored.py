@@ -29,6 +29,7 @@ class StoredTorchModel:
     row_rate: float = 0.0
     # For each: its name and column, the embeddings that it indexes, and if they can grow.
     id_inputs: Sequence[Any] = ()
+    shared_ids: Sequence[Any] | None = None
     is_keras: bool = False
     pad_tokens: Sequence[Any] = ()  # The name of each input that is not padded with zeros, and its token.
     sees_padding: bool = False

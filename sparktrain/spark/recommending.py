@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,9 +13,10 @@ from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import from_arrow_type
 from pyspark.sql.types import DataType, DoubleType, IntegerType, StructField, StructType
 
+from sparktrain.data.encoding.schema import require_columns
 from sparktrain.data.shards.scratch import Cipher
 from sparktrain.errors import DataError
-from sparktrain.inference.recommending import NO_PAIRS, Recommender
+from sparktrain.inference.recommending.base import NO_PAIRS, Recommender
 from sparktrain.metrics import top_k
 from sparktrain.spark import frames, tasks
 from sparktrain.spark.session.cluster import Shared
@@ -28,17 +30,21 @@ def spark_type(kind: pa.DataType) -> DataType:
     return from_arrow_type(kind, prefer_timestamp_ntz=True)
 
 
-def recommend(recommender: Recommender, users: DataFrame, exclude: DataFrame | None) -> DataFrame:
-    distinct = _columns(recommender, users, 1, "users").distinct()
+def recommend(recommender: Recommender, users: DataFrame | None, history: Any, exclude: DataFrame | None) -> DataFrame:
+    distinct = _columns(recommender, history if users is None else users, "history" if users is None else "users")
     types = [distinct.schema[0].dataType, spark_type(recommender.item_type), IntegerType(), DoubleType()]
-    found = _mapped(recommender, Recommender.recommend, _with_excluded(recommender, distinct, exclude), types)
+    found = _mapped(
+        recommender, Recommender.recommend, _with_lists(recommender, distinct.distinct(), history, exclude), types
+    )
     return found.toDF(*recommender.columns, "rank", "score")
 
 
-def evaluate(recommender: Recommender, test: DataFrame, exclude: DataFrame | None) -> dict[str, float]:
-    users = _with_excluded(recommender, _by_user(recommender, test, "the test data").toDF("user", "relevant"), exclude)
+def evaluate(recommender: Recommender, test: DataFrame, history: Any, exclude: DataFrame | None) -> dict[str, float]:
+    users = _with_lists(
+        recommender, _distinct_items(recommender, test, "the test data").toDF("user", "relevant"), history, exclude
+    )
     types: list[DataType] = [DoubleType()] * len(top_k.NAMES)
-    found = _mapped(recommender, Recommender.metrics, users.select("user", "excluded", "relevant"), types)
+    found = _mapped(recommender, Recommender.metrics, users.select("user", "history", "excluded", "relevant"), types)
     with tasks.readable_errors():
         (means,) = found.agg(*map(F.avg, found.columns), F.count("*")).collect()
     if not means[-1]:
@@ -46,21 +52,48 @@ def evaluate(recommender: Recommender, test: DataFrame, exclude: DataFrame | Non
     return dict(zip((*top_k.NAMES, "users"), means, strict=True))
 
 
-def _columns(recommender: Recommender, frame: DataFrame, count: int, name: str) -> DataFrame:
+def collected(frame: DataFrame, item: str, others: Sequence[str]) -> pa.Table:
+    """Bring a row for each item of the frame to the driver, with those of the other columns that it has."""
+    frames.require_batch_frame("items", frame)
+    require_columns((schema := frames.arrow_schema(frame)).names, [item], "The model's column", "items")
+    names = [item, *(name for name in others if name in schema.names)]
+    renamed = frames.renamed_by_position(frame, names)
+    renamed = renamed.dropDuplicates(renamed.columns[:1])
+    with tasks.readable_errors():
+        batches = cluster_of(frame.sparkSession).fold(renamed, renamed.columns, list, operator.add)
+    return pa.Table.from_batches(batches).rename_columns(names) if batches else pa.table({item: pa.nulls(0)})
+
+
+def _columns(recommender: Recommender, frame: DataFrame, name: str, others: Sequence[str] = ()) -> DataFrame:
+    """Select the users as "user", and then the other columns, of which the first is the item."""
     frames.require_batch_frame(name, frame)
-    recommender.require(frames.arrow_schema(frame), count, name)
-    return frames.renamed_by_position(frame, recommender.columns[:count]).toDF(*["user", "item"][:count])
+    recommender.require_users(schema := frames.arrow_schema(frame), name)
+    if others:
+        recommender.require_items(schema, name)
+    chosen = frames.renamed_by_position(frame, [recommender.columns[0], *others])
+    return chosen.toDF("user", *(f"c{place}" for place in range(len(others))))
 
 
-def _by_user(recommender: Recommender, pairs: DataFrame, name: str) -> DataFrame:
-    return _columns(recommender, pairs, 2, name).where("item is not null").groupBy("user").agg(F.collect_set("item"))
+def _distinct_items(recommender: Recommender, pairs: DataFrame, name: str) -> DataFrame:
+    pairs = _columns(recommender, pairs, name, [recommender.item.column])
+    return pairs.where("c0 is not null").groupBy("user").agg(F.collect_set("c0"))
 
 
-def _with_excluded(recommender: Recommender, users: DataFrame, exclude: DataFrame | None) -> DataFrame:
-    if exclude is None:
-        return users.withColumn("excluded", F.lit(None).cast("array<string>"))
-    lists = _by_user(recommender, exclude, "exclude").toDF("whose", "excluded")
-    return users.join(lists, F.col("user").eqNullSafe(F.col("whose")), "left").drop("whose")
+def _with_lists(recommender: Recommender, users: DataFrame, history: Any, exclude: DataFrame | None) -> DataFrame:
+    """Add each user's "history" and "excluded" items. Without any, the column is a null that Arrow can hold."""
+    names = recommender.history_columns(None if history is None else frames.arrow_schema(history).names)
+    if history is not None:
+        events = _columns(recommender, history, "history", names)
+        history = events.groupBy("user").agg(F.collect_list(F.struct(*events.columns[1:])))
+    excluded = None if exclude is None else _distinct_items(recommender, exclude, "exclude")
+    for name, lists in (("history", history), ("excluded", excluded)):
+        if lists is None:
+            users = users.withColumn(name, F.lit(None).cast("array<string>"))
+        else:
+            users = users.join(lists.toDF("whose", name), F.col("user").eqNullSafe(F.col("whose")), "left").drop(
+                "whose"
+            )
+    return users
 
 
 def _mapped(recommender: Recommender, work: _Work, users: DataFrame, types: list[DataType]) -> DataFrame:

@@ -43,6 +43,7 @@ class ModuleModel(Model):
     ) -> None:
         self.module, self.loss, self.task, self.output = module, loss, task, output
         self.device, self.autocast, self.preprocess = device, autocast, preprocess
+        self.shared_ids: list[list[str]] = []  # Groups of inputs that have one vocabulary.
         self.attachments: list[wrappers.Attachment] = []
         self._copies: cloning.Copies | None = None  # None while the module is the user's own.
 

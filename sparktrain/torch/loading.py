@@ -60,6 +60,7 @@ def restore(
     model.ignores_masks = bool(stored.ignores_masks)
     model = model.with_own_module(signature)
     model.row_tables, model.id_inputs = list(stored.row_tables), list(stored.id_inputs)
+    model.shared_ids = list(stored.shared_ids or ())
     model.row_rate, model.scoring_rows = stored.row_rate, stored.scoring_rows
     model.pad_tokens, model.sees_padding = dict(stored.pad_tokens), stored.sees_padding
     tables.take_out(model.module, {name: shape[0] for name, shape in stored.trained if name in stored.row_tables})

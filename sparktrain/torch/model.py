@@ -19,7 +19,7 @@ from sparktrain import checks
 from sparktrain.data.dataset import Rows
 from sparktrain.data.encoding.encoder import Encoder
 from sparktrain.data.encoding.preprocessing import Preprocess
-from sparktrain.data.encoding.schema import IdNeeds, Needs, by_name
+from sparktrain.data.encoding.schema import IdNeeds, Needs, by_name, column_names
 from sparktrain.models.base import Model, Network, Values
 from sparktrain.models.change import Change
 from sparktrain.models.recipe import Budget, Recipe, two_digits
@@ -74,6 +74,8 @@ class TorchModel(ModuleModel):
         preprocess: A function from a dict of some rows' raw columns to the module's inputs, as a dict of arrays or
             one array. If it has a parameter ``random``, it augments: it gets a NumPy generator for each minibatch of
             training, and ``None`` otherwise.
+        shared_ids: The names of inputs whose ids get the same indices, such as a history and a candidate. Or several
+            such lists.
 
     Example:
         >>> from torch import nn
@@ -98,6 +100,7 @@ class TorchModel(ModuleModel):
         device: str | torch.device = "auto",
         autocast: str | None = None,
         preprocess: Preprocess | None = None,
+        shared_ids: Sequence[str] | Sequence[Sequence[str]] = (),
     ) -> None:
         modules.require_no_keras(module)
         if not (preprocess is None or callable(preprocess)):
@@ -129,6 +132,9 @@ class TorchModel(ModuleModel):
             autocast=autocast,
             preprocess=preprocess,
         )
+        groups: Any = [shared_ids] if any(isinstance(name, str) for name in shared_ids) else shared_ids
+        self.shared_ids = [column_names("shared_ids", group) for group in groups]
+        column_names("shared_ids", [name for group in self.shared_ids for name in group], may_be_empty=True)
 
     @classmethod
     def restored(cls, module: Any, **options: Any) -> TorchModel:
@@ -149,6 +155,7 @@ class TorchModel(ModuleModel):
             may_scale_targets=scalable,
             ids=IdNeeds(min_count=2),
             preprocess=self.preprocess,
+            shared_ids=self.shared_ids,
         )
 
     @property

@@ -35,6 +35,7 @@ def store(model: ModuleModel) -> StoredTorchModel:
         row_tables=model.row_tables or (),
         row_rate=model.row_rate,
         id_inputs=model.id_inputs,
+        shared_ids=model.shared_ids or None,
         pad_tokens=list(model.pad_tokens.items()),
         sees_padding=model.sees_padding,
         scoring_rows=model.scoring_rows,

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 from mlflow.models import ModelSignature
-from mlflow.types.schema import AnyType, Array, ColSpec, Schema
+from mlflow.types.schema import AnyType, Array, ColSpec, DataType, ParamSchema, ParamSpec, Schema
 
 from sparktrain.data import arrow
 from sparktrain.data.columns.base import Column
@@ -17,6 +17,7 @@ from sparktrain.data.columns.clock import is_time
 from sparktrain.data.encoding.encoder import Encoder
 from sparktrain.data.sql_types.paths import parts_of
 from sparktrain.errors import DataError
+from sparktrain.inference.recommending.kinds import ByHistory
 from sparktrain.inference.trained_model import TrainedModel
 
 _WIDEST_EXAMPLE = 2**18
@@ -37,6 +38,14 @@ def signature_of(fitted: TrainedModel, *, probabilities: bool) -> ModelSignature
     binary = {raw.column for raw in encoder.features if getattr(raw, "holds", "") == "bytes" and not raw.rank}
     columns = [ColSpec("binary" if name in binary else AnyType(), name) for name in _nested(encoder, {})]
     return ModelSignature(Schema(columns), outputs)
+
+
+def of_histories(fitted: TrainedModel) -> ModelSignature:
+    """A row is one visitor, with lists of items."""
+    inputs = Schema([ColSpec(AnyType(), "history"), ColSpec(AnyType(), "exclude", required=False)])
+    items = Array(_type_of(ByHistory(fitted.predictor, 1).item_type))
+    outputs = Schema([ColSpec(items, "items"), ColSpec(Array(DataType.double), "scores")])
+    return ModelSignature(inputs, outputs, ParamSchema([ParamSpec("k", DataType.long, 10)]))
 
 
 def _nested(encoder: Encoder, values: dict[str, Any]) -> dict[str, Any]:

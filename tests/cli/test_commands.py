@@ -8,6 +8,7 @@ import graphs
 import numpy as np
 import pandas as pd
 import pytest
+from shoppers import events
 from support import ROOT, blobs
 
 import sparktrain as st
@@ -265,3 +266,19 @@ def test_the_flags_of_losses_labels_and_constraints_reach_the_model(run):
     assert [(own["kind"], own["examples"]) for own in segments] == [("@no", 100), ("yes", 100)]
     assert 'delta is for loss="huber"' in run(f"{train} --delta 2 --out x", code=2)
     assert "--query is not for --model mlp" in run(f"{train} --query search --model mlp --out x", code=2)
+
+
+@pytest.mark.spark
+def test_a_log_of_events_is_trained_on_and_recommended_for(run):
+    log = events(60).assign(step=lambda rows: "2024-01-0" + (rows.step + 1).astype(str))
+    log.to_csv("log.csv", index=False)
+    pd.DataFrame({"ITEM": ["item 3", "item 14", "fresh"], "shelf": "shelf 1"}).to_csv("stock.csv", index=False)
+    run("train ./log.csv --user user --item Item --order step --describe shelf --epochs 1 --num-workers 1 --out model")
+    run("recommend model ./log.csv -k 2 --items ./stock.csv --exclude-history --out ./lists.csv")
+    stock, dated = pd.read_csv("stock.csv").rename(columns=str.lower), log.assign(step=pd.to_datetime(log.step))
+    expected = st.load("model").recommend(k=2, history=dated, exclude=dated, items=stock)
+    found, expected = (
+        own.sort_values(["user", "rank"], ignore_index=True) for own in (pd.read_csv("lists.csv"), expected)
+    )
+    pd.testing.assert_frame_equal(found, expected, atol=1e-4, check_dtype=False)
+    assert "needs both --user and --item" in run("train ./log.csv --user user --out other", code=2)

@@ -15,6 +15,7 @@ import psutil
 import pytest
 from queries_to_rank import MODEL, QueryWatcher, searches
 from sessions import own_session
+from shoppers import COLUMNS, events
 from support import (
     assert_large_state_trains_as_on_threads,
     blobs,
@@ -301,3 +302,15 @@ def test_the_users_own_loss_reaches_the_executors(cluster):
     frame = cluster.range(400, numPartitions=2).selectExpr("sin(id) x", "sin(id) label")
     fitted = brief_master().fit(st.LinearRegression(loss=doubled), frame, epochs=3)
     assert fitted.evaluate(frame)["loss"] < 0.01 and fitted.predict({"x": [0.5]}) == pytest.approx([1], abs=0.1)
+
+
+def test_histories_give_one_model_on_each_exchange_and_on_threads(cluster):
+    log, model = events(), st.HistoryRecommender(rank=8)
+    frame, arguments = cluster.createDataFrame(log), {**COLUMNS, "order": "step", "epochs": 2}
+    options = {"batch_size": 128, "averaging_frequency": 4}
+    expected = wrapper(**options).fit(model, log, **arguments)
+    for exchange in ("tree", "allreduce"):
+        fitted = master(exchange=exchange, **options).fit(model, frame, **arguments)
+        np.testing.assert_allclose(fitted.flat_parameters, expected.flat_parameters, atol=1e-4)
+    found = fitted.evaluate_ranking(frame, history=frame, items=frame.where("shelf < 'shelf 3'"))
+    assert found == pytest.approx(fitted.evaluate_ranking(log, history=log, items=log[log.shelf < "shelf 3"]), abs=1e-3)

@@ -99,3 +99,41 @@ def test_the_module_travels_without_its_tables_and_spark_gives_the_threads_model
     fitted = master(**options).fit(TorchModel(module, task="regression"), frame, epochs=1, **IDS)
     np.testing.assert_allclose(fitted.flat_parameters, expected.flat_parameters, atol=1e-5)
     np.testing.assert_allclose(fitted.transform(frame).toPandas().prediction, expected.predict(rows), atol=1e-4)
+
+
+def test_two_inputs_share_one_vocabulary_also_after_a_warm_start(tmp_path):
+    class Towers(nn.Module):
+        def __init__(self, vocabulary_sizes):
+            super().__init__()
+            self.items = nn.Embedding(vocabulary_sizes["item"], 8, padding_idx=0, sparse=True)
+
+        def forward(self, seen, item):
+            return (self.items(seen).sum(dim=1) * self.items(item)).sum(dim=1, keepdim=True)
+
+    def rows(*products):
+        pairs = [(one, other) for one in products[:-1] for other in products[1:]] * 3
+        return {
+            "viewed": [[one] for one, _ in pairs],
+            "product": [other for _, other in pairs],
+            "label": [1.0] * len(pairs),
+        }
+
+    def indices(fitted, products):
+        found = fitted.encode({"viewed": [[product] for product in products], "product": products}).features
+        assert found["seen"][:, 0].tolist() == found["item"].tolist()
+        return found["item"].tolist()
+
+    model, features = (
+        TorchModel(Towers, task="regression", shared_ids=["seen", "item"]),
+        {"seen": "viewed", "item": "product"},
+    )
+    wrapper().fit(model, rows(*"abc"), features=features, epochs=1).save(tmp_path / "model")
+    fitted = st.load(tmp_path / "model", module=Towers)
+    assert sorted(first := indices(fitted, list("abc"))) == [1, 2, 3] and indices(fitted, ["d"]) == [0]
+    for products in ("cde", "efg"):
+        fitted = wrapper().fit(fitted, rows(*products), epochs=1)
+    assert indices(fitted, list("abc")) == first and sorted(indices(fitted, list("defg"))) == [4, 5, 6, 7]
+    with pytest.raises(ValueError, match="shared_ids names 'candidate', but the inputs of ids are 'seen'"):
+        wrapper().fit(
+            TorchModel(Towers, task="regression", shared_ids=["seen", "candidate"]), rows(*"abc"), features=features
+        )

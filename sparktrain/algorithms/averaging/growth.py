@@ -19,7 +19,7 @@ from sparktrain.training.state import State
 
 def grown(state: State, earlier: TrainedModel, problem: Problem, optimizer: Optimizer) -> State:
     """A new flag's weights are zero, as it set none before. A new id starts from the unknown row."""
-    sizes = problem.model.table_sizes or {ids.column: len(ids.counts) for ids in problem.signature.ids}
+    sizes = {ids.column: len(ids.counts) for ids in problem.signature.ids} | problem.model.table_sizes
     tables, change = [_longer(table, sizes[table.name]) for table in state.tables], problem.change
     if change is None or (found := problem.model.rows_of_features(change)) is None:
         return replace(state, tables=tables)

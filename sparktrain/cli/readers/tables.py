@@ -112,6 +112,8 @@ class Table:
             wanted.setdefault(encoder.exposure, "number")
         if labelled and encoder.query is not None:
             wanted.setdefault(encoder.query, "any")
+        if labelled and encoder.events and encoder.order is not None:
+            wanted.setdefault(encoder.order, "time" if encoder.events.is_dated else "number")
         for labels in encoder.heads.values() if labelled else ():
             for name in labels.columns:
                 values[name] = classes = getattr(labels, "classes", None)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from sparktrain.data.encoding.inputs import Input
 from sparktrain.data.encoding.preprocessing import PACKED, Preprocess, Preprocessed, named
 from sparktrain.data.heads.base import Head
 from sparktrain.data.heads.classes import ClassLabels
+from sparktrain.data.heads.events import Events
 from sparktrain.data.heads.losses.base import Objective
 from sparktrain.data.heads.losses.own import OwnLoss
 from sparktrain.data.heads.targets import Targets
@@ -88,6 +89,7 @@ class Encoder:
     struct_fields: Sequence[str] = ()  # Those of its columns that were fields of structs in training.
     centre: np.ndarray | None = None  # The training rows' mean, if they are encoded as one dense matrix.
     mean_shares: np.ndarray | None = None  # What ``explain`` moves from each column to the base value.
+    shared_ids: Sequence[Sequence[str]] = ()  # Groups of columns that have one vocabulary.
     row_ids: Sequence[str] = field(default=(), metadata=NOT_STORED)  # Left out, but read by a further fit.
     row_names: str | None = field(
         default=None, metadata=NOT_STORED
@@ -145,6 +147,15 @@ class Encoder:
         return self.labels[0].query
 
     @property
+    def order(self) -> str | None:
+        return self.labels[0].order
+
+    @property
+    def events(self) -> Events | None:
+        """The head, if the rows are users' events."""
+        return self.labels[0] if isinstance(self.labels[0], Events) else None
+
+    @property
     def input_columns(self) -> list[str]:
         """Those that a prediction needs."""
         return list(dict.fromkeys([*self.feature_columns, *([] if self.exposure is None else [self.exposure])]))
@@ -155,7 +166,7 @@ class Encoder:
 
     @property
     def columns(self) -> list[str]:
-        others = [name for name in (self.query, self.weight_column, self.row_names) if name is not None]
+        others = [name for name in (self.query, self.order, self.weight_column, self.row_names) if name is not None]
         return list(dict.fromkeys([*self.input_columns, *self.label_columns, *others, *self.row_ids]))
 
     @property
@@ -196,7 +207,9 @@ class Encoder:
         return replace(self, **lacking, row_ids=[name for name in self.row_ids if name in present])
 
     def read(self, table: pa.RecordBatch) -> Block:
-        weights = None if self.weight_column is None else _read_weights(self.weight_column, table)
+        weights = (
+            None if self.weight_column is None else read_weights(self.weight_column, table.column(self.weight_column))
+        )
         inputs = [part.read(table) for part in self.inputs]
         inputs[0] += [] if self.row_names is None else [table.column(self.row_names)]
         return Block(len(table), inputs, [part.read(table) for part in self.labels], weights)
@@ -212,13 +225,23 @@ class Encoder:
         return Summary(one.rows + other.rows, one.weight + other.weight, parts, one.sample)
 
     def fit(self, summary: Summary, class_weight: ClassWeight = None) -> Encoder:
-        far = self._far(summary)
+        far, summary = self._far(summary), self._pooled(summary)
         if self.preprocessed:
             inputs: list[Input] = [self.preprocessed.tried_on(summary.sample.inputs[0])]
         else:
             inputs = [part.fit(each, far) for part, each in zip(self.inputs, summary.parts, strict=False)]
         labels = [head.fit(seen) for head, seen in self.heads_with(summary)]
         return replace(self, inputs=inputs, labels=labels).reweighted(summary, class_weight)
+
+    def _pooled(self, summary: Summary) -> Summary:
+        """Give each column that shares its vocabulary the ids of them all."""
+        parts = list(summary.parts)
+        for group in self.shared_ids:
+            places = [at for at, part in enumerate(self.inputs) if part.kind == "tensor" and part.columns[0] in group]
+            whole = reduce(self.inputs[places[0]].features[0].merge, (parts[at].features[0] for at in places))
+            for at in places:
+                parts[at] = parts[at]._replace(features=[whole])
+        return replace(summary, parts=parts)
 
     def _far(self, summary: Summary) -> float:
         """A feature's far value may be what explains a far target, so features may reach twice as far as those do."""
@@ -230,7 +253,15 @@ class Encoder:
 
     def refit(self, summary: Summary, class_weight: ClassWeight = None, growing: Collection[str] = ()) -> Encoder:
         """For a warm start. The columns' summaries go on growing, and the ``growing`` inputs take in new values."""
-        triples = zip(self.input_names or ["features"], self.inputs, summary.parts, strict=False)
+        summary, names = self._pooled(summary), self.input_names or ["features"]
+        fixed = {part.columns[0] for name, part in zip(names, self.inputs, strict=True) if name not in growing}
+        fixed = {column for group in self.shared_ids if fixed & set(group) for column in group}
+        growing = [
+            name
+            for name, part in zip(names, self.inputs, strict=True)
+            if name in growing and part.columns[0] not in fixed
+        ]
+        triples = zip(names, self.inputs, summary.parts, strict=False)
         inputs = [part.refit(seen, self._far(summary), grows=name in growing) for name, part, seen in triples]
         labels = [head.refit(seen) for head, seen in self.heads_with(summary)]
         return replace(self, inputs=inputs, labels=labels).reweighted(summary, class_weight)
@@ -329,8 +360,8 @@ class Encoder:
         ]
 
 
-def _read_weights(name: str, table: pa.RecordBatch) -> np.ndarray:
-    weights = arrow.to_float64(table.column(name))
+def read_weights(name: str, column: pa.Array) -> np.ndarray:
+    weights = arrow.to_float64(column)
     if (bad := ~(np.isfinite(weights) & (weights >= 0))).any():
         found = "a null or NaN" if np.isnan(weights[bad][0]) else f"the value {weights[bad][0]}"
         raise DataError(

@@ -49,7 +49,7 @@ def local_table(name: str, data: Any, columns: Iterable[str] | None = None) -> p
         features, label = data
         label = np.ravel(label) if getattr(label, "shape", ())[1:] == (1,) else label
         if hasattr(features, "columns"):
-            require_columns([*_column_names(features), "label"], ["label"], "The label column", name)
+            require_columns([*column_names_of(features), "label"], ["label"], "The label column", name)
             data = {**{str(key): features[key] for key in _keys(features)}, "label": label}
         else:
             data = {"features": features, "label": label}
@@ -58,7 +58,7 @@ def local_table(name: str, data: Any, columns: Iterable[str] | None = None) -> p
             f"{name} must be a pandas or Arrow table, a dict of arrays, or a pair of features and labels, "
             f"but it is {type(data).__name__}."
         )
-    names, wanted = _column_names(data), None if columns is None else list(columns)
+    names, wanted = column_names_of(data), None if columns is None else list(columns)
     if wanted is None or len(_found(data, wanted)) < len(set(wanted)):
         wanted = names
     roots = [column if column in names else paths.parts_of(column)[0] for column in wanted]
@@ -79,7 +79,7 @@ def _found(given: Any, columns: Iterable[str]) -> dict[str, Any]:
 
 
 def _offered(given: Any, found: Iterable[str]) -> list[str]:
-    names = _column_names(given)
+    names = column_names_of(given)
     return names + sorted(set(found) - set(names))
 
 
@@ -104,7 +104,7 @@ def _keys(table: Any) -> list[Hashable]:
     return list(table.column_names if isinstance(table, pa.Table | pa.RecordBatch) else table.keys())
 
 
-def _column_names(table: Any) -> list[str]:
+def column_names_of(table: Any) -> list[str]:
     return list(map(str, _keys(table)))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -13,6 +13,7 @@ from sparktrain import checks
 from sparktrain.data import arrow
 from sparktrain.data.arrow import is_text, is_word_list
 from sparktrain.data.columns.base import Choice, Column, IdNeeds
+from sparktrain.data.columns.clock import is_time
 from sparktrain.data.columns.hashing import DEFAULT_HASH_BUCKETS
 from sparktrain.data.columns.ids import IdColumn
 from sparktrain.data.columns.kinds import column_for
@@ -35,6 +36,7 @@ from sparktrain.data.encoding.schema import (
     require_columns,
     require_weights,
 )
+from sparktrain.data.heads.events import Events
 from sparktrain.data.heads.no_labels import NoLabels
 from sparktrain.data.limits import MAX_HASH_BUCKETS, MAX_KEYS, USE_A_SERVER
 from sparktrain.data.normalize import AutoNormalizer, FeaturewiseNormalizer, NoNormalizer, Normalizer, normalizer_for
@@ -50,6 +52,10 @@ def plan_encoder(schema: pa.Schema, options: ColumnOptions, needs: Needs, time_z
             if not needs.takes_named_tensors:
                 raise TypeError(f"{option} is a dict, which only a TorchModel takes. Pass a name or a list of names.")
             column_names(f"The keys of {option}", list(given))
+    if needs.task == Events.task:
+        return _of_events(schema, options, needs, time_zone)
+    if options.order is not None:
+        raise ValueError("order is for a HistoryRecommender. Use that, or leave order out.")
     heads = no_heads(schema, options) if needs.task == NoLabels.task else by_name(options.label)
     if options.label is None and needs.ids and needs.ids.is_pair and heads:
         raise ValueError("label=None is for pairs without ratings. Pass implicit=True, or name the ratings' column.")
@@ -117,7 +123,7 @@ def plan_encoder(schema: pa.Schema, options: ColumnOptions, needs: Needs, time_z
     if isinstance(normalizer, AutoNormalizer):
         features = {name: feature.with_outliers(_outliers(needs)) for name, feature in features.items()}
     features |= _monotone(features, needs.monotone or {}, normalizer)
-    return Encoder(
+    encoder = Encoder(
         inputs=[
             Input(
                 features=[
@@ -137,6 +143,63 @@ def plan_encoder(schema: pa.Schema, options: ColumnOptions, needs: Needs, time_z
         layouts=layouts_of(schema, [*names, *labels]),
         instants=instants,
         struct_fields=struct_fields,
+    )
+    return _sharing_ids(encoder, schema, needs.shared_ids) if needs.shared_ids else encoder
+
+
+def _sharing_ids(encoder: Encoder, schema: pa.Schema, groups: Sequence[Sequence[str]]) -> Encoder:
+    """Each input of a group gets the same indices, as long as they all see the same counts of ids."""
+    firsts = {name: part.features[0] for name, part in encoder.network_inputs.items() if part.kind == "tensor"}
+    ids = {name: column for name, column in firsts.items() if isinstance(column, IdColumn)}
+    for group in groups:
+        for name in (name for name in group if name not in ids):
+            raise ValueError(
+                f"shared_ids names {name!r}, but the inputs of ids are {checks.listing(list(ids)) or 'none'}. Name one "
+                "column alone under that input's name in features, and put a column of numbers in categorical."
+            )
+        types = [schema.field(ids[name].column).type for name in group]
+        types = [kind.value_type if arrow.is_list(kind) else kind for kind in types]
+        sorts = ["text" if is_text(kind) else "whole" if pa.types.is_integer(kind) else kind for kind in types]
+        if len({(sort, ids[name].collation) for sort, name in zip(sorts, group, strict=True)}) > 1:
+            raise DataError(
+                f"The inputs {checks.listing(group)} share their ids, but hold {' and '.join(map(str, types))}. Cast "
+                "them to one type and collation."
+            )
+    return replace(encoder, shared_ids=[[ids[name].column for name in group] for group in groups])
+
+
+def _of_events(schema: pa.Schema, options: ColumnOptions, needs: Needs, time_zone: str) -> Encoder:
+    """The first column named is the user, who is no feature. The second is the item, and the others describe it."""
+    no_heads(schema, options)
+    for name in (name for name in ("query", "exposure", "class_weight") if getattr(options, name) is not None):
+        raise ValueError(f"{name} is not for a HistoryRecommender. Leave it out.")
+    if (
+        options.features is None
+        or isinstance(options.features, Mapping)
+        or len(names := column_names("features", options.features)) < 2
+    ):
+        raise ValueError("A HistoryRecommender needs features=[user, item], and then any columns that describe items.")
+    require_columns(schema.names, names, "The feature column")
+    user, item, descriptions = names[0], names[1], paths.leaves(schema, names[2:])
+    head = Events(query=user, collation=collation_of(schema.field(user)))
+    if options.order is not None:
+        require_columns(
+            schema.names, [checks.instance("order", options.order, str, "a column's name")], "The order column"
+        )
+        head = replace(head, order=options.order, is_dated=is_time(schema.field(options.order).type))
+        head.require_order(schema.field(options.order).type)
+    if options.sample_weight is not None:
+        require_weights(schema, options.sample_weight)
+    assert needs.ids is not None
+    items = _pair(schema, [user, item], replace(options, hash_features=None), needs.ids, time_zone)[item]
+    coded = _categorical(schema, [user, item, *descriptions], descriptions, options)
+    others = _features(schema, descriptions, coded, options, time_zone, needs._replace(ids=None))
+    features = [items, *(others[name].with_outliers(_outliers(needs)) for name in descriptions)]
+    return Encoder(
+        inputs=[Input(features=features, normalizer=normalizer_for("normalize", options.normalize), keeps_codes=True)],
+        labels=[head],
+        weight_column=options.sample_weight,
+        struct_fields=[field.name for field in map(schema.field, descriptions) if paths.parent_of(field) is not None],
     )
 
 

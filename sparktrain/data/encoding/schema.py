@@ -42,6 +42,7 @@ class ColumnOptions:
     hash_features: HashFeatures = None
     exposure: str | None = None
     query: str | None = None
+    order: str | None = None
 
     def named_columns(self) -> list[str] | None:
         """The columns that the fit will read; ``None`` if that is all of them."""
@@ -50,7 +51,10 @@ class ColumnOptions:
             return None
         names = [name for given in features for name in column_names("features", given)]
         names += [name for given in labels if given is not None for name in column_names("label", given)]
-        return [*names, *(name for name in (self.sample_weight, self.exposure, self.query) if name is not None)]
+        return [
+            *names,
+            *(name for name in (self.sample_weight, self.exposure, self.query, self.order) if name is not None),
+        ]
 
 
 def by_name(option: object) -> Mapping[Any, Any]:
@@ -74,6 +78,7 @@ class Needs(NamedTuple):
     token_weight: float = 1.0  # Of a word of free text, beside a category's 1.
     preprocess: Preprocess | None = None
     normalizes_itself: bool = False
+    shared_ids: Sequence[Sequence[str]] = ()  # Groups of its named inputs that index one table.
     monotone: Mapping[str, int] | None = None  # The direction in which its outputs must follow those columns.
 
     @property
@@ -106,7 +111,7 @@ def require_like_training(encoder: Encoder, schema: pa.Schema, frame: str, *, la
     )
     if labelled:
         require_columns(schema.names, encoder.label_columns, "The label column", frame)
-        require_columns(schema.names, [] if encoder.query is None else [encoder.query], "The query column", frame)
+        require_columns(schema.names, filter(None, (encoder.query, encoder.order)), "The model's column", frame)
         if encoder.weight_column is not None:
             require_weights(schema, encoder.weight_column)
 

@@ -37,6 +37,7 @@ class Head(ABC):
         classes: What the indices that ``predict`` gives stand for, if it gives indices.
         exposure: A further column that predictions need.
         query: A further column whose rows of equal values are scored together, and so must stay together.
+        order: A further column that puts the rows of a query in order.
     """
 
     columns: Sequence[str]
@@ -44,6 +45,7 @@ class Head(ABC):
     classes: pa.Array | None = None
     exposure: str | None = None
     query: str | None = None
+    order: str | None = None
     has_probabilities = False
     has_log_link = False
     is_ragged = False

@@ -2,81 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
 from sparktrain.data import arrow
-from sparktrain.data.heads.base import Head, Scored, Thresholds, require_labels
+from sparktrain.data.heads.base import Scored, require_labels
 from sparktrain.data.heads.losses.base import LEAST_EXPONENT, Loss
-from sparktrain.data.sql_types.collations import keys_of
-from sparktrain.data.symbolic import Array
-from sparktrain.data.vocabulary import digests_of
+from sparktrain.data.heads.queries import QueryHead, queries_of, require_equal_weights, starts_of
 from sparktrain.errors import DataError
 from sparktrain.metrics.listwise import Lists, ListTotals
 from sparktrain.serialization import storable
 
 _HIGHEST = 31
-_DIGITS = np.array([0, 22, 44], np.uint64)  # A float32 holds 22 bits of a query's hash exactly.
 
 
 @storable
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Relevance(Head):
-    """An encoded label is the relevance, and then the query's hash in three parts.
-
-    Its loss and its metrics take batches of whole queries, in which each query's rows are neighbours.
-    """
-
+class Relevance(QueryHead):
     columns: Sequence[str]
-    query: str
-    collation: str | None = None  # The query column's.
 
     task = "listwise ranking"
-
-    @property
-    def outputs(self) -> int:
-        return 1
-
-    @property
-    def prediction_type(self) -> pa.DataType:
-        return pa.float64()
 
     @staticmethod
     def require_type(name: str, kind: pa.DataType) -> None:
         if not arrow.is_number(kind):
             raise DataError(f"Label column {name!r} is {kind}, but a relevance is a number from 0 up. Convert it.")
 
-    def hashes(self, table: pa.RecordBatch) -> np.ndarray:
-        """The hash of each row's query."""
-        column = table.column(self.query)
-        if column.is_null(nan_is_null=True).true_count:
-            raise DataError(f"The query column {self.query!r} has a null. Give each row a query, or filter those out.")
-        return digests_of(keys_of(column, self.collation))
-
-    def by_query(self, batches: Sequence[pa.RecordBatch]) -> list[pa.RecordBatch]:
-        """The same rows, with those of each query as neighbours."""
-        if not batches:
-            return []
-        order = np.argsort(np.concatenate(list(map(self.hashes, batches))), kind="stable")
-        return pa.Table.from_batches(batches).take(order).to_batches()
-
-    def whole_queries(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        """Cut batches in which a query's rows are neighbours anew, so that each query is in one of them."""
-        waiting: list[pa.RecordBatch] = []
-        for batch in batches:
-            hashes = self.hashes(batch)
-            last = int(starts_of(hashes)[-1])
-            if last or (waiting and self.hashes(waiting[-1][:1])[0] != hashes[0]):
-                yield arrow.joined([*waiting, batch[:last]])
-                waiting = []
-            waiting.append(batch[last:])
-        yield from [arrow.joined(waiting)] if waiting else ()
-
     def read(self, table: pa.RecordBatch) -> np.ndarray:
-        name, hashes = self.columns[0], self.hashes(table)
+        name = self.columns[0]
         self.require_type(name, table.column(name).type)
         require_labels(name, table.column(name))
         grades = arrow.to_float64(table.column(name))
@@ -85,14 +41,11 @@ class Relevance(Head):
                 f"Label column {name!r} has the value {grades[is_bad][0]:g}, but a relevance lies from 0 to "
                 f"{_HIGHEST}, as its gain is 2 ** relevance - 1. Turn the values into grades, with 0 for the worst."
             )
-        return np.column_stack([grades, hashes[:, None] >> _DIGITS & np.uint64(2**22 - 1)]).astype(np.float32)
+        return self._labels(table, [grades])
 
     @property
     def loss(self) -> Loss:
         return _listwise
-
-    def predict(self, outputs: Array, exposures: Array = None, thresholds: Thresholds = None) -> Array:
-        return outputs[:, 0].astype(np.float64)
 
     def totals(self, scored: Scored) -> ListTotals:
         lists = _lists(scored.labels)
@@ -102,24 +55,6 @@ class Relevance(Head):
 
     def for_own_metrics(self, scored: Scored) -> tuple[np.ndarray, np.ndarray, None]:
         return scored.labels[:, 0].astype(np.float64), self.predict(scored.outputs), None
-
-
-def queries_of(labels: np.ndarray) -> np.ndarray:
-    """The queries' hashes, from encoded labels."""
-    return (labels[:, 1:].astype(np.uint64) << _DIGITS).sum(axis=1, dtype=np.uint64)
-
-
-def starts_of(queries: np.ndarray) -> np.ndarray:
-    """Where each run of equal queries begins."""
-    return np.flatnonzero(np.r_[True, queries[1:] != queries[:-1]][: len(queries)])
-
-
-def require_equal_weights(starts: np.ndarray, weights: np.ndarray) -> None:
-    if (np.minimum.reduceat(weights, starts) != np.maximum.reduceat(weights, starts)).any():
-        raise DataError(
-            "sample_weight differs between the rows of one query, but a ranker weighs whole queries. Give them all "
-            "the same weight."
-        )
 
 
 def _lists(labels: np.ndarray) -> Lists:

@@ -13,7 +13,7 @@ import pyarrow as pa
 from sparktrain.data import arrow
 from sparktrain.data.encoding.encoder import Block, Encoder, Summary
 from sparktrain.data.encoding.preprocessing import ROWS_IN_A_CALL
-from sparktrain.data.heads.relevance import queries_of
+from sparktrain.data.heads.queries import queries_of
 from sparktrain.data.shards.checksums import Checksums
 from sparktrain.data.shards.hold_out import Findings, HoldOut, Keys
 from sparktrain.data.shards.queries import QueryIndexer
@@ -103,7 +103,7 @@ def write_shards(
     folder.mkdir()
     writers = {split: ShardWriter(folder / split, cipher) for split in SPLITS}
     counts = {split: encoder.count_by_class() for split in SPLITS}
-    indexers = {split: QueryIndexer() for split in SPLITS}
+    indexers = {split: QueryIndexer(encoder.labels[0]) for split in SPLITS}
     sums: np.ndarray | float = 0.0
     for split, key, block in _pieces(encoder, _split(hold_out, chunks)):
         try:

@@ -1,4 +1,4 @@
-"""A shard's index of queries, by which a ranker's minibatches take each query's rows together."""
+"""A shard's index of queries, by which minibatches take each query's rows together."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from sparktrain.data.dataset import DataSet
-from sparktrain.data.heads.relevance import queries_of, require_equal_weights, starts_of
+from sparktrain.data.heads.base import Head
+from sparktrain.data.heads.queries import numbers_of, queries_of, require_equal_weights, starts_of
 
 ROWS, QUERIES = "rows of queries", "queries"
 
@@ -15,17 +16,18 @@ ROWS, QUERIES = "rows of queries", "queries"
 class QueryIndexer:
     """Takes the blocks that a ``ShardWriter`` takes."""
 
-    def __init__(self) -> None:
+    def __init__(self, head: Head) -> None:
+        self._compares_weights = not getattr(head, "weighs_rows", True)
         self._blocks: dict[tuple[int, ...], tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
         self.hashes = np.zeros(0, np.uint64)  # Of the distinct queries, once there is an index.
 
     def add(self, key: tuple[int, ...], block: Any) -> None:
         assert isinstance(block, DataSet)
-        weights = np.ones(len(block), bool) if block.weights is None else block.weights
-        self._blocks[key] = queries_of(block.labels), block.labels[:, 0].copy(), weights
+        weights = block.weights if self._compares_weights and block.weights is not None else np.ones(len(block), bool)
+        self._blocks[key] = queries_of(block.labels), numbers_of(block.labels), weights
 
     def index(self) -> dict[str, np.ndarray]:
-        """``ROWS`` lists the shard's rows by query, the most relevant first.
+        """``ROWS`` lists the shard's rows by query, the most relevant or the latest first.
 
         For each query, ``QUERIES`` has its first place there, its length, and how many of its rows beat its last.
         """

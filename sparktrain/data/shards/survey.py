@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -34,6 +35,9 @@ class Survey:
         sample.features = sample.features[:, chosen]
         return cls(len(rows), counts, {0: sample})
 
+    def merge(self, other: Survey) -> Survey:
+        return Survey(self.rows + other.rows, self.counts + other.counts, self.samples | other.samples)
+
     @property
     def sample(self) -> DataSet:
         return _joined([each for _, each in sorted(self.samples.items())])
@@ -53,10 +57,9 @@ def of_shard(chosen: np.ndarray, layout: Layout, rows: int, worker: int, shards:
     return Survey(len(shard), counts, {worker: _joined(samples)}) if samples else None
 
 
-def merged(one: Survey | None, other: Survey | None) -> Survey | None:
-    if one is None or other is None:
-        return one or other
-    return Survey(one.rows + other.rows, one.counts + other.counts, one.samples | other.samples)
+def merged(one: Any, other: Any) -> Any:
+    """Merge two workers' surveys of any kind. A worker without rows has none."""
+    return one or other if one is None or other is None else one.merge(other)
 
 
 def _joined(parts: list[DataSet]) -> DataSet:

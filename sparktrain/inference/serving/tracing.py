@@ -78,8 +78,8 @@ class Graph:
     def node(self, operator: str, inputs: Sequence[Any], example: Any, **attributes: Any) -> Symbol:
         name, names = next(self._names), [self._name(operand) for operand in inputs]
         self._graph.node.append(helper.make_node(operator, names, [name], **attributes))
-        if operator == "StringSplit":  # It also counts the pieces.
-            self._graph.node[-1].output.append(next(self._names))
+        if operator in ("StringSplit", "TopK"):  # They also give counts or places.
+            self._graph.node[-1].output.append(f"{name}/second")
         if operator == "LabelEncoder":
             self._graph.node[-1].domain, self._opsets[_ML_DOMAIN] = _ML_DOMAIN, _ML_OPSET
         if operator in ("StringConcat", "RegexFullMatch"):
@@ -224,6 +224,14 @@ class Symbol(NDArrayOperatorsMixin):
 
     def min(self, axis: int, keepdims: bool = False) -> Symbol:
         return self._reduced("min", axis, keepdims)
+
+    def cumsum(self, axis: int) -> Symbol:
+        return self.graph.node("CumSum", [self, np.array(axis, np.int64)], self.example.cumsum(axis))
+
+    def top(self, k: int) -> tuple[Symbol, Symbol]:
+        """The largest values of each row, and their places."""
+        values = self.graph.node("TopK", [self, np.array([k], np.int64)], self.example[:, :k])
+        return values, Symbol(self.graph, f"{values.name}/second", np.zeros(values.shape, np.int64))
 
     def argmax(self, axis: int) -> Symbol:
         return self.graph.node("ArgMax", [self], self.example.argmax(axis), axis=axis % self.ndim, keepdims=0)

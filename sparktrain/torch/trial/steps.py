@@ -87,11 +87,12 @@ def _take_out_tables(model: ModuleModel, signature: Signature) -> None:
 def _id_inputs(model: ModuleModel, network: TorchNetwork, signature: Signature, features: MultiDataSet) -> list[Any]:
     """For each input of ids: its name, its column, the embeddings that it indexes, and whether they can grow.
 
-    They can if all are row tables of just the input's size, which no other input indexes.
+    They can if all are row tables of just the input's size, which no input with other ids indexes.
     """
     sizes, table_sizes = tables.vocabulary_sizes(signature), model.table_sizes
     indexed = tables.indexed_by_ids(network.module, network.forward, features, sizes)
-    uses = Counter(table for embeddings in indexed.values() for table in embeddings)
+    leaders = {name: group[0] for group in model.shared_ids for name in group}
+    uses = Counter(table for _, table in {(leaders.get(name, name), own) for name in indexed for own in indexed[name]})
     found = []
     for (name, embeddings), ids in zip(indexed.items(), signature.ids, strict=True):
         are_its_own = all(table_sizes.get(table) == sizes[name] and uses[table] == 1 for table in embeddings)

@@ -1,0 +1,1 @@
+"""Each user's best items, and each item's most similar ones."""
