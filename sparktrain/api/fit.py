@@ -205,6 +205,7 @@ def _survey(checked: Checked[A], ingested: _Ingested, contents: Sequence[Content
         return ingested
     if latest := checked.checkpoints.latest:
         model = latest.parts["model"]
+        model = replace(model, loss=ingested.model.own_loss) if ingested.model.own_loss else model
     else:
         with checked.journal.stats.timed("survey"):
             found = backend.aggregate(task, survey.merged, None)

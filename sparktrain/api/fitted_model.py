@@ -336,7 +336,7 @@ def _are_on_spark(*tables: object) -> bool:
     places = {is_spark_frame(table) for table in tables if table is not None}
     if len(places) > 1:
         raise TypeError(
-            "Only some of the users, history and exclude are a Spark DataFrame. Make them all so with "
+            "Only some of the users, history and exclude are Spark DataFrames. Make them all so with "
             "spark.createDataFrame, or filter them to these users and call toPandas."
         )
     return True in places

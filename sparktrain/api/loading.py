@@ -9,7 +9,7 @@ from typing import Any
 from sparktrain import checks
 from sparktrain.api.fitted_model import NOTES, FittedModel
 from sparktrain.api.folders import open_folder
-from sparktrain.data.heads.losses.own import LossFunction
+from sparktrain.data.heads.losses.own import LossFunction, OwnLoss
 from sparktrain.models.regression import Regression
 from sparktrain.models.signature import Signature
 from sparktrain.models.stored import StoredTorchModel
@@ -32,10 +32,9 @@ def load(
     fitted = from_stored(*model_format.read(open_folder(path)), module, trust=trust)
     if loss is None:
         return fitted
-    if not (isinstance(fitted.model, Regression) and fitted.model.has_own_loss and callable(loss)):
+    if not (isinstance(fitted.model, Regression) and isinstance(fitted.model.objective, OwnLoss) and callable(loss)):
         raise ValueError(f"loss= is for the function that a regressor was fitted with, but this is {fitted.model!r}.")
-    model = replace(fitted.model, loss=loss)
-    return replace(fitted, model=model, encoder=fitted.encoder.with_loss(model.objective))
+    return replace(fitted, model=replace(fitted.model, loss=loss), encoder=fitted.encoder.with_loss(loss))
 
 
 def _adapter(stored: StoredTorchModel) -> Any:

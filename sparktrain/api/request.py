@@ -92,7 +92,8 @@ def check(request: Request[A], backend: Backend) -> Checked[A]:
         encoder = warm_start.encoder(earlier, schema, columns, needs)
     else:
         encoder = plan_encoder(schema, columns, needs, backend.time_zone)
-    encoder = resumption.reader(encoder, schema).with_function(needs.preprocess).with_loss(needs.objective)
+    encoder = resumption.reader(encoder, schema).with_function(needs.preprocess)
+    encoder = encoder.with_loss(model.own_loss) if model.own_loss else encoder  # A checkpoint holds no function.
     if encoder.query is not None and not options.repartition:
         raise ValueError(f"Rows with the same {encoder.query!r} must meet on one worker. Leave repartition=False out.")
     if encoder.preprocessed and schema.names.count(_PATH) == 1 and _PATH not in encoder.feature_columns:

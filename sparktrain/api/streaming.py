@@ -81,8 +81,7 @@ class StreamLearner:
             return fitted, None
         if fitted is None or revision != known:
             given = self._model.model if isinstance(self._model, FittedModel) else self._model
-            loss = getattr(given.needs.objective, "function", None)
-            fitted = load(self._path, module=given if given.is_users_code else None, loss=loss)
+            fitted = load(self._path, module=given if given.is_users_code else None, loss=given.own_loss)
             if type(fitted.model) is not type(given):
                 raise ValueError(f"{self._path} holds a {fitted.model!r}, and not a {given!r}. Choose an empty folder.")
             self._latest = fitted, revision

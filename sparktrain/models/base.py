@@ -155,9 +155,9 @@ class Model(ABC):
         return Recipe
 
     @property
-    def has_own_loss(self) -> bool:
-        """Whether it is a built-in model whose loss is the user's function."""
-        return False
+    def own_loss(self) -> Callable[..., Any] | None:
+        """The user's function, if that is a built-in model's loss."""
+        return None
 
     @property
     def is_linear(self) -> bool:

@@ -34,8 +34,8 @@ class Regression(Model):
         return super().needs._replace(objective=self.objective)
 
     @property
-    def has_own_loss(self) -> bool:
-        return not isinstance(self.loss, str)
+    def own_loss(self) -> LossFunction | None:
+        return own.function if isinstance(own := self.objective, OwnLoss) else None
 
     def stored(self) -> Model:
         return replace(self, loss=own) if isinstance(own := self.objective, OwnLoss) else self

@@ -91,9 +91,10 @@ class SparkBackend:
         return self._most_workers if self._barrier else capacity.auto_workers(self._cluster, rows)
 
     def ingest(self, chunker: Chunker) -> tuple[Findings, int]:
+        encoder = chunker.encoder.with_function(None).with_loss(None)  # Rows stay raw until they are filled in.
         self._ingested = self._ingested_class(
             self._cluster,
-            replace(chunker, encoder=chunker.encoder.with_function(None)),  # Rows stay raw until they are filled in.
+            replace(chunker, encoder=encoder),
             self._frame,
             self._validation,
             keeps_order=not self._options.shuffle_limit,
@@ -112,7 +113,7 @@ class SparkBackend:
     def fill(self, encoder: Encoder, hold_out: HoldOut | None, workers: int) -> list[Contents]:
         if encoder.preprocessed:
             encoder = encoder.with_function(self._shipment.wrap(encoder.preprocessed.function))
-        self._shards = self._shards_class(self._ingested, workers, encoder, hold_out, self._run_id)
+        self._shards = self._shards_class(self._ingested, workers, encoder.with_loss(None), hold_out, self._run_id)
         self._cleanup.callback(_quietly, self._shards.close)
         return self._shards.fill()
 

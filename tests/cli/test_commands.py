@@ -254,7 +254,7 @@ def test_a_pickled_error_keeps_its_class_and_both_wordings():
 @pytest.mark.spark
 def test_the_flags_of_losses_labels_and_constraints_reach_the_model(run):
     rows = TABLE.assign(cost=np.exp(TABLE.a), up=(TABLE.a > 0) * 1, down=(TABLE.b > 0) * 1, search=TABLE.index // 5)
-    rows.to_csv("rows.csv", index=False)
+    rows.drop(columns="code").to_csv("rows.csv", index=False)
     train = "train ./rows.csv --epochs 1 --averaging-frequency 1000 --num-workers 1"
     run(f"{train} --label cost --loss tweedie --power 1.2 --increasing A --decreasing b --out tweedie")
     run(f"{train} --label up,DOWN --model linear --out flags")

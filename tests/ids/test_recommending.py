@@ -107,7 +107,7 @@ def test_spark_gives_the_local_recommendations_and_mllibs_metrics(spark, implici
     expected["users"] = len(lists)
     assert implicit.evaluate_ranking(test, 5, exclude=train) == pytest.approx(expected) and expected["map"] > 0.01
     assert implicit.evaluate_ranking(TEST, 5, exclude=TRAIN) == pytest.approx(expected)
-    with pytest.raises(TypeError, match="Only one of the users and exclude"):
+    with pytest.raises(TypeError, match="Only some of the users, history and exclude"):
         implicit.recommend("u1", exclude=train)
 
 

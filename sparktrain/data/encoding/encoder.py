@@ -24,8 +24,7 @@ from sparktrain.data.encoding.preprocessing import PACKED, Preprocess, Preproces
 from sparktrain.data.heads.base import Head
 from sparktrain.data.heads.classes import ClassLabels
 from sparktrain.data.heads.events import Events
-from sparktrain.data.heads.losses.base import Objective
-from sparktrain.data.heads.losses.own import OwnLoss
+from sparktrain.data.heads.losses.own import LossFunction, OwnLoss
 from sparktrain.data.heads.targets import Targets
 from sparktrain.data.sql_types import paths
 from sparktrain.errors import DataError
@@ -103,10 +102,10 @@ class Encoder:
     def with_function(self, function: Preprocess | None) -> Encoder:
         return replace(self, inputs=[replace(self.preprocessed, function=function)]) if self.preprocessed else self
 
-    def with_loss(self, objective: Objective) -> Encoder:
-        """Give a stored encoder back the function of the user's own loss, if that objective has it."""
-        head, function = self.labels[0], getattr(objective, "function", None)
-        if function and isinstance(head, Targets) and isinstance(head.objective, OwnLoss):
+    def with_loss(self, function: LossFunction | None) -> Encoder:
+        """The same encoder with that function in its loss, if the loss is the user's own."""
+        head = self.labels[0]
+        if isinstance(head, Targets) and isinstance(head.objective, OwnLoss):
             return replace(self, labels=[replace(head, objective=replace(head.objective, function=function))])
         return self
 
