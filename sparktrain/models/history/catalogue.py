@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 
 import numpy as np
 from scipy import sparse
@@ -16,7 +16,7 @@ from sparktrain.data.shards.shard import Shard
 from sparktrain.models.change import Change
 from sparktrain.serialization import storable
 
-_ROWS_AT_ONCE = 2**18
+_ROWS_AT_ONCE, _CENTRAL_ITEMS = 2**18, 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,6 +98,12 @@ class Catalogue:
             descriptions=sparse.csr_array((values, (rows, columns)), (items, width)),
             places=places,
         )
+
+    @cached_property
+    def central(self) -> tuple[np.ndarray, np.ndarray]:
+        """The most popular items, and their shares of those items' events."""
+        items = 1 + np.argsort(-self.overall[1:], kind="stable")[:_CENTRAL_ITEMS]
+        return items, self.overall[items] / np.float32(self.overall[items].sum(dtype=float) or 1)
 
     def placed(self, descriptions: sparse.csr_array) -> sparse.csr_array:
         """Move encoded features to the columns of their rows."""

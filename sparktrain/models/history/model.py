@@ -20,7 +20,7 @@ from sparktrain.models.base import Model
 from sparktrain.models.change import Change
 from sparktrain.models.history.catalogue import Catalogue, ItemSurvey
 from sparktrain.models.history.network import DESCRIPTIONS, HistoryNetwork
-from sparktrain.models.recipe import Budget, Recipe, clamp, two_digits
+from sparktrain.models.recipe import Budget, Recipe, clamp, power_of_two, two_digits
 from sparktrain.models.signature import Signature
 from sparktrain.optim.adaptive import AdamW
 from sparktrain.optim.base import Optimizer
@@ -29,7 +29,7 @@ from sparktrain.optim.schedules import LinearDecay
 from sparktrain.optim.sgd import SGD
 from sparktrain.serialization import storable
 
-_STEPS_IN_AN_EPOCH, _SMALLEST_BATCH, _LARGEST_BATCH = 20, 64, 8192
+_STEPS_IN_AN_EPOCH, _SMALLEST_BATCH, _LARGEST_BATCH = 16, 64, 8192
 _EPOCHS_OF_ONE_ROW, _MOST_EPOCHS, _MOST_EVENTS = 250, 20, 40_000_000
 _DISTANCE, _DECAY = 0.5, 1.0
 _ROW_STEP = 1.3  # The length of a row's first step.
@@ -38,7 +38,9 @@ _L2 = {False: 0.15, True: 0.05}  # By whether there is an order.
 
 class HistoryRecipe(Recipe):
     def batch_size(self) -> int:
-        return self.batch_for(_STEPS_IN_AN_EPOCH, _SMALLEST_BATCH, _LARGEST_BATCH)
+        """A step on few users is noisy, and pays for the sampled items all the same. So large logs take few steps."""
+        least = clamp(power_of_two(self.sizes.rows / 200), _SMALLEST_BATCH, 1024)
+        return self.batch_for(_STEPS_IN_AN_EPOCH, least, _LARGEST_BATCH)
 
     def epochs(self, steps_per_epoch: int, batch_size: int) -> int:
         rows = self.sizes.rows
@@ -53,7 +55,9 @@ class HistoryRecipe(Recipe):
         return AdamW(learning_rate=LinearDecay(two_digits(peak)), weight_decay=_DECAY)
 
     def row_optimizer(self) -> RowAdaGrad:
-        return RowAdaGrad(learning_rate=two_digits(_ROW_STEP / math.sqrt(self.model.rank)), prior=1.0, decays=True)
+        """Many workers take fewer steps each, and so longer ones."""
+        rate = _ROW_STEP / math.sqrt(self.model.rank) * clamp(self.sizes.workers // 2, 1, 16) ** 0.25
+        return RowAdaGrad(learning_rate=two_digits(rate), prior=1.0, decays=True)
 
 
 @storable
@@ -101,7 +105,7 @@ class HistoryRecommender(Model):
     def bind(self, signature: Signature, sample: Any, seed: int) -> Model:
         """Items with more events get longer vectors. Many get shorter ones, which are quicker to search."""
         counts = signature.ids[0].counts
-        wanted = min(24 * counts.mean(dtype=float), len(counts), max(2**23 / len(counts), 64), 2**26 / len(counts), 256)
+        wanted = min(24 * counts.mean(dtype=float), len(counts), max(2**23 / len(counts), 64), 2**26 / len(counts), 512)
         rank = 2 ** round(math.log2(max(wanted, 8))) if self.rank == "auto" else self.rank
         return replace(self, rank=rank, l2=_L2[signature.head.order is not None] if self.l2 == "auto" else self.l2)
 

@@ -42,16 +42,17 @@ class _Step(NamedTuple):
     events: Histories
     drawn: np.ndarray
     corrections: np.ndarray  # Of the negatives' scores, for their chances of being drawn.
-    masses: np.ndarray  # The negatives' shares in the centre.
+    central: np.ndarray
+    masses: np.ndarray  # The central items' shares in the centre.
     seen: sparse.csr_array  # For each user, which of the negatives are among their own events.
 
 
 class HistoryNetwork(Network):
     """An item's vector is its row of the table, plus a row for each feature of its description. The bias comes last.
 
-    A history's items are measured from the centre, which is the mean item by popularity. Otherwise what all items share
+    A history's items are measured from the centre, the mean of the popular items. Otherwise what all items share
     would add up in a long history, and swing from step to step. The loss is a softmax over all items but the user's
-    own others. It and the centre are estimated from a sample that a minibatch shares.
+    own others. It is estimated from a sample that a minibatch shares.
 
     Products of the same vectors say the same in both directions. So with an order, one dense matrix turns the sum of a
     history towards what follows it.
@@ -95,8 +96,8 @@ class HistoryNetwork(Network):
 
     @cached_property
     def _centre(self) -> np.ndarray:
-        overall = self.catalogue.overall[1:]
-        return overall @ self.item_vectors[1:, :-1] / np.float32(overall.sum(dtype=float) or 1)
+        central, masses = self.catalogue.central
+        return masses @ self.item_vectors[central, :-1]
 
     def user_vectors(self, sums: Array, weights: Array) -> Array:
         """From the weighted sums of their events' ``item_vectors``, and a column of those events' total weights.
@@ -112,18 +113,18 @@ class HistoryNetwork(Network):
         items, is_first = single_ids(Batch.of(rows.features, self._layout).ids[0]), np.zeros(len(rows), np.int64)
         is_first[starts_of(queries_of(rows.labels))] = 1
         drawn, expected = self._negatives.drawn(random)
-        keys, places = distinct(np.concatenate([items, drawn]).astype(np.int32))
+        central, masses = self.catalogue.central
+        keys, places = distinct(np.concatenate([items, drawn, central]).astype(np.int32))
+        items, drawn, central = np.split(places, np.cumsum([len(items), len(drawn)]))
         weights = np.ones(len(rows), np.float32) if rows.weights is None else rows.weights
-        events = Histories.sorted(np.cumsum(is_first) - 1, numbers_of(rows.labels), places[: len(rows)], weights)
+        events = Histories.sorted(np.cumsum(is_first) - 1, numbers_of(rows.labels), items, weights)
         descriptions, used = self.catalogue.descriptions[keys], keys
         if descriptions.shape[1]:
             is_kept = random.random(len(keys)) * (_HALF_KNOWN + self._ids.counts[keys]) >= _HALF_KNOWN
             used = np.where(is_kept, keys, UNKNOWN)
         own = sparse.csr_array((np.ones(len(rows), bool), (events.users, events.items)), (is_first.sum(), len(keys)))
-        masses, drawn = self.catalogue.overall[drawn] / expected * (drawn != UNKNOWN), places[len(rows) :]
         vectors = self.described(used, descriptions)
-        masses = (masses / (masses.sum() or 1)).astype(vectors.dtype)
-        return _Step(keys, used, vectors, events, drawn, np.log(expected), masses, own[:, drawn])
+        return _Step(keys, used, vectors, events, drawn, np.log(expected), central, masses, own[:, drawn])
 
     def _loss(self, rows: DataSet, random: np.random.Generator) -> tuple[float, np.ndarray, np.ndarray, _Step]:
         """Also give the gradient by the turn, and that by the step's vectors with their penalty."""
@@ -175,7 +176,7 @@ def _answer(
     given, others = questions.given, vectors[step.drawn]
     given = sparse.csr_array((given.data, items[given.indices], given.indptr), shape=(count, len(vectors)))
     weights = given @ np.ones(len(vectors), vectors.dtype)
-    sums = (given @ vectors - np.outer(weights, step.masses @ others))[:, :-1]
+    sums = (given @ vectors - np.outer(weights, step.masses @ vectors[step.central]))[:, :-1]
     users, factors = _unit(_turned(sums, turn))
     others[:, -1] -= step.corrections
     odds, scores = users @ others.T, np.einsum("ij,ij->i", users[asked], vectors[items])
@@ -196,5 +197,6 @@ def _answer(
     by_turn = np.zeros(0, np.float32) if turn is None else sums.T @ by_sums[:, :-1]
     by_sums[:, :-1] = _turned(by_sums[:, :-1], None if turn is None else turn.T)
     gradient += answers.T @ users + given.T @ by_sums
-    gradient[step.drawn] += odds.T @ (users * scales) - np.outer(step.masses, weights @ by_sums)
+    gradient[step.drawn] += odds.T @ (users * scales)
+    gradient[step.central] -= np.outer(step.masses, weights @ by_sums)
     return float(shares @ ((np.log(totals) + largest)[asked] - scores)), by_turn
