@@ -120,8 +120,10 @@ def at_scale(spark: Any, folder: Path) -> dict[str, bool]:
         with peak_memory() as peaks:
             fitted = master.fit(st.HistoryRecommender(), spark.read.parquet(path), **COLUMNS, order="step")
         seconds, sizes = time.perf_counter() - start, {role: size // MB for role, size in peaks.items()}
-        visit = partial(fitted.recommend, history=(history := [3, 14, 15, 9, 26]), exclude=history)
-        latency, is_right = min(timeit.repeat(visit, number=20, repeat=5)) / 20, (visit().item < 100).mean() > 0.7
+        history = [50_003, 50_014, 50_015, 50_009, 50_026]  # Of a taste that is not among the best sellers.
+        visit = partial(fitted.recommend, history=history, exclude=history)
+        latency = min(timeit.repeat(visit, number=20, repeat=5)) / 20
+        is_right = (visit().item // 100 == 500).mean() > 0.7
         print(f"{items:,} items: {seconds:.0f} s, rank {fitted.config['rank']}, {sizes} MB", flush=True)
         targets[f"with {items:,} items, a visitor gets their taste's items, in {1000 * latency:.1f} ms"] = is_right
     return targets

@@ -304,7 +304,8 @@ def _with_summaries(planned: _Planned[A], state: State, sample: Matrix | None) -
 def _callbacks(checked: Checked[A], planned: _Planned[A]) -> Sequence[Callback]:
     given, recipe = checked.options.callbacks, planned.problem.recipe
     if planned.validates and recipe.keeps_best_epoch and not any(isinstance(own, EarlyStopping) for own in given):
-        return [KeepBest(recipe.best_epoch_slack, is_noisy=planned.validates_by_time), *given]
+        patience = max(planned.algorithm.schedule.epochs // 5, 4) if checked.epochs == "auto" else 0
+        return [KeepBest(recipe.best_epoch_slack, planned.validates_by_time, patience), *given]
     return given
 
 

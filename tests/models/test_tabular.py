@@ -317,3 +317,27 @@ def test_an_odd_last_day_does_not_set_the_level_of_the_future():
     past = past.assign(label=past.label + 30 * (past.day == past.day.max()))
     fitted = fit(st.TabularRegressor(hidden_layer_sizes=[32], ensemble_size=2), past, epochs=20, validation=0)
     assert abs(fitted.predict(future).mean() - 115) < 12
+
+
+@pytest.mark.parametrize(
+    ("rows", "flags", "given", "expected"),
+    [
+        (9000, 10, {}, (8, 8)),
+        (9000, 10, {"ensemble_size": 3}, (3, 3)),
+        (9000, 6000, {}, (4, 2)),
+        (300_000, 10, {}, (4, 1)),
+    ],
+)
+def test_members_share_weights_where_separate_ones_would_cost_too_much(rows, flags, given, expected):
+    signature = Signature([InputShape("features", "sparse", flags, Layout([Span(bag=flags)]))], Targets.unscaled())
+    survey = Survey(rows, np.ones(flags), {0: st.DataSet(np.zeros((2, 0)), np.eye(2, 1))})
+    chosen = st.TabularRegressor(**given).surveyed(signature, survey).architecture
+    assert (chosen.ensemble_size, chosen.networks) == expected
+
+
+def test_automatic_epochs_end_once_the_fit_only_memorizes_and_the_users_own_do_not():
+    noise = table().assign(label=np.random.default_rng(0).integers(2, size=600))
+    model = st.TabularClassifier(hidden_layer_sizes=[32], ensemble_size=1, dropout=0)
+    automatic, given = fit(model, noise), fit(model, noise, epochs=30)
+    assert automatic.config["epochs"] == len(given.history) == 30 > len(automatic.history) >= automatic.best_epoch + 6
+    assert automatic.flat_parameters.tobytes() == given.flat_parameters.tobytes()

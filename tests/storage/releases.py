@@ -76,6 +76,15 @@ CASES = {
     "sparse": (st.LinearSVC, {"label": "kind", "features": ["age", "wide", "colour", "note"], "hash_features": "note"}),
     "ratings": (lambda: st.MatrixFactorization(rank=2), {"label": "amount", "features": ["user", "item"]}),
     "pairs": (lambda: st.MatrixFactorization(rank=2, implicit=True), {"label": None, "features": ["user", "item"]}),
+    "monotone": (
+        lambda: st.TabularClassifier(**SMALL, monotone={"age": 1}),
+        {"label": "kind", "features": ["age", "colour"]},
+    ),
+    "ranker": (lambda: st.TabularRanker(**SMALL), {"label": "three", "features": ["age", "colour"], "query": "user"}),
+    "histories": (
+        lambda: st.HistoryRecommender(rank=2),
+        {"label": None, "features": ["user", "item", "colour"], "order": "at"},
+    ),
     "torch": (torch_model, {"label": "kind", "features": ["age", "colour"]}),
     "keras": (keras_model, {"label": "three", "features": ["days", "spent"]}),
 }
@@ -92,6 +101,8 @@ def fit(name, callbacks=(), **arguments):
 
 
 def answers(fitted):
+    if fitted.config.get("order"):
+        return fitted.recommend(history=rows(6, 1), k=2).score.tolist()
     return (fitted.predict_proba if fitted.classes else fitted.predict)(rows(6, 1)).tolist()
 
 

@@ -37,7 +37,8 @@ def test_a_model_predicts_as_it_did_also_when_saved_again(name, folder, expected
     row = releases.rows(6, 1).iloc[0].to_dict()
     for own in (fitted, st.load(tmp_path / "again", module=model)):
         assert_answers(releases.answers(own), expected["answers"])
-        assert_answers((own.predict_proba if own.classes else own.predict)(row), expected["answers"][:1])
+        if name != "histories":  # It scores no single rows.
+            assert_answers((own.predict_proba if own.classes else own.predict)(row), expected["answers"][:1])
     assert fitted.history and fitted.rounds and fitted.config["epochs"] == 2
 
 

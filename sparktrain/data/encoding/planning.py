@@ -173,19 +173,15 @@ def _of_events(schema: pa.Schema, options: ColumnOptions, needs: Needs, time_zon
     no_heads(schema, options)
     for name in (name for name in ("query", "exposure", "class_weight") if getattr(options, name) is not None):
         raise ValueError(f"{name} is not for a HistoryRecommender. Leave it out.")
-    if (
-        options.features is None
-        or isinstance(options.features, Mapping)
-        or len(names := column_names("features", options.features)) < 2
-    ):
+    given = options.features
+    if given is None or isinstance(given, Mapping) or len(names := column_names("features", given)) < 2:
         raise ValueError("A HistoryRecommender needs features=[user, item], and then any columns that describe items.")
     require_columns(schema.names, names, "The feature column")
     user, item, descriptions = names[0], names[1], paths.leaves(schema, names[2:])
     head = Events(query=user, collation=collation_of(schema.field(user)))
     if options.order is not None:
-        require_columns(
-            schema.names, [checks.instance("order", options.order, str, "a column's name")], "The order column"
-        )
+        checks.instance("order", options.order, str, "the name of a column")
+        require_columns(schema.names, [options.order], "The order column")
         head = replace(head, order=options.order, is_dated=is_time(schema.field(options.order).type))
         head.require_order(schema.field(options.order).type)
     if options.sample_weight is not None:
@@ -199,6 +195,7 @@ def _of_events(schema: pa.Schema, options: ColumnOptions, needs: Needs, time_zon
         inputs=[Input(features=features, normalizer=normalizer_for("normalize", options.normalize), keeps_codes=True)],
         labels=[head],
         weight_column=options.sample_weight,
+        layouts=layouts_of(schema, descriptions),
         struct_fields=[field.name for field in map(schema.field, descriptions) if paths.parent_of(field) is not None],
     )
 

@@ -18,6 +18,7 @@ from sparktrain.serialization import storable
 
 _WIDEST_EMBEDDED_VECTOR, _KNOTS_OF_RAMPS = 256, 48
 _ROWS_FOR_FEWER_MEMBERS, _FEWEST_YEARS_OF_A_SEASON = 100_000, 0.99
+_WEIGHTS_OF_NETWORKS = 1_000_000  # In their embeddings and first layers together.
 SMALL, LARGE, HUGE = 250_000, 4_000_000, 1_000_000_000  # The rows at which the rules are stated.
 
 
@@ -67,12 +68,14 @@ class Architecture:
         sizes: dict[str, Any] = {
             "hidden_layer_sizes": tuple(32 * round(by_rows(rows, 4, 4, most)) for most in (16, 8)),
             "embedding_size": max(min(room // vectors, 4), 16 // vectors, 1) * 4,
-            "ensemble_size": 8 if rows < _ROWS_FOR_FEWER_MEMBERS else round(by_rows(rows, 4, 1)),
             **given,
         }
+        most = _most_networks(columns, knots.size, sizes) if rows <= SMALL else 1
+        has_many = rows < 5000 or (rows < _ROWS_FOR_FEWER_MEMBERS and most >= 8)
+        members = sizes.setdefault("ensemble_size", 8 if has_many else round(by_rows(rows, 4, 1)))
         return cls(
             **sizes,
-            networks=sizes["ensemble_size"] if rows <= SMALL else 1,
+            networks=max(count for count in range(1, min(most, members) + 1) if members % count == 0),
             shrinkage=20 / rows,
             ramps=ramps_for(sample.features, columns),
             knots=knots,
@@ -87,6 +90,14 @@ class Architecture:
         )
 
 
+def _most_networks(columns: Sequence[Span], knots: int, sizes: Mapping[str, Any]) -> int:
+    """Each step and round costs by the weights, so a wide table or one with text affords fewer separate networks."""
+    size, units = sizes["embedding_size"], sizes["hidden_layer_sizes"][0]
+    rows_of_tables = knots + sum(span.flags + span.ids // 4 for span in columns)  # A step touches few of the ids.
+    inputs = vectors_of_columns(columns)[1] * size + sum(span.numbers - _embedded(span) for span in columns)
+    return max(_WEIGHTS_OF_NETWORKS // max(rows_of_tables * size + inputs * units, 1), 1)
+
+
 def _directions(columns: Sequence[Span]) -> np.ndarray:
     """For each embedded number, 1 if the outputs must rise with it, -1 if they must fall, and otherwise 0."""
     return np.repeat([span.direction for span in columns], list(map(_embedded, columns)))
@@ -98,9 +109,8 @@ def are_heeded(columns: Sequence[Span]) -> np.ndarray:
     The season of a time gets none before training has seen a whole year, as it would only stand in for the trend.
     """
     heeded = _directions(columns) == 0
-    for trend, years in zip(
-        trends_of(columns), (span.years for span in columns if span.years is not None), strict=True
-    ):
+    spans = [span.years for span in columns if span.years is not None]
+    for trend, years in zip(trends_of(columns), spans, strict=True):
         heeded[trend + 1 : trend + 3] = years >= _FEWEST_YEARS_OF_A_SEASON
     return heeded
 

@@ -17,6 +17,7 @@ from sparktrain.training.state import State
 
 _BETTER_WHEN_HIGHER = ("accuracy", "auc", "f1", "precision", "recall", "r2", "ndcg")
 _BETTER_WHEN_LOWER = ("loss", "rmse", "mae", "deviance")
+_CLEARLY_WORSE = 0.005
 OWN_KEY = "KeepBest"  # The key of the state of KeepBest, the one callback that a fit adds itself.
 
 
@@ -181,10 +182,13 @@ class KeepBest(Callback):
 
     Where the loss ``is_noisy``, as that of a few stretches of time is, a later epoch also wins within the noise of the
     curve. It does nothing more once another callback has called ``mark_best``.
+
+    With a ``patience``, it ends the fit once that many epochs in a row have been clearly worse than the best.
     """
 
     tolerance: float = 0.0
     is_noisy: bool = False
+    patience: int = 0
 
     def on_fit_start(self, context: CallbackContext) -> None:
         context.state.setdefault("is_overruled", False)
@@ -192,8 +196,13 @@ class KeepBest(Callback):
     def on_epoch_end(self, context: CallbackContext) -> None:
         losses = np.array([record["val_loss"] for record in context.history[context.state.get("passed_over", 0) :]])
         noise = 2 * np.median(np.abs(np.diff(losses, 2))) if self.is_noisy and len(losses) > 2 else 0.0
-        if losses[-1] <= losses.min() * (1 + self.tolerance) + noise and not context.state["is_overruled"]:
+        if context.state["is_overruled"]:
+            return
+        latest, best = losses[-self.patience :], losses.min()
+        if losses[-1] <= best * (1 + self.tolerance) + noise:
             context.mark_best()
+        elif self.patience and latest.min() > best + _CLEARLY_WORSE * abs(best) + noise:
+            context.stop()
 
 
 def require_validation_if_monitored(callbacks: Sequence[Callback], *, validates: bool) -> None:
