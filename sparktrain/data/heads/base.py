@@ -143,6 +143,21 @@ class Head(ABC):
         raise NotImplementedError
 
 
+class ScoreHead(Head):
+    """A head whose prediction is the network's one output as it is."""
+
+    @property
+    def outputs(self) -> int:
+        return 1
+
+    @property
+    def prediction_type(self) -> pa.DataType:
+        return pa.float64()
+
+    def predict(self, outputs: Array, exposures: Array = None, thresholds: Thresholds = None) -> Array:
+        return outputs[:, 0].astype(np.float64)
+
+
 def require_labels(name: str, array: pa.Array) -> None:
     problem = "a null" if array.null_count else None
     if problem is None and pa.types.is_floating(array.type) and not np.isfinite(values := array.to_numpy()).all():

@@ -9,9 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from sparktrain.data import arrow
-from sparktrain.data.heads.base import Head, Thresholds
+from sparktrain.data.heads.base import ScoreHead
 from sparktrain.data.sql_types.collations import keys_of
-from sparktrain.data.symbolic import Array
 from sparktrain.data.vocabulary import digests_of
 from sparktrain.errors import DataError
 
@@ -19,7 +18,7 @@ _DIGITS = np.array([0, 22, 44], np.uint64)  # A float32 holds 22 bits of a query
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class QueryHead(Head):
+class QueryHead(ScoreHead):
     """An encoded label is a number in one or more parts that add up to it, and then the query's hash in three.
 
     Losses and metrics take batches of whole queries, in which each query's rows are neighbours.
@@ -30,17 +29,6 @@ class QueryHead(Head):
 
     noun = "query"  # What messages call one.
     weighs_rows = False  # Otherwise a query's rows must have one weight.
-
-    @property
-    def outputs(self) -> int:
-        return 1
-
-    @property
-    def prediction_type(self) -> pa.DataType:
-        return pa.float64()
-
-    def predict(self, outputs: Array, exposures: Array = None, thresholds: Thresholds = None) -> Array:
-        return outputs[:, 0].astype(np.float64)
 
     def hashes(self, table: pa.RecordBatch) -> np.ndarray:
         """The hash of each row's query."""
