@@ -17,7 +17,7 @@ from sparktrain.training.state import State
 
 _BETTER_WHEN_HIGHER = ("accuracy", "auc", "f1", "precision", "recall", "r2", "ndcg")
 _BETTER_WHEN_LOWER = ("loss", "rmse", "mae", "deviance")
-_CLEARLY_WORSE = 0.005
+_CLEARLY_WORSE = 0.005  # Of the first training loss. A validation loss near zero swings by multiples of itself.
 OWN_KEY = "KeepBest"  # The key of the state of KeepBest, the one callback that a fit adds itself.
 
 
@@ -201,7 +201,7 @@ class KeepBest(Callback):
         latest, best = losses[-self.patience :], losses.min()
         if losses[-1] <= best * (1 + self.tolerance) + noise:
             context.mark_best()
-        elif self.patience and latest.min() > best + _CLEARLY_WORSE * abs(best) + noise:
+        elif self.patience and latest.min() > best + _CLEARLY_WORSE * abs(context.history[0]["loss"]) + noise:
             context.stop()
 
 
