@@ -6,7 +6,7 @@ LOWEST = $(shell sed -n '/^dependencies = /,/^demo = /p' pyproject.toml | grep -
 # The test files that use a marker. Collecting the others would import torch, MLflow and more for nothing.
 marked = $(sort $(shell grep -rl 'mark\.$(1)' tests --include='test_*.py'))
 
-.PHONY: demo test lint reference test-spark test-cluster test-ecosystem test-gpu test-install test-realdata test-spark35 bench bench-tuning bench-allreduce bench-scaling bench-tables bench-defaults bench-cnn bench-threads bench-gpu bench-search bench-workers bench-long bench-streaming bench-exchanges bench-clicks bench-connect bench-recommending bench-embeddings bench-many_ids bench-trees bench-serving bench-elephas bench-links bench-future bench-text bench-large bench-floors bench-risk bench-ranking bench-histories java
+.PHONY: demo test lint reference test-spark test-cluster test-ecosystem test-gpu test-install test-realdata test-spark35 bench bench-tuning bench-allreduce bench-scaling bench-tables bench-defaults bench-cnn bench-threads bench-gpu bench-search bench-workers bench-long bench-streaming bench-exchanges bench-clicks bench-connect bench-recommending bench-embeddings bench-many_ids bench-trees bench-serving bench-elephas bench-links bench-future bench-text bench-large bench-floors bench-risk bench-ranking bench-histories bench-fine_tuning java
 
 demo: java $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -54,7 +54,7 @@ bench-gpu:
 bench: java $(VENV)/.dev
 	$(BIN)/python benchmarks/main_job.py
 
-bench-tuning bench-allreduce bench-scaling bench-tables bench-defaults bench-cnn bench-threads bench-search bench-workers bench-long bench-streaming bench-exchanges bench-clicks bench-connect bench-recommending bench-embeddings bench-many_ids bench-links bench-floors bench-histories: bench-%: java $(VENV)/.dev
+bench-tuning bench-allreduce bench-scaling bench-tables bench-defaults bench-cnn bench-threads bench-search bench-workers bench-long bench-streaming bench-exchanges bench-clicks bench-connect bench-recommending bench-embeddings bench-many_ids bench-links bench-floors bench-histories bench-fine_tuning: bench-%: java $(VENV)/.dev
 	$(BIN)/python benchmarks/$*.py
 
 bench-trees bench-serving bench-text bench-large bench-future bench-risk bench-ranking: bench-%: java $(VENV)/.trees

@@ -18,6 +18,7 @@ from sparktrain.models.linear import LinearRegression, LinearSVC, LogisticRegres
 from sparktrain.models.mlp import MLPClassifier, MLPRegressor
 from sparktrain.models.tabular.model import TabularClassifier, TabularRanker, TabularRegressor
 from sparktrain.optim.adaptive import AdaGrad, Adam, AdamW, RMSProp
+from sparktrain.optim.groups import ParameterGroup
 from sparktrain.optim.muon import Muon
 from sparktrain.optim.rprop import Rprop
 from sparktrain.optim.schedules import CosineDecay, ExponentialDecay, LinearDecay, StepDecay, WarmUp
@@ -75,6 +76,7 @@ __all__ = [
     "ParallelWrapper",
     "ParameterAveragingTrainingMaster",
     "ParameterAveragingTrainingResult",
+    "ParameterGroup",
     "Persistable",
     "RMSProp",
     "Rprop",

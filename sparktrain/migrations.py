@@ -43,6 +43,10 @@ ADDED_ATTRIBUTES: dict[str, Node] = {
         "first_rows": {},
         "ignores_masks": False,
         "shared_ids": [],
+        "micro_batch_size": None,
+        "language": None,
+        "output_widths": {},
+        "products": 0.0,
     },
     "KerasModel": {"_is_float16": False},
 }

@@ -41,6 +41,7 @@ class Problem:
     workers: int = 1  # Those that have rows.
     epochs: int | Auto = "auto"
     flags: int = 0  # The categories and tokens among the features.
+    places: float = 1.0
     class_shares: np.ndarray | None = None
     earlier: TrainedModel | None = None  # For a warm start.
     change: Change | None = None  # The same.
@@ -54,6 +55,10 @@ class Problem:
         if not self.earlier or (self.change and self.change.is_major):
             return 0
         return max(self.earlier.state.updater_steps, sum(record["steps"] for record in self.earlier.rounds))
+
+    @property
+    def earlier_parameters(self) -> np.ndarray | None:
+        return self.earlier.state.parameters if self.earlier else None
 
     def steps_per_epoch(self, batch_size: int) -> int:
         return math.ceil(self.rows / (self.workers * batch_size))

@@ -138,6 +138,7 @@ def _ingest(checked: Checked[A], prepared: _Prepared, backend: Backend) -> _Inge
             model, encoder = model.with_classes(encoder.fit(summary), options.seed)
             encoder = encoder.reweighted(summary, checked.columns.class_weight)
         model = model.bind(Signature.of(encoder), encoder.encode(summary.sample, for_training=True), options.seed)
+        encoder = model.with_outputs(encoder)
         if checked.checkpoints.path is not None:
             resumption.check_model(stored := model.stored(), encoder)
     for doubt in () if checked.earlier else diagnostics.of_fit(encoder, summary, checked.columns, checked.model.needs):
@@ -235,11 +236,13 @@ def _plan(checked: Checked[A], prepared: _Prepared, ingested: _Ingested, content
         workers=len(shard_rows),
         epochs=epochs,
         flags=sum(feature.flags_seen for feature in encoder.features),
+        places=max(sum(each.places for each in contents) / sum(shard_rows), 1.0),
         class_shares=ingested.class_shares,
         earlier=checked.earlier,
         change=_change(checked, ingested),
     )
     algorithm = options.plan(problem)
+    checked.resumption.check_optimizer(algorithm.optimizer)
     checked.resumption.check_rows(contents)
     hooks, listeners = model.adopt((options.hooks, options.workers_listeners))  # They may refer to the model.
     job = algorithm.job(problem, run_id=checked.run_id, labels=encoder.heads, hooks=hooks, listeners=listeners)

@@ -85,12 +85,13 @@ class Predictor:
             raise TypeError(NO_ROW_SCORES)
 
     def types(self, kinds: Iterable[str]) -> dict[Score, pa.DataType]:
-        """The scores of those kinds that the model has. Only a classifier of whole rows has probabilities."""
+        """The scores of those kinds that the model has. Only a classifier has probabilities."""
         self.require_row_scores()
+        self.encoder.labels[0].require_predictions()
         if (kinds := list(kinds)) == ["explanation"]:
             return self._explanation_types()
         return {
-            (kind, name): labels.prediction_type if kind == "prediction" else pa.list_(pa.float64())
+            (kind, name): labels.prediction_type if kind == "prediction" else labels.probability_type
             for kind in kinds
             for name, labels in self.encoder.heads.items()
             if kind == "prediction" or labels.has_probabilities

@@ -16,6 +16,7 @@ from scipy import sparse
 from sparktrain.data.batch import matrix_of
 from sparktrain.data.dataset import Matrix
 from sparktrain.data.encoding.encoder import Encoder
+from sparktrain.data.heads.unlabelled import Unlabelled
 from sparktrain.data.shards.shard import Shard
 from sparktrain.randomness import generator
 
@@ -25,7 +26,8 @@ _SAMPLE_ROWS, _SAMPLE_VALUES, _ROWS_IN_A_WALK = 2048, 2**22, 2**14
 
 
 def is_possible(encoder: Encoder) -> bool:
-    return not (encoder.is_multi or encoder.events or encoder.inputs[0].kind == "tensor")
+    is_unlabelled = isinstance(encoder.labels[0], Unlabelled)
+    return not (encoder.is_multi or encoder.events or is_unlabelled or encoder.inputs[0].kind == "tensor")
 
 
 def orders_of(columns: int, *, is_additive: bool) -> list[np.ndarray]:

@@ -19,6 +19,8 @@ from sparktrain.data.columns.categories import CategoryColumn
 from sparktrain.data.columns.ids import IdColumn
 from sparktrain.data.encoding.encoder import Encoder
 from sparktrain.data.encoding.local_tables import local_batches
+from sparktrain.data.heads.tensors import MOST_PROBABILITIES
+from sparktrain.data.heads.unlabelled import Unlabelled
 from sparktrain.data.limits import MAX_WIDTH
 from sparktrain.errors import DataError
 from sparktrain.inference.calibration import Calibration
@@ -193,13 +195,16 @@ class TrainedModel:
         """Each row's probability of each of ``classes``."""
         if not any(head.has_probabilities for head in self.encoder.labels):
             raise TypeError(
-                f"{self.model!r} does not give each row a class, and so has no probabilities. Call predict."
+                f"{self.model!r} does not give each row a class, or an array of them with at most "
+                f"{MOST_PROBABILITIES:,} probabilities, and so has no probabilities. Call predict."
             )
         return self._scores(data, "probability")
 
     @cached_property
     def _row_scorer(self) -> RowScorer | None:
-        return None if self.encoder.is_multi else RowScorer(self.predictor)
+        return (
+            None if self.encoder.is_multi or isinstance(self.signature.head, Unlabelled) else RowScorer(self.predictor)
+        )
 
     def _scores(self, data: object, kind: str) -> Any:
         self.predictor.require_row_scores()
@@ -249,6 +254,7 @@ class TrainedModel:
 
     def onnx_inputs(self, data: object) -> dict[str, np.ndarray]:
         """Raw rows as the inputs of the graph that ``to_onnx`` writes, ready for onnxruntime's ``run``."""
+        self.predictor.require_row_scores()
         batch = self._one_batch(data, self.encoder.input_columns)
         if self.model.sees_padding and not all(map(np.all, self.encoder.encode_inputs(batch).features_masks.values())):
             raise DataError("These rows differ in length, and padding changes the module's outputs. Pass them singly.")

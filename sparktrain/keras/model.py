@@ -19,7 +19,7 @@ from sparktrain.errors import DataError
 from sparktrain.keras import blueprint, exporting, optimizers
 from sparktrain.keras.module import KerasModule, inputs_of
 from sparktrain.keras.network import KerasNetwork, losses_of, name_of
-from sparktrain.models.base import Values
+from sparktrain.models.base import OptimizerOfModule, Values
 from sparktrain.models.row_table import RowTable
 from sparktrain.models.signature import Signature
 from sparktrain.models.stored import StoredTorchModel
@@ -46,8 +46,6 @@ class KerasModel(TorchModel):
         device: As for a ``TorchModel``.
         custom_objects: Your own classes and functions by name, where they are not found in the model itself.
     """
-
-    network_type = KerasNetwork
 
     def __init__(
         self,
@@ -108,11 +106,16 @@ class KerasModel(TorchModel):
         model.has_lost_its_loss = not model._has_loss
         return model
 
+    def network_type(self, signature: Signature) -> type[KerasNetwork]:
+        return KerasNetwork
+
     @property
     def needs(self) -> Needs:
         """Targets are not scaled, so that ``to_keras()`` gives them in their own units."""
         self.require_trainable()
-        return super().needs._replace(may_scale_targets=False, normalizes_itself=self._normalizes)
+        return super().needs._replace(
+            may_scale_targets=False, may_have_own_loss=False, normalizes_itself=self._normalizes
+        )
 
     def require_trainable(self) -> None:
         if not self._has_loss:
@@ -127,6 +130,11 @@ class KerasModel(TorchModel):
         if self.compiled_optimizer is None:
             raise ValueError(self._refusal)
         return self.compiled_optimizer
+
+    def require_optimizer(self, optimizer: Optimizer | OptimizerOfModule) -> None:
+        if isinstance(optimizer, OptimizerOfModule):
+            raise TypeError("A torch optimizer would skip Keras's constraints. Compile the model with one of Keras's.")
+        super().require_optimizer(optimizer)
 
     def bind(self, signature: Signature, sample: Rows, seed: int) -> TorchModel:
         unbound = copy.copy(self)

@@ -61,8 +61,8 @@ class KerasNetwork(TorchNetwork):
         heads = self.module.heads_of(returned, self._head_keys)
         return _Outputs(zip(heads, keras.tree.flatten(returned), strict=True), inputs, returned)
 
-    def mean_loss(self, outputs: ByHead, rows: Rows) -> torch.Tensor:
-        assert isinstance(outputs, _Outputs)
+    def mean_loss(self, outputs: ByHead, rows: Rows, whole: Rows | None = None) -> torch.Tensor:
+        assert isinstance(outputs, _Outputs) and whole is None
         labels, masks = labels_of(rows), getattr(rows, "labels_masks", {})
         targets, weights = [], []
         for head, own in outputs.items():
@@ -102,11 +102,11 @@ class KerasNetwork(TorchNetwork):
     def loss_and_gradient(self, minibatch: Rows) -> tuple[torch.Tensor, TorchGradient]:
         loss, gradient = super().loss_and_gradient(minibatch)
         norm, value = self._model.clipping if self._clips else (None, None)
-        for _, start, stop in self._spans if norm else ():
-            own = gradient.values[start:stop]
-            own *= norm / torch.linalg.vector_norm(own).clamp(min=norm)
-        if value:
-            gradient.values.clamp_(-value, value)
+        for own in gradient.values():
+            if norm:
+                own *= norm / torch.linalg.vector_norm(own).clamp(min=norm)
+            if value:
+                own.clamp_(-value, value)
         return loss, gradient
 
     def updater(self, optimizer: Optimizer, state: np.ndarray | None) -> Updater:

@@ -109,6 +109,13 @@ class Network(ABC):
         """The shard, or a copy of it that is nearer to where the network computes."""
         return shard
 
+    def private_state(self) -> object:
+        """What ``load`` does not set. While that stays equal, the network may serve other rounds and workers.
+
+        ``None`` has a new one built each time, which costs little for a built-in model.
+        """
+        return None
+
     def freeze(self) -> None:  # noqa: B027
         """Promise that the parameters will not change again, so that what is derived from them may be kept."""
 
@@ -199,6 +206,14 @@ class Model(ABC):
         """The model that the workers get, once the data is known and before the first round."""
         return self
 
+    def with_outputs(self, encoder: Encoder) -> Encoder:
+        """The encoder, with what binding has shown of the model's outputs."""
+        return encoder
+
+    def without_trained_values(self) -> AbstractContextManager[object]:
+        """Inside, a bound model pickles without the values that a state brings the workers anyway."""
+        return nullcontext()
+
     def with_dense_embeddings(self) -> Model:
         """For a module whose embeddings must stay in the dense vector, as they are in an earlier checkpoint."""
         return self
@@ -275,6 +290,13 @@ class Model(ABC):
         """One that came with the model, and takes the place of ``"auto"``."""
         return None
 
+    def require_optimizer(self, optimizer: Optimizer | OptimizerOfModule) -> None:
+        """Refuse an optimizer that cannot train this model. It is asked again once the model is bound."""
+        if isinstance(optimizer, OptimizerOfModule):
+            raise TypeError(f"A torch optimizer trains a TorchModel, and this is {self!r}. Use one such as st.Adam().")
+        if optimizer.groups:
+            raise ValueError(f"groups is for a module's parameters, and this is {self!r}. Leave it out.")
+
     def seeded(self, random: np.random.Generator) -> AbstractContextManager[None]:
         """Inside, any random numbers of the model's own library derive from that generator."""
         return nullcontext()
@@ -289,6 +311,19 @@ class Model(ABC):
     def stored(self) -> Any:
         """What ``save`` writes for this model."""
         return self
+
+
+class OptimizerOfModule(ABC):
+    """An optimizer of a module's own library, which becomes one of sparktrain's once the fit is planned."""
+
+    @property
+    @abstractmethod
+    def code(self) -> object:
+        """What the workers must be able to load of it."""
+
+    @abstractmethod
+    def for_fit(self, model: Model, steps_per_epoch: int, epochs: int, *, is_averaged: bool) -> Optimizer:
+        """Return it for that bound model. ``is_averaged`` says whether the workers will average its state."""
 
 
 def named_views(flat: Any, shapes: Shapes) -> dict[str, Any]:

@@ -59,6 +59,14 @@ class Sizes(Protocol):
     def earlier_steps(self) -> int:
         """How many steps the model of a warm start has taken, since its numbers last changed their meaning."""
 
+    @property
+    def earlier_parameters(self) -> np.ndarray | None:
+        """The dense vector that a warm start begins with."""
+
+    @property
+    def places(self) -> float:
+        """The training rows' mean length, where they differ in length, and otherwise 1."""
+
 
 class Budget(NamedTuple):
     """How long a fit is. Steps are those of one worker."""
@@ -134,6 +142,10 @@ class Recipe:
     def drifting_workers(self) -> int:
         """The fit takes as many rounds as an MLP needs on this many workers."""
         return self.sizes.workers
+
+    def affordable_rounds(self, epochs: int) -> float:
+        """How many rounds the fit's work pays for, if the model's state is so large that they may cost much."""
+        return self.sizes.rows * epochs
 
     def outer_optimizer(self, budget: Budget) -> Optimizer:
         """Choose momentum or Muon, to make up for the way in which averaging shortens the step.

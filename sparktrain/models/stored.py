@@ -34,7 +34,13 @@ class StoredTorchModel:
     pad_tokens: Sequence[Any] = ()  # The name of each input that is not padded with zeros, and its token.
     sees_padding: bool = False
     scoring_rows: int = 256
+    micro_batch_size: int | None = None
+    language: Sequence[Any] | None = None
 
     def as_given(self) -> StoredTorchModel:
-        """Without its code, and without what a trial on two rows found, which another release may find otherwise."""
-        return replace(self, pickled=None, readings=(), pad_tokens=(), sees_padding=False, scoring_rows=0)
+        """Without its code, and without what a trial on two rows found, which another release may find otherwise.
+
+        Nor has it its micro-batches, as a fit that ran out of memory resumes with smaller ones.
+        """
+        found: dict[str, Any] = {"readings": (), "pad_tokens": (), "sees_padding": False, "language": None}
+        return replace(self, pickled=None, scoring_rows=0, micro_batch_size=None, **found)

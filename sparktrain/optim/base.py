@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sparktrain import checks
 from sparktrain.data.indexing import ranges
+from sparktrain.optim.groups import ParameterGroup
 from sparktrain.optim.matrices import Matrices, library_of
-from sparktrain.optim.schedules import Schedule, check_rate
+from sparktrain.optim.schedules import Schedule, check_rate, rate_at
 
 # A moving average of zeros decays into denormal floats, which many CPUs handle a hundred times slower.
 # Adding and subtracting this rounds such values to zero and leaves those above about 1e-17 as they were.
@@ -54,17 +56,23 @@ class Optimizer(ABC):
         learning_rate: A constant rate, or a schedule.
         clip_norm: Scale the gradient down whenever its Euclidean norm is above this.
         weight_decay: Add ``weight_decay * parameters`` to the gradient, after clipping.
+        groups: For a module, a list of ``ParameterGroup`` objects, which have rates or decays of their own.
     """
 
     learning_rate: float | Schedule = 1e-3
     clip_norm: float | None = None
     weight_decay: float = 0.0
+    groups: Sequence[ParameterGroup] | None = None
 
     def __post_init__(self) -> None:
         check_rate(self.learning_rate)
         checks.number("weight_decay", self.weight_decay)
         if self.clip_norm is not None:
             checks.number("clip_norm", self.clip_norm, "(0, inf)")
+        if self.groups is not None:
+            for group in checks.instance("groups", self.groups, Sequence, "a list"):
+                checks.instance("Each of groups", group, ParameterGroup, "an st.ParameterGroup")
+            object.__setattr__(self, "groups", tuple(self.groups) or None)
 
     @property
     @abstractmethod
@@ -81,6 +89,11 @@ class Optimizer(ABC):
     def keeps_squares(self) -> bool:
         """Whether the last slot adds up squares of gradients."""
         return False
+
+    @property
+    def identity(self) -> Mapping[str, object] | None:
+        """What a resumed fit must share of it, where the options do not show that."""
+        return None
 
     def settled(self, *, is_outer: bool) -> Optimizer:
         """This optimizer with each ``"auto"`` chosen, for its place as the workers' optimizer or the outer one."""
@@ -135,6 +148,10 @@ class Updater:
     def export_state(self) -> np.ndarray:
         return self.state
 
+    def step_at(self, gradient: Any, step: int, total_steps: int, rate_scale: float, count: int) -> None:
+        """Take that step of a fit, at the rate that the optimizer has for it."""
+        self.step(gradient, rate_at(self.optimizer.learning_rate, step, total_steps) * rate_scale, count)
+
     def step(self, gradient: np.ndarray | SparseGradient, rate: float, count: int) -> None:
         """Take one step, using up ``gradient``. A sparse one moves only its own entries and their state."""
         if isinstance(gradient, SparseGradient) and self.optimizer.weight_decay:  # Decay moves every parameter.
@@ -148,7 +165,7 @@ class Updater:
         self._clip(gradient)
         fits = gradient.shape == self.parameters.shape
         if not (fits and self._fused(SparseGradient(gradient, *self._whole), rate, count)):
-            self._move(self._matrices, self.parameters, gradient, self.state, rate, count)
+            self._move(self.optimizer, self._matrices, self.parameters, gradient, self.state, rate, count)
         self._flush(self.state, count)
 
     def _step_in_runs(self, gradient: SparseGradient, rate: float, count: int) -> None:
@@ -157,7 +174,7 @@ class Updater:
             indices = gradient.indices
             parameters, state = self.parameters.take(indices), self.state.take(indices, axis=1)
             matrices = self._matrices.within(gradient.starts, gradient.lengths)
-            self._move(matrices, parameters, gradient.values, state, rate, count)
+            self._move(self.optimizer, matrices, parameters, gradient.values, state, rate, count)
             self._flush(state, count)
             for whole, part in zip((self.parameters, *self.state), (parameters, *state), strict=True):
                 whole[indices] = part
@@ -175,6 +192,7 @@ class Updater:
 
     def _move(
         self,
+        optimizer: Optimizer,
         matrices: Matrices,
         parameters: np.ndarray,
         gradient: np.ndarray,
@@ -182,7 +200,7 @@ class Updater:
         rate: float,
         count: int,
     ) -> None:
-        optimizer, scratch = self.optimizer, self._scratch[:2, : len(gradient)]
+        scratch = self._scratch[:2, : len(gradient)]
         if optimizer.weight_decay:
             optimizer.decay(parameters, gradient, scratch[0], rate)
         optimizer.direction(gradient, state, Step(rate, count, scratch, matrices))

@@ -34,6 +34,8 @@ class Rprop(Optimizer):
         if callable(self.learning_rate):
             raise ValueError("Rprop adapts its own step sizes and takes no schedule. Pass a number as learning_rate.")
         super().__post_init__()
+        if any(group.rate_factor is not None for group in self.groups or ()):
+            raise ValueError("Rprop adapts each parameter's step size itself. Leave rate_factor out of its groups.")
         low = checks.number("min_learning_rate", self.min_learning_rate, "(0, inf)")
         high = checks.number("max_learning_rate", self.max_learning_rate, f"[{low}, inf)")
         checks.number("learning_rate", self.learning_rate, f"[{low}, {high}]")

@@ -108,7 +108,7 @@ class SparkBackend:
 
     def check_model(self, model: Model) -> None:
         if model.is_users_code:  # A function may only now have built the module.
-            self._shipment.check({"The model": model})
+            self._shipment.check({"The model": model.without_weights()})
 
     def fill(self, encoder: Encoder, hold_out: HoldOut | None, workers: int) -> list[Contents]:
         if encoder.preprocessed:

@@ -83,7 +83,7 @@ def _shipment(predictor: Predictor, frame: DataFrame) -> Shipment:
     """Return a shipment that has proved that the executors can load any code of the user's."""
     shipment = Shipment(cluster_of(frame.sparkSession))
     if predictor.model.is_users_code or predictor.model.own_loss:
-        shipment.check({"The model": predictor.model})
+        shipment.check({"The model": predictor.model.without_weights()})
     if predictor.metrics:
         shipment.check(own_metrics.users_objects(predictor.metrics))
     return shipment

@@ -16,6 +16,7 @@ from sparktrain.data.encoding.schema import require_like_training
 from sparktrain.data.shards.chunks import Contents
 from sparktrain.errors import DataError
 from sparktrain.models.base import Model
+from sparktrain.optim.base import Optimizer
 from sparktrain.serialization import deserialize, serialize
 from sparktrain.storage import identity
 from sparktrain.storage.checkpoints import Checkpoint
@@ -105,6 +106,10 @@ class Resumption:
             if checks.is_auto(getattr(options, name))
         }
         return replace(options, **chosen).resumed(config), config["epochs"]
+
+    def check_optimizer(self, optimizer: Optimizer | None) -> None:
+        if optimizer and optimizer.identity:
+            self._check("optimizer", dict(optimizer.identity))
 
     def check_rows(self, contents: Sequence[Contents]) -> None:
         self._now["rows"] = identity.of_shards(contents)

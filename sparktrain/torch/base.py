@@ -6,7 +6,7 @@ import copy
 import warnings
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -22,6 +22,14 @@ from sparktrain.torch.copying.references import References
 T = TypeVar("T")
 M = TypeVar("M", bound="ModuleModel")
 _FROZEN: WeakKeyDictionary[nn.Module, dict[torch.device, dict[str, torch.Tensor]]] = WeakKeyDictionary()
+
+
+class Language(NamedTuple):
+    """How a module's own loss is a language model's."""
+
+    labels: str  # The input whose tokens it predicts.
+    shift: int  # 1 if each place predicts the next one's token, and 0 if its own.
+    vocabulary: int
 
 
 class ModuleModel(Model):
@@ -44,6 +52,7 @@ class ModuleModel(Model):
         self.module, self.loss, self.task, self.output = module, loss, task, output
         self.device, self.autocast, self.preprocess = device, autocast, preprocess
         self.shared_ids: list[list[str]] = []  # Groups of inputs that have one vocabulary.
+        self.micro_batch_size: int | None = None
         self.attachments: list[wrappers.Attachment] = []
         self._copies: cloning.Copies | None = None  # None while the module is the user's own.
 
@@ -53,6 +62,9 @@ class ModuleModel(Model):
         self.id_inputs: list[Any] = []  # As in StoredTorchModel.
         self.pad_tokens: dict[str, int] = {}  # By input, where the module ignores another value than zero.
         self.sees_padding = False
+        self.language: Language | None = None
+        self.output_widths: dict[str, int] = {}  # By name, how many scores each element of an array of labels gets.
+        self.products = 0.0  # The multiplications for a row, or for a place in one.
 
         # The sparse embeddings. Once they are named here, the module holds only placeholders for them.
         self.row_tables: list[str] | None = None
@@ -72,9 +84,20 @@ class ModuleModel(Model):
     def table_sizes(self) -> dict[str, int]:
         return {name: len(self.module.get_parameter(name)) for name in self.row_tables or ()}
 
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Those of the parameters in the flat vector, in its order."""
+        trained = modules.trained_parameters(self.module)
+        return {name: tuple(own.shape) for name, own in trained.items() if name not in (self.row_tables or ())}
+
     @cached_property
     def buffer_names(self) -> list[str]:
         return list(modules.saved_buffers(self.module))
+
+    def names_by_id(self) -> dict[int, str]:
+        """Each parameter's name, by its id and by that of the user's own parameter of which it is a copy."""
+        names = {id(parameter): name for name, parameter in self.module.named_parameters()}
+        return names | {id(part): names[id(own)] for part, own in self._copies or () if id(own) in names}
 
     def frozen_on(self, device: torch.device) -> dict[str, torch.Tensor]:
         """The frozen parameters on that device. They go there once, and all rounds and replicas share them."""

@@ -75,6 +75,12 @@ def select(returned: Any, output: Output, heads: Sequence[str] | None) -> ByHead
             return {name: returned[name] for name in heads}
     elif len(in_order := [returned] if isinstance(returned, torch.Tensor) else returned) == len(heads):
         return dict(zip(heads, in_order, strict=True))
-    found = f"the keys {list(returned)}" if isinstance(returned, Mapping) else f"a {type(returned).__name__}"
+    found = described(returned)
     wanted = "one tensor" if heads is None else f"a dict or tuple of the outputs {list(heads)}"
     raise TypeError(f"The module returns {found}, but the labels need {wanted}. Pass output= a key, index or function.")
+
+
+def described(returned: object) -> str:
+    if isinstance(returned, torch.Tensor):
+        return f"a Tensor of the shape {tuple(returned.shape)}"
+    return f"the keys {list(returned)}" if isinstance(returned, Mapping) else f"a {type(returned).__name__}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from itertools import groupby
+from itertools import pairwise, starmap
 from types import MappingProxyType
 from typing import TypeVar
 
@@ -18,6 +18,7 @@ from sparktrain.torch import modules, tables
 from sparktrain.torch.base import ModuleModel
 from sparktrain.torch.copying import cloning
 from sparktrain.torch.devices import make_current, to_array, to_tensor
+from sparktrain.torch.rule import RuleUpdater, TorchRule
 from sparktrain.torch.updater import TorchGradient, TorchUpdater
 
 T = TypeVar("T")
@@ -36,9 +37,8 @@ class FlatNetwork(Network):
         self._tables = {
             name: trained[name].detach()[:1].to(device).expand_as(trained[name]) for name in model.row_tables or ()
         }
-        shapes = {name: tuple(weights.shape) for name, weights in trained.items() if name not in self._tables}
+        shapes = model.shapes
         self._tensor = torch.empty(sum(map(math.prod, shapes.values())), dtype=torch.float32, device=device)
-        self._gradient = torch.empty_like(self._tensor)
         self._views = named_views(self._tensor, shapes)
         self._flat = self._tensor.numpy() if device.type == "cpu" else self._tensor  # type: ignore[assignment]
         self.named_parameters = MappingProxyType(named_views(self._flat, shapes))
@@ -52,7 +52,7 @@ class FlatNetwork(Network):
         )
         self._trained = modules.trained_parameters(self.module)
         edges = np.cumsum([0, *(view.numel() for view in self._views.values())]).tolist()
-        self._spans = list(zip((self._trained[name] for name in shapes), edges, edges[1:], strict=False))
+        self._spans = dict(zip(shapes, starmap(slice, pairwise(edges)), strict=True))
 
     def initialize(self, random: np.random.Generator) -> None:
         for name, view in self._views.items():
@@ -94,31 +94,54 @@ class FlatNetwork(Network):
             np.concatenate([np.zeros(0, np.int64), *counters], dtype=np.int64),
         )
 
+    def private_state(self) -> object:
+        """What the module holds besides its saved tensors, as far as a glance at each layer's attributes shows."""
+
+        def seen(value: object) -> object:
+            if isinstance(value, torch.Tensor):
+                return id(value), value._version
+            if isinstance(value, dict | list | set):
+                return id(value), len(value)
+            return value if isinstance(value, bool | int | float | str | None) else id(value)
+
+        if self._tables:
+            return None
+        layers = [{name: seen(own) for name, own in vars(layer).items()} for layer in self.module.modules()]
+        unsaved = [seen(own) for name, own in self.module.named_buffers() if name not in self._model.buffer_names]
+        flags = [(id(own), own.requires_grad, len(own._backward_hooks or ())) for own in self.module.parameters()]
+        return [layer | {"training": None} for layer in layers], unsaved, flags
+
     def own_copy(self, objects: T) -> T:
         return cloning.redirected(objects, self._copies)
 
     def updater(self, optimizer: Optimizer, state: np.ndarray | None) -> Updater:
         if state is None:
-            state = optimizer.initial_state(np.empty(len(self._tensor), np.float32))
-        return TorchUpdater(optimizer, self._tensor, torch.tensor(state, device=self.device), self.hidden_matrices)
+            own = to_tensor(optimizer.initial_state(np.empty(len(self._tensor), np.float32)), self.device)
+        else:
+            own = torch.tensor(state, device=self.device)
+        if isinstance(optimizer, TorchRule):
+            return RuleUpdater(optimizer, self._trained, self._spans, own, is_first=state is None or not len(state))
+        return TorchUpdater(optimizer, self._tensor, own, self._spans, self.hidden_matrices)
 
     def _clear_gradients(self) -> None:
         for parameter in self._trained.values():
             parameter.grad = None
 
     def _gather_gradients(self) -> TorchGradient:
-        """Copy the gradients that ``backward`` left on the parameters into the flat one and ``row_gradients``."""
+        """Collect the gradients that ``backward`` left on the parameters. The tables' go to ``row_gradients``."""
         self._retie()
         reached = [name for name in self._tables if self._trained[name].grad is not None]
         self.row_gradients = {name: tables.gradient_of(self._trained[name]) for name in reached}
-        slices = []
-        for is_reached, spans in groupby(self._spans, key=lambda span: span[0].grad is not None):
-            if is_reached:
-                parameters, starts, stops = zip(*spans, strict=True)
-                slices.append(slice(starts[0], stops[-1]))
-                gradients = [parameter.grad.to_dense().reshape(-1) for parameter in parameters]
-                torch.cat(gradients, out=self._gradient[slices[-1]])
-        return TorchGradient(self._gradient, slices)
+        gradient, places = {}, set[int]()
+        for name in self._spans:
+            if (own := self._trained[name].grad) is not None:
+                if own.is_sparse or not own.is_contiguous():
+                    own = self._trained[name].grad = own.to_dense().contiguous()
+                if own.data_ptr() in places:  # Two views that are added up get one gradient, which a step would reuse.
+                    own = self._trained[name].grad = own.clone()
+                places.add(own.data_ptr())
+                gradient[name] = own.view(-1)
+        return gradient
 
     def _assign(self, values: np.ndarray | torch.Tensor) -> None:
         self._retie()

@@ -13,6 +13,7 @@ from sparktrain.errors import Message, option
 from sparktrain.models.signature import Signature
 from sparktrain.models.stored import StoredTorchModel
 from sparktrain.torch import modules, tables
+from sparktrain.torch.base import Language
 from sparktrain.torch.copying import cloning
 from sparktrain.torch.model import TorchModel
 
@@ -63,6 +64,8 @@ def restore(
     model.shared_ids = list(stored.shared_ids or ())
     model.row_rate, model.scoring_rows = stored.row_rate, stored.scoring_rows
     model.pad_tokens, model.sees_padding = dict(stored.pad_tokens), stored.sees_padding
+    model.micro_batch_size = (given and given.micro_batch_size) or stored.micro_batch_size
+    model.language = Language(*stored.language) if stored.language else None
     tables.take_out(model.module, {name: shape[0] for name, shape in stored.trained if name in stored.row_tables})
     _fill(stored, model.module)
     if cloning.refers_to_another(model.code, model.module):

@@ -15,6 +15,7 @@ from torch.nn.modules.loss import _Loss
 from sparktrain.torch.wrappers import uncompiled
 
 Loss = Callable[..., Tensor] | None  # ``None`` is the task's default.
+IGNORED = -100  # The class that torch's cross-entropy skips.
 _REGRESSION = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
 _AS_MODULES: dict[Loss, type[nn.Module]] = {
     F.mse_loss: nn.MSELoss,
@@ -101,7 +102,8 @@ def head_loss(
     if weights is None:
         return mean_loss((default if loss is None else loss)(outputs, labels), None)
     if loss is None:
-        return mean_loss(default(outputs, labels, reduction="none"), weights)
+        mean = mean_loss(default(outputs, labels, reduction="none"), weights)
+        return mean * (labels.numel() / divisor(None, task, labels, None).clamp(min=1))
     if not has_reduction(loss):
         return mean_loss(loss(outputs, labels), weights)
     unreduced = copy.copy(loss)
@@ -110,6 +112,22 @@ def head_loss(
     # The module's own reduction may add up, or divide by its class weights. Weights of 1 must not change that.
     scale = (loss(outputs, labels).mean() / by_row.mean()).detach().nan_to_num(1.0)
     return mean_loss(by_row, weights) * scale
+
+
+def divisor(loss: Loss, task: str, labels: Tensor, mask: Tensor | None) -> Tensor:
+    """What a mean loss over those labels divides by, up to a factor that all rows share."""
+    counted = torch.ones_like(labels, dtype=torch.float32)
+    takes_classes = isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) or (loss is None and task == "classification")
+    if takes_classes:
+        counted *= labels != getattr(loss, "ignore_index", IGNORED)
+        if (of_classes := getattr(loss, "weight", None)) is not None:
+            counted *= of_classes[labels.long().clamp(0, len(of_classes) - 1)]
+    return (counted if mask is None else counted.reshape(*mask.shape, -1) * mask[..., None]).sum()
+
+
+def share_of(mean: Tensor, own: Tensor, whole: Tensor) -> Tensor:
+    """What the mean over ``own`` things adds to that over ``whole``. A mean over nothing is NaN, and adds nothing."""
+    return torch.where(own > 0, mean * (own / whole).nan_to_num(), 0)
 
 
 def mean_loss(losses: Tensor, weights: Tensor | None) -> Tensor:

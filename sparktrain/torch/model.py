@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import inspect
-import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -20,13 +19,15 @@ from sparktrain.data.dataset import Rows
 from sparktrain.data.encoding.encoder import Encoder
 from sparktrain.data.encoding.preprocessing import Preprocess
 from sparktrain.data.encoding.schema import IdNeeds, Needs, by_name, column_names
-from sparktrain.models.base import Model, Network, Values
+from sparktrain.data.heads.tensors import TensorLabels
+from sparktrain.data.heads.unlabelled import Unlabelled
+from sparktrain.models.base import Model, Network, OptimizerOfModule, Values
 from sparktrain.models.change import Change
-from sparktrain.models.recipe import Budget, Recipe, two_digits
 from sparktrain.models.row_table import RowTable
 from sparktrain.models.signature import Signature
 from sparktrain.models.stored import StoredTorchModel
-from sparktrain.optim.rows import RowAdaGrad
+from sparktrain.optim.base import Optimizer
+from sparktrain.optim.groups import require_matches
 from sparktrain.randomness import generator
 from sparktrain.torch import calling, class_names, devices, losses, modules, saving, tables
 from sparktrain.torch.base import ModuleModel
@@ -35,25 +36,14 @@ from sparktrain.torch.devices import CPU, RandomStream, choose_device
 from sparktrain.torch.export.module import rescale
 from sparktrain.torch.export.outputs import rescalings
 from sparktrain.torch.network import TorchNetwork
+from sparktrain.torch.recipe import ModuleRecipe
 from sparktrain.torch.trial.steps import try_out
+from sparktrain.torch.trial.weights import replaced_weights
+from sparktrain.torch.unlabelled import UnlabelledNetwork
+from sparktrain.torch.wrappers import uncompiled_name
 
 _SIZES = "vocabulary_sizes"
 _TASKS = ("classification", "regression")
-_HIGHEST_RATE, _WORKERS_AT_THAT_RATE = 0.003, 8
-
-
-class ModuleRecipe(Recipe):
-    """A module may be pretrained, so its weights do not decay. It may be deep, so its rate is capped."""
-
-    decays_weights = False
-    dense_width = 0
-
-    def peak_rate(self, budget: Budget, is_under_muon: bool) -> float:
-        growth = math.sqrt(max(self.sizes.workers / _WORKERS_AT_THAT_RATE, 1)) if is_under_muon else 1
-        return min(super().peak_rate(budget, is_under_muon), two_digits(_HIGHEST_RATE * growth))
-
-    def row_optimizer(self) -> RowAdaGrad | None:
-        return RowAdaGrad(learning_rate=self.model.row_rate, prior=1e-10) if self.model.row_tables else None
 
 
 class TorchModel(ModuleModel):
@@ -68,7 +58,7 @@ class TorchModel(ModuleModel):
         task: ``"classification"`` or ``"regression"``; for named labels, also a dict of them. By default it is
             regression for torch's regression losses, and otherwise classification.
         output: Picks the outputs from what the module returns: a key, an attribute, an index or a function.
-            ``"logits"`` is found without it.
+            ``"logits"`` is found without it. With ``label=None``, it picks a vector to predict for each row.
         device: ``"auto"`` is the worker's GPU if it was given one, and else the CPU. Or ``"cpu"`` or ``"cuda"``.
         autocast: ``"bfloat16"`` runs the forward pass in that type. Parameters and the loss stay float32.
         preprocess: A function from a dict of some rows' raw columns to the module's inputs, as a dict of arrays or
@@ -76,6 +66,7 @@ class TorchModel(ModuleModel):
             training, and ``None`` otherwise.
         shared_ids: The names of inputs whose ids get the same indices, such as a history and a candidate. Or several
             such lists.
+        micro_batch_size: Run at most this many rows at once, and accumulate their gradients into the minibatch's step.
 
     Example:
         >>> from torch import nn
@@ -88,8 +79,6 @@ class TorchModel(ModuleModel):
         ['low', 'high']
     """
 
-    network_type = TorchNetwork
-
     def __init__(
         self,
         module: nn.Module | Callable[..., nn.Module],
@@ -101,6 +90,7 @@ class TorchModel(ModuleModel):
         autocast: str | None = None,
         preprocess: Preprocess | None = None,
         shared_ids: Sequence[str] | Sequence[Sequence[str]] = (),
+        micro_batch_size: int | None = None,
     ) -> None:
         modules.require_no_keras(module)
         if not (preprocess is None or callable(preprocess)):
@@ -135,10 +125,15 @@ class TorchModel(ModuleModel):
         groups: Any = [shared_ids] if any(isinstance(name, str) for name in shared_ids) else shared_ids
         self.shared_ids = [column_names("shared_ids", group) for group in groups]
         column_names("shared_ids", [name for group in self.shared_ids for name in group], may_be_empty=True)
+        if micro_batch_size is not None:
+            self.micro_batch_size = checks.whole_number("micro_batch_size", micro_batch_size)
 
     @classmethod
     def restored(cls, module: Any, **options: Any) -> TorchModel:
         return cls(module, **options)
+
+    def network_type(self, signature: Signature) -> type[TorchNetwork]:
+        return UnlabelledNetwork if isinstance(signature.head, Unlabelled) else TorchNetwork
 
     def seeded(self, random: np.random.Generator) -> AbstractContextManager[None]:
         return RandomStream(CPU, int(random.integers(2**63))).as_default()
@@ -156,6 +151,7 @@ class TorchModel(ModuleModel):
             ids=IdNeeds(min_count=2),
             preprocess=self.preprocess,
             shared_ids=self.shared_ids,
+            may_have_own_loss=self.loss is None,
         )
 
     @property
@@ -178,11 +174,12 @@ class TorchModel(ModuleModel):
         return model
 
     def without_weights(self) -> TorchModel:
-        if not isinstance(self.module, nn.Module) or not (names := tables.sparse_names(self.module)):
+        if not isinstance(self.module, nn.Module):
             return self
-        return self._with_clone(
-            self.module, lambda name, tensor: tables.placeholder(*tensor.shape) if name in names else tensor
-        )
+        return self._with_clone(self.module, lambda _, tensor: modules.placeholder_for(tensor))
+
+    def without_trained_values(self) -> AbstractContextManager[None]:
+        return replaced_weights(self.module, modules.placeholder_for)
 
     @property
     def local_gpus(self) -> int:
@@ -232,15 +229,24 @@ class TorchModel(ModuleModel):
             raise ValueError(f"loss names the outputs {list(self.loss)}. Pass label= a dict with those same keys.")
         with self.seeded(generator(seed, "initialize")):
             bound = self.with_own_module(signature)
-            try_out(bound, self.network_type, signature, sample, seed)
+            try_out(bound, self.network_type(signature), signature, sample, seed)
         return bound
 
+    def with_outputs(self, encoder: Encoder) -> Encoder:
+        heads = encoder.heads
+        for name, head in heads.items():
+            if isinstance(head, TensorLabels):
+                heads[name] = replace(head, width=self.output_widths[name])
+            elif isinstance(head, Unlabelled):
+                heads[name] = replace(head, predicts=self.output is not None)
+        return replace(encoder, labels=list(heads.values()))
+
     def build(self, signature: Signature, *, gpu: int | None = None) -> Network:
-        return self.network_type(self, signature, choose_device(self.device, gpu))
+        return self.network_type(signature)(self, signature, choose_device(self.device, gpu))
 
     def trained_module(self, signature: Signature, values: Values, tables: Sequence[RowTable] = ()) -> nn.Module:
         """A new module with those values, on the CPU and in eval mode."""
-        network = self.network_type(self, signature, CPU)
+        network = self.network_type(signature)(self, signature, CPU)
         network.load(values)
         network.attach({table.name: table.values for table in tables})
         return cloning.clone(network.module, lambda name, tensor: tensor.clone()).module.eval()
@@ -262,6 +268,11 @@ class TorchModel(ModuleModel):
             yield
         finally:
             torch.set_num_threads(before)
+
+    def require_optimizer(self, optimizer: Optimizer | OptimizerOfModule) -> None:
+        if isinstance(optimizer, Optimizer) and isinstance(self.module, nn.Module):
+            names = map(uncompiled_name, modules.trained_parameters(self.module))
+            require_matches(optimizer.groups or (), [name for name in names if name not in (self.row_tables or ())])
 
     def require_trainable(self) -> None:
         if self.has_lost_its_loss:

@@ -23,6 +23,12 @@ def trained_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
 
 
+def placeholder_for(tensor: torch.Tensor) -> torch.Tensor:
+    """Zeros of that shape and type, which take no memory. A small or unusual tensor stays as it is."""
+    is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided and tensor.is_floating_point()
+    return tensor.new_zeros(()).expand(tensor.shape) if is_plain and tensor.numel() > 64 else tensor
+
+
 def trained_shapes(module: nn.Module) -> list[torch.Size]:
     return [parameter.shape for parameter in trained_parameters(module).values() if not nn.parameter.is_lazy(parameter)]
 

@@ -18,7 +18,7 @@ from sparktrain.data.shards.shard import Shard
 from sparktrain.errors import DataError
 from sparktrain.models.base import Outputs
 from sparktrain.models.signature import Signature
-from sparktrain.torch import calling, losses, modules, padding, tables
+from sparktrain.torch import calling, losses, micro_batches, modules, padding, tables
 from sparktrain.torch.base import ModuleModel
 from sparktrain.torch.calling import ByHead, for_head
 from sparktrain.torch.devices import CPU, RandomStream, StagedRows, make_current, to_tensor, to_tensors
@@ -82,7 +82,7 @@ class TorchNetwork(FlatNetwork):
             return self._for_numpy(outputs), float(self.mean_loss(outputs, rows)) * (1 if is_summed else len(rows))
 
     def ignored_label(self, head: str) -> int:
-        return getattr(for_head(self._loss, head), "ignore_index", -100)
+        return getattr(for_head(self._loss, head), "ignore_index", losses.IGNORED)
 
     def readings(self, rows: Rows) -> dict[str | None, list[str]]:
         """How each output is to be read, as those rows show."""
@@ -94,13 +94,22 @@ class TorchNetwork(FlatNetwork):
         self._clear_gradients()
         if self._id_inputs and isinstance(minibatch, MultiDataSet):
             minibatch = replace(minibatch, features=minibatch.features | self._with_unknown(minibatch.features))
+        parts, total = list(micro_batches.split(minibatch, self.most_rows(minibatch))), None
         with torch.enable_grad():
-            with ExitStack() as streams:
-                for stream in self._streams:
-                    streams.enter_context(stream.as_default())
-                loss = self.mean_loss(self.outputs(inputs_of(minibatch), is_training=True), minibatch)
-            loss.backward()
-        return loss.detach(), self._gather_gradients()
+            for part in parts:
+                with ExitStack() as streams:
+                    for stream in self._streams:
+                        streams.enter_context(stream.as_default())
+                    whole = None if part is minibatch else minibatch
+                    loss = self.mean_loss(self.outputs(inputs_of(part), is_training=True), part, whole)
+                loss.backward()
+                total = loss.detach() if total is None else total + loss.detach()
+        assert total is not None
+        return total, self._gather_gradients()
+
+    def most_rows(self, rows: Rows) -> int | None:
+        """How many of those rows may run at once."""
+        return self._model.micro_batch_size
 
     def _with_unknown(self, inputs: Mapping[str, Matrix]) -> dict[str, torch.Tensor]:
         """The inputs of ids with a few set to 0, so that the unknown row is trained also where no id is rare."""
@@ -134,49 +143,65 @@ class TorchNetwork(FlatNetwork):
 
     def run(self, features: Matrix | MultiDataSet, *, is_training: bool = False, autocast: bool = False) -> ByHead:
         """One call of the module, on just those inputs."""
+        self._set_mode(is_training)
+        rows = len(features) if isinstance(features, MultiDataSet) else features.shape[0]
+        try:
+            with torch.autocast(self.device.type, torch.bfloat16) if autocast else nullcontext():
+                returned = self.call(features)
+        except ValueError as error:
+            if rows == 1 and "more than 1 value per channel" in str(error):
+                raise ValueError(
+                    "Batch norm cannot train on a minibatch of one row. A small shard has small minibatches, "
+                    "so raise batch_size or any micro_batch_size, use fewer workers, or leave repartition on."
+                ) from error
+            raise
+        return self.selected(returned, rows)
+
+    def _set_mode(self, is_training: bool) -> None:
         make_current(self.device)
         if self._is_training != is_training:
             self.module.train(is_training)
             for layer in self._kept_in_eval:
                 layer.eval()
             self._is_training = is_training
-        rows = len(features) if isinstance(features, MultiDataSet) else features.shape[0]
-        try:
-            with torch.autocast(self.device.type, torch.bfloat16) if autocast else nullcontext():
-                returned = self._call(features)
-        except ValueError as error:
-            if rows == 1 and "more than 1 value per channel" in str(error):
-                raise ValueError(
-                    "Batch norm cannot train on a minibatch of one row. A small shard has small minibatches, "
-                    "so raise batch_size, use fewer workers, or leave repartition on."
-                ) from error
-            raise
+
+    def call(self, features: Matrix | MultiDataSet) -> Any:
+        return self._call(features)
+
+    def selected(self, returned: Any, rows: int) -> ByHead:
         outputs = calling.select(returned, self._output, self._heads)
         # A squeeze() in the module also removes the axis of the rows, when there is only one.
         return {
             name: output[None] if rows == 1 and output.shape[:1] != (1,) else output for name, output in outputs.items()
         }
 
-    def mean_loss(self, outputs: ByHead, rows: Rows) -> torch.Tensor:
-        """The rows' weighted mean loss, added up over the heads."""
+    def mean_loss(self, outputs: ByHead, rows: Rows, whole: Rows | None = None) -> torch.Tensor:
+        """The rows' weighted mean loss, added up over the heads. For a part of ``whole``, its share of that one's."""
         weights = None if rows.weights is None else to_tensor(rows.weights, self.device)
-        labels = to_tensors(labels_of(rows), self.device)
-        masks = to_tensors(getattr(rows, "labels_masks", {}), self.device)
+        labels, masks = self._labels(rows)
         if self._heads is not None and callable(self._loss) and not losses.has_reduction(self._loss):
             if masks and "masks" not in inspect.signature(getattr(self._loss, "forward", self._loss)).parameters:
                 raise TypeError(f"The labels {list(masks)} are masked. Give the loss function a parameter named masks.")
             outputs = {
                 name: output.float() if output.is_floating_point() else output for name, output in outputs.items()
             }
-            return losses.mean_loss(self._loss(outputs, labels, **({"masks": masks} if masks else {})), weights)
-        parts = []
+            mean = losses.mean_loss(self._loss(outputs, labels, **({"masks": masks} if masks else {})), weights)
+            return mean if whole is None else mean * (len(rows) / len(whole))
+        parts, (all_labels, all_masks) = [], (labels, masks) if whole is None else self._labels(whole)
         for (head, output), name in zip(outputs.items(), self._heads or labels, strict=True):
             loss, reading = for_head(self._loss, head), self._model.readings.get(head, [])
             # The default losses take logits. The user's takes what the module gives.
             output = losses.as_scores(output, [step for step in reading if loss is None or step == "classes_first"])
             task = for_head(self._model.task, head)
             parts.append(losses.head_loss(loss, task, output, labels[name], masks.get(name), weights))
+            if whole is not None and getattr(loss, "reduction", None) != "sum":
+                own = losses.divisor(loss, task, labels[name], masks.get(name))
+                of_all = losses.divisor(loss, task, all_labels[name], all_masks.get(name))
+                parts[-1] = losses.share_of(parts[-1], own, of_all)
         return sum(parts[1:], parts[0])
+
+    def _labels(self, rows: Rows) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
+        return to_tensors(labels_of(rows), self.device), to_tensors(getattr(rows, "labels_masks", {}), self.device)
 
     def _scores(self, outputs: ByHead) -> ByHead:
         scores = {head: losses.as_scores(outputs[head], self._model.readings.get(head, [])) for head in outputs}

@@ -26,10 +26,15 @@ def with_pad_tokens(rows: MultiDataSet, tokens: Mapping[str, int], device: torch
     return replace(rows, features=rows.features | filled) if filled else rows
 
 
+def lengths_of(mask: np.ndarray) -> np.ndarray:
+    """Each row's places up to its last value. An empty row keeps one."""
+    return (mask * np.arange(1, mask.shape[1] + 1)).max(axis=1, initial=1)
+
+
 def by_length(rows: MultiDataSet) -> list[tuple[np.ndarray, MultiDataSet]]:
-    """Groups of rows of one length: their places, and their inputs without padding. An empty row keeps one place."""
+    """Groups of rows of one length: their places, and their inputs without padding."""
     masks = rows.features_masks
-    lengths = [(mask * np.arange(1, mask.shape[1] + 1)).max(axis=1, initial=1) for mask in masks.values()]
+    lengths = [lengths_of(mask) for mask in masks.values()]
     distinct, groups = np.unique(np.stack(lengths, axis=1), axis=0, return_inverse=True)
     found = []
     for group, own in enumerate(distinct):

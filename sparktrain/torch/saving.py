@@ -39,6 +39,8 @@ def store(model: ModuleModel) -> StoredTorchModel:
         pad_tokens=list(model.pad_tokens.items()),
         sees_padding=model.sees_padding,
         scoring_rows=model.scoring_rows,
+        micro_batch_size=model.micro_batch_size,
+        language=model.language,
     )
 
 

@@ -24,7 +24,7 @@ def checked(metrics: object, encoder: Encoder) -> OwnMetrics:
     if given and encoder.label_names is not None:
         raise ValueError("metrics is for a model with one output, and this one has named outputs. Leave it out.")
     if given and not labels.columns:
-        raise ValueError("metrics compares predictions with labels, and implicit pairs have none. Leave it out.")
+        raise ValueError("metrics compares predictions with labels, and this model has none. Leave it out.")
     taken = [*_TAKEN.split(), "calibration", labels.metric]
     for name, function in given.items():
         if not (isinstance(name, str) and callable(function)):

@@ -7,7 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import SupportsFloat
@@ -24,7 +24,6 @@ from sparktrain.models.base import Model, Network
 from sparktrain.models.signature import Signature
 from sparktrain.optim.base import Optimizer
 from sparktrain.optim.rows import RowAdaGrad
-from sparktrain.optim.schedules import rate_at
 from sparktrain.randomness import generator
 from sparktrain.training.evaluation import Evaluation
 from sparktrain.training.observers.hooks import TrainingHook
@@ -58,12 +57,24 @@ class Job:
     metrics: OwnMetrics = field(default_factory=dict)
     augmenter: Preprocessed | None = None  # The shards then hold raw training rows.
     staged: dict[tuple[int, int | None], Shard] = field(default_factory=dict)  # This process's, by worker and GPU.
+    idle: dict[int | None, Network] = field(default_factory=dict)  # This process's, by GPU.
 
     def keep_only(self, gpu: int | None) -> None:
         """Spark may give a reused process another GPU, and the earlier one to a process that needs its memory."""
         for key in [key for key in self.staged if key[1] != gpu]:
             del self.staged[key]
+        for other in self.idle.keys() - {gpu}:
+            del self.idle[other]
         self.model.leave_other_gpus(gpu)
+
+    @contextmanager
+    def network(self, gpu: int | None) -> Iterator[Network]:
+        """Lend a task this process's network. One that failed, or that changed where no state reaches, is not kept."""
+        network = self.idle.pop(gpu, None) or self.model.build(self.signature, gpu=gpu)
+        before = network.private_state()
+        yield network
+        if before is not None and network.private_state() == before:
+            self.idle[gpu] = network
 
     @property
     def loader(self) -> type[ShardLoader | QueryLoader]:
@@ -165,10 +176,8 @@ class Replica:
             if len(minibatch):  # A hook may have dropped every row.
                 loss, gradient = network.loss_and_gradient(minibatch)
                 computed = time.perf_counter()
-                rate = rate_at(
-                    job.optimizer.learning_rate if job.optimizer else 0, context.step, job.schedule.total_steps
-                )
-                self.updater.step(gradient, rate * self._rate_scale, context.step + 1 - self._steps_before_state)
+                count = context.step + 1 - self._steps_before_state
+                self.updater.step_at(gradient, context.step, job.schedule.total_steps, self._rate_scale, count)
                 if self._tables and job.row_optimizer:
                     left = 1 - context.step / job.schedule.total_steps if job.row_optimizer.decays else 1
                     self._tables.step(job.row_optimizer, len(minibatch), self._rate_scale * left)
@@ -256,16 +265,17 @@ def train_round(
     gpu: int | None = None,
     tables: Tables | None = None,
 ) -> ParameterAveragingTrainingResult:
-    """A whole round on a new replica."""
+    """A whole round on a new replica. Send the result off before the next, as its arrays may be the live ones."""
     if not len(shards["train"]):
         return ParameterAveragingTrainingResult()
     stats = SparkTrainingStats()
-    with stats.timed("model_init", round.number, worker):
-        replica = Replica(job, worker, gpu)
-        replica.follow(tables or Tables.of(state.tables))
-        replica.load(state, round)
-        loader = replica.loader(shards)
-    return replica.train(round, loader).merge(ParameterAveragingTrainingResult(training_stats=stats))
+    with ExitStack() as lent:
+        with stats.timed("model_init", round.number, worker):
+            replica = Replica(job, worker, gpu, lent.enter_context(job.network(gpu)))
+            replica.follow(tables or Tables.of(state.tables))
+            replica.load(state, round)
+            loader = replica.loader(shards)
+        return replica.train(round, loader).merge(ParameterAveragingTrainingResult(training_stats=stats))
 
 
 class Lookahead:

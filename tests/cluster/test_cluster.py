@@ -314,3 +314,40 @@ def test_histories_give_one_model_on_each_exchange_and_on_threads(cluster):
         np.testing.assert_allclose(fitted.flat_parameters, expected.flat_parameters, atol=1e-4)
     found = fitted.evaluate_ranking(frame, history=frame, items=frame.where("shelf < 'shelf 3'"))
     assert found == pytest.approx(fitted.evaluate_ranking(log, history=log, items=log[log.shelf < "shelf 3"]), abs=1e-3)
+
+
+class Arrival:
+    """Notes each process that unpickles it."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __setstate__(self, state):
+        self.path = state["path"]
+        with open(self.path, "a") as file:
+            print(os.getpid(), file=file)
+
+    def __deepcopy__(self, memo):
+        return self
+
+
+def test_a_module_reaches_a_process_once_and_its_rounds_hold_only_what_is_trained(cluster, tmp_path):
+    from torch import nn, optim
+
+    from sparktrain.torch import TorchModel
+
+    class Started(st.Callback):
+        def on_fit_start(self, context):
+            (tmp_path / "arrivals").write_text("")  # The checks before it carried no weights.
+
+    module = nn.Sequential(nn.Linear(4, 600).requires_grad_(False), nn.Dropout(), nn.Linear(600, 3))
+    module.arrival, model = Arrival(tmp_path / "arrivals"), TorchModel(module, micro_batch_size=4)
+    options = {"num_workers": 8, "batch_size": 10, "averaging_frequency": 2, "repartition": False}
+    options["optimizer"] = optim.RMSprop(module.parameters(), lr=1e-3, momentum=0.5)
+    fitted = master(callbacks=[Started()], **options).fit(model, frame := frame_of(cluster, X, Y, 8), epochs=1)
+    processes = (tmp_path / "arrivals").read_text().split()
+    assert len(fitted.rounds) == 3 and len(processes) == len(set(processes)) >= 2
+    assert fitted.state.parameters.size == 600 * 3 + 3
+    parts = [pd.DataFrame(part, columns=frame.columns) for part in frame.rdd.glom().collect()]
+    on_threads = wrapper(**options).fit(model, parts, epochs=1)
+    np.testing.assert_allclose(fitted.flat_parameters, on_threads.flat_parameters, atol=1e-5)

@@ -135,7 +135,7 @@ def test_numbers_and_arrays_come_in_numpy_also_when_augmenting():
         (lambda columns: None, {}, "returned None"),
         (lambda columns: columns["image"], {}, r"KeyError: 'image'. So did all 2 rows.*\['content'\]"),
         (decoded, {"normalize": "standard"}, "normalize does not apply with preprocess"),
-        (decoded, {"features": {"x": "content"}}, "features is a dict, but preprocess names"),
+        (decoded, {"features": {"x": "content"}}, "must say which columns preprocess gets"),
     ],
 )
 def test_a_faulty_function_is_refused_before_the_first_round(function, options, message):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
+from typing import Any, cast
 
 from sparktrain import checks
 from sparktrain.algorithms.averaging import frequency
@@ -13,7 +15,7 @@ from sparktrain.data.encoding.schema import Needs
 from sparktrain.data.limits import MAX_WIDTH, USE_A_SERVER
 from sparktrain.errors import DataError
 from sparktrain.inference.trained_model import TrainedModel
-from sparktrain.models.base import Model
+from sparktrain.models.base import Model, OptimizerOfModule
 from sparktrain.models.recipe import Budget
 from sparktrain.optim.base import Optimizer
 from sparktrain.optim.matrices import Matrices
@@ -24,7 +26,7 @@ from sparktrain.training.options import FitOptions
 @dataclass(kw_only=True)
 class AveragingOptions(AlgorithmOptions[Averaging]):
     averaging_frequency: int | Auto = "auto"
-    optimizer: Optimizer | Auto = "auto"
+    optimizer: Optimizer | OptimizerOfModule | Auto = "auto"
     outer_optimizer: Optimizer | Auto = "auto"
     average_optimizer_state: bool = True
     row_learning_rate: float | Auto = "auto"
@@ -51,10 +53,20 @@ class AveragingOptions(AlgorithmOptions[Averaging]):
             self.row_learning_rate = checks.number('row_learning_rate, unless it is "auto",', self.row_learning_rate)
         for name in (name for name in ("rollback", "prior_bias") if not checks.is_auto(getattr(self, name))):
             checks.flag(f'{name}, unless it is "auto",', getattr(self, name))
-        for name in self.RULES:
+        if hasattr(self.optimizer, "param_groups"):
+            from sparktrain.torch import TorchOptimizer
+
+            self.optimizer = TorchOptimizer(cast(Any, self.optimizer))
+        if getattr(self.outer_optimizer, "groups", None):
+            raise ValueError("groups is for the workers' optimizer. Leave it out of the outer_optimizer.")
+        for name in ("outer_optimizer",) if isinstance(self.optimizer, OptimizerOfModule) else self.RULES:
             if not checks.is_auto(getattr(self, name)):
                 checks.instance(name, getattr(self, name), Optimizer, '"auto" or an optimizer, such as st.Adam()')
                 getattr(self, name).settled(is_outer=name == "outer_optimizer")
+
+    def users_objects(self) -> dict[str, object]:
+        named = super().users_objects().items()
+        return {name: own.code if isinstance(own, OptimizerOfModule) else own for name, own in named}
 
     def needs_for(self, model: Model, earlier: TrainedModel | None) -> Needs:
         if (
@@ -66,6 +78,8 @@ class AveragingOptions(AlgorithmOptions[Averaging]):
         needs = model.needs
         if self.optimizer == "auto":
             model.own_optimizer()  # It may refuse.
+        else:
+            model.require_optimizer(self.optimizer)
         return needs
 
     def plan(self, problem: Problem) -> Averaging:
@@ -75,9 +89,15 @@ class AveragingOptions(AlgorithmOptions[Averaging]):
         epochs = recipe.epochs(steps, batch_size) if problem.epochs == "auto" else problem.epochs
         round_steps, optimizer, outer = self.averaging_frequency, self.optimizer, self.outer_optimizer
         optimizer = problem.model.own_optimizer() or optimizer if optimizer == "auto" else optimizer
+        if optimizer != "auto":
+            problem.model.require_optimizer(optimizer)
+        if isinstance(optimizer, OptimizerOfModule):
+            optimizer = optimizer.for_fit(problem.model, steps, epochs, is_averaged=self.average_optimizer_state)
         if round_steps == "auto":
             workers, is_sparse = recipe.drifting_workers(), problem.signature.is_sparse
             round_steps = self.auto_frequency(workers, steps, epochs, batch_size, is_sparse)
+            affordable = max(min(recipe.affordable_rounds(epochs) // epochs, steps), 1)  # In an epoch.
+            round_steps = max(round_steps, math.ceil(steps / affordable))
         schedule, is_auto = problem.schedule(self, batch_size, epochs, round_steps), optimizer == "auto"
         budget = Budget(epochs, schedule.total_rounds, schedule.total_steps, min(round_steps, steps))
         if outer == "auto":  # The user's own rate and momentum may leave no room for more.

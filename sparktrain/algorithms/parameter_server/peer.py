@@ -35,7 +35,7 @@ class _Pusher(Updater):
     def __init__(self, client: Client) -> None:
         self._client = client
 
-    def step(self, gradient: Any, rate: float, count: int) -> None:
+    def step_at(self, gradient: Any, step: int, total_steps: int, rate_scale: float, count: int) -> None:
         self._client.push(*gradient)
 
 

@@ -96,11 +96,13 @@ class Encoder:
 
     @property
     def preprocessed(self) -> Preprocessed | None:
-        """The only input, if the user's function makes the network's own from it."""
+        """The first input, if the user's function makes some of the network's own from it."""
         return self.inputs[0] if isinstance(self.inputs[0], Preprocessed) else None
 
     def with_function(self, function: Preprocess | None) -> Encoder:
-        return replace(self, inputs=[replace(self.preprocessed, function=function)]) if self.preprocessed else self
+        if self.preprocessed is None:
+            return self
+        return replace(self, inputs=[replace(self.preprocessed, function=function), *self.inputs[1:]])
 
     def with_loss(self, function: LossFunction | None) -> Encoder:
         """The same encoder with that function in its loss, if the loss is the user's own."""
@@ -111,9 +113,13 @@ class Encoder:
 
     @property
     def network_inputs(self) -> dict[str, Input]:
-        if self.preprocessed:
-            return self.preprocessed.inputs
-        return dict(zip(self.input_names or ["features"], self.inputs, strict=True))
+        return (self.preprocessed.inputs if self.preprocessed else {}) | self.plain_inputs
+
+    @property
+    def plain_inputs(self) -> dict[str, Input]:
+        """Those that no function of the user's reads. They come last."""
+        pairs = zip(self.input_names or ["features"], self.inputs, strict=True)
+        return {name: part for name, part in pairs if part is not self.preprocessed}
 
     @property
     def given_features(self) -> list[Column]:
@@ -225,10 +231,12 @@ class Encoder:
 
     def fit(self, summary: Summary, class_weight: ClassWeight = None) -> Encoder:
         far, summary = self._far(summary), self._pooled(summary)
-        if self.preprocessed:
-            inputs: list[Input] = [self.preprocessed.tried_on(summary.sample.inputs[0])]
-        else:
-            inputs = [part.fit(each, far) for part, each in zip(self.inputs, summary.parts, strict=False)]
+        inputs = [
+            part.tried_on(summary.sample.inputs[0], taken=self.plain_inputs)
+            if isinstance(part, Preprocessed)
+            else part.fit(each, far)
+            for part, each in zip(self.inputs, summary.parts, strict=False)
+        ]
         labels = [head.fit(seen) for head, seen in self.heads_with(summary)]
         return replace(self, inputs=inputs, labels=labels).reweighted(summary, class_weight)
 
@@ -295,10 +303,12 @@ class Encoder:
         return self._inputs([part.read(table) for part in self.inputs])
 
     def _inputs(self, values: list[list[object]], for_shard: bool = False) -> Matrix | MultiDataSet:
-        if self.preprocessed:
-            return self.joined(self.preprocessed.encoded(values[0]), for_shard)
-        encoded = [part.encode(each, for_shard=for_shard) for part, each in zip(self.inputs, values, strict=True)]
-        return self.joined(encoded, for_shard)
+        made = self.preprocessed.encoded(values[0]) if self.preprocessed else []
+        return self.joined([*made, *self._plain(values, for_shard)], for_shard)
+
+    def _plain(self, values: list[list[object]], for_shard: bool) -> list[Any]:
+        pairs = zip(self.inputs, values, strict=True)
+        return [part.encode(each, for_shard=for_shard) for part, each in pairs if part is not self.preprocessed]
 
     def joined(self, encoded: Sequence[Matrix | Padded | Sequences], for_shard: bool = False) -> Matrix | MultiDataSet:
         """What a network's ``forward`` takes, from what each input gave."""
@@ -319,7 +329,8 @@ class Encoder:
             wide = [name for name in arrays if name not in masks and arrays[name].dtype == "float64"]
             arrays |= {name: arrays[name].astype(np.float32) for name in wide}
         if for_shard and for_training and self.preprocessed and self.preprocessed.augments:
-            packed, lengths = named([PACKED], [self.preprocessed.packed(block.inputs[0])], pads=False)
+            encoded = [self.preprocessed.packed(block.inputs[0]), *self._plain(block.inputs, for_shard)]
+            packed, lengths = named([PACKED, *self.plain_inputs], encoded, pads=False)
             inputs = MultiDataSet(packed, features_masks=lengths)
         else:
             inputs = self._inputs(block.inputs, for_shard)

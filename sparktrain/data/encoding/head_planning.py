@@ -28,6 +28,7 @@ from sparktrain.data.heads.relevance import Relevance
 from sparktrain.data.heads.robust import RobustNormalizer
 from sparktrain.data.heads.targets import Targets, not_numeric
 from sparktrain.data.heads.tensors import TensorLabels
+from sparktrain.data.heads.unlabelled import Unlabelled
 from sparktrain.data.normalize import AutoNormalizer, ByMeanNormalizer, NoNormalizer, for_targets, normalizer_for
 from sparktrain.data.sql_types.collations import collation_of
 from sparktrain.errors import DataError
@@ -40,6 +41,19 @@ def no_heads(schema: pa.Schema, options: ColumnOptions) -> Mapping[str | None, N
             "of a pair as sample_weight."
         )
     return {}
+
+
+def named_heads(schema: pa.Schema, options: ColumnOptions, needs: Needs) -> Mapping[str | None, Names]:
+    """The label's columns by head."""
+    if needs.task == NoLabels.task:
+        return no_heads(schema, options)
+    if options.label is None and needs.may_have_own_loss:
+        return {}
+    if options.label is None and needs.takes_named_tensors:
+        raise ValueError("label=None is for a TorchModel without loss=, whose module returns its loss. Name the label.")
+    if options.label is None and needs.ids and needs.ids.is_pair:
+        raise ValueError("label=None is for pairs without ratings. Pass implicit=True, or name the ratings' column.")
+    return by_name(options.label)
 
 
 def require_exposure(schema: pa.Schema, name: str, labels: list[str], needs: Needs) -> None:
@@ -86,7 +100,7 @@ def plan_heads(
     tasks = by_name(needs.task) if isinstance(needs.task, Mapping) else dict.fromkeys(heads, needs.task)
     if set(tasks) != set(heads):
         raise ValueError(f"task and loss name the outputs {list(tasks)}. Pass label= a dict with those same keys.")
-    labels: list[Head] = [] if heads else [NoLabels()]
+    labels: list[Head] = [] if heads else [Unlabelled() if needs.may_have_own_loss else NoLabels()]
     for head, given in heads.items():
         names = column_names("label", given)
         kind = schema.field(names[0]).type

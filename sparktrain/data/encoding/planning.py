@@ -22,10 +22,17 @@ from sparktrain.data.columns.outliers import Outliers
 from sparktrain.data.columns.raw import RawColumn
 from sparktrain.data.columns.vectors import VectorColumn
 from sparktrain.data.encoding.encoder import Encoder
-from sparktrain.data.encoding.head_planning import no_heads, plan_heads, require_exposure, require_query, tensor_column
+from sparktrain.data.encoding.head_planning import (
+    named_heads,
+    no_heads,
+    plan_heads,
+    require_exposure,
+    require_query,
+    tensor_column,
+)
 from sparktrain.data.encoding.inputs import Input
 from sparktrain.data.encoding.layouts import layouts_of
-from sparktrain.data.encoding.preprocessing import Preprocess, Preprocessed, augments
+from sparktrain.data.encoding.preprocessing import RAW, Preprocess, Preprocessed, augments
 from sparktrain.data.encoding.schema import (
     ColumnOptions,
     HashFeatures,
@@ -37,7 +44,6 @@ from sparktrain.data.encoding.schema import (
     require_weights,
 )
 from sparktrain.data.heads.events import Events
-from sparktrain.data.heads.no_labels import NoLabels
 from sparktrain.data.limits import MAX_HASH_BUCKETS, MAX_KEYS, USE_A_SERVER
 from sparktrain.data.normalize import AutoNormalizer, FeaturewiseNormalizer, NoNormalizer, Normalizer, normalizer_for
 from sparktrain.data.sql_types import paths
@@ -56,9 +62,7 @@ def plan_encoder(schema: pa.Schema, options: ColumnOptions, needs: Needs, time_z
         return _of_events(schema, options, needs, time_zone)
     if options.order is not None:
         raise ValueError("order is for a HistoryRecommender. Use that, or leave order out.")
-    heads = no_heads(schema, options) if needs.task == NoLabels.task else by_name(options.label)
-    if options.label is None and needs.ids and needs.ids.is_pair and heads:
-        raise ValueError("label=None is for pairs without ratings. Pass implicit=True, or name the ratings' column.")
+    heads = named_heads(schema, options, needs)
     labels = [name for given in heads.values() for name in column_names("label", given)]
     require_columns(schema.names, labels, "The label column")
     if options.sample_weight is not None:
@@ -73,12 +77,21 @@ def plan_encoder(schema: pa.Schema, options: ColumnOptions, needs: Needs, time_z
     inputs = by_name(options.features)
     groups = [others if given is None else column_names("features", given) for given in inputs.values()]
     require_columns(schema.names, [name for group in groups for name in group], "The feature column")
-    # With preprocess a struct stays whole, unless the function would then get the label in it.
-    if needs.preprocess is None or (options.features is None and set(labels) - set(columns)):
-        # A struct stands for its fields, but for those that have another role.
-        groups = [
-            [name for name in paths.leaves(schema, group) if name in group or name not in reserved] for group in groups
-        ]
+    is_raw = [needs.preprocess is not None and key in (None, RAW) for key in inputs]
+    if needs.preprocess is not None and not any(is_raw):
+        raise TypeError(
+            f"features is a dict, so it must say which columns preprocess gets. Put them under the key {RAW!r}, as in "
+            f'features={{{RAW!r}: ["text"], "table": ["age", "city"]}}, or pass a list of just those columns.'
+        )
+    # A struct stands for its fields, but for those that have another role. For preprocess it stays whole, unless the
+    # function would then get the label in it.
+    stays_whole = options.features is not None or set(labels) <= set(columns)
+    groups = [
+        group
+        if raw and stays_whole
+        else [name for name in paths.leaves(schema, group) if name in group or name not in reserved]
+        for group, raw in zip(groups, is_raw, strict=True)
+    ]
     names = [name for group in groups for name in group]
     if not all(groups):
         raise DataError(f"The frame has no feature columns, only {checks.listing(schema.names)}. Add at least one.")
@@ -89,15 +102,14 @@ def plan_encoder(schema: pa.Schema, options: ColumnOptions, needs: Needs, time_z
         raise DataError(f"Column {both[0]!r} is the label, and is in features too. Leave it out of features.")
 
     instants = {name: time_zone for name in names if getattr(schema.field(name).type, "tz", None)}
+    preprocessed: list[Input] = []
     if needs.preprocess is not None:
-        return Encoder(
-            inputs=[_preprocessed(schema, names, options, needs.preprocess)],
-            labels=plan_heads(schema, heads, replace(options, normalize="none"), needs),
-            label_names=None if None in heads else list(map(str, heads)),
-            weight_column=options.sample_weight,
-            instants=instants,
-            struct_fields=struct_fields,
-        )
+        raw = groups.pop(is_raw.index(True))
+        preprocessed = [_preprocessed(schema, raw, needs.preprocess)]
+        inputs = {key: given for key, given in inputs.items() if key not in (None, RAW)}
+        names = [name for group in groups for name in group]
+        if not inputs:
+            _require_no_encoding(options)
 
     # Under a name, a column alone is a tensor as it is, and a list of columns is an encoded matrix.
     is_tensor = [
@@ -124,7 +136,8 @@ def plan_encoder(schema: pa.Schema, options: ColumnOptions, needs: Needs, time_z
         features = {name: feature.with_outliers(_outliers(needs)) for name, feature in features.items()}
     features |= _monotone(features, needs.monotone or {}, normalizer)
     encoder = Encoder(
-        inputs=[
+        inputs=preprocessed
+        + [
             Input(
                 features=[
                     _named(schema, name, key, name in coded, needs, time_zone) if as_it_is else features[name]
@@ -137,10 +150,10 @@ def plan_encoder(schema: pa.Schema, options: ColumnOptions, needs: Needs, time_z
             for key, group, as_it_is in zip(inputs, groups, is_tensor, strict=True)
         ],
         labels=plan_heads(schema, heads, options, needs),
-        input_names=None if None in inputs else list(map(str, inputs)),
+        input_names=None if None in inputs or not inputs else [RAW] * len(preprocessed) + list(map(str, inputs)),
         label_names=None if None in heads or not heads else list(map(str, heads)),
         weight_column=options.sample_weight,
-        layouts=layouts_of(schema, [*names, *labels]),
+        layouts=layouts_of(schema, [*names, *labels]) if inputs else None,
         instants=instants,
         struct_fields=struct_fields,
     )
@@ -200,14 +213,15 @@ def _of_events(schema: pa.Schema, options: ColumnOptions, needs: Needs, time_zon
     )
 
 
-def _preprocessed(schema: pa.Schema, names: list[str], options: ColumnOptions, function: Preprocess) -> Preprocessed:
-    if isinstance(options.features, Mapping):
-        raise TypeError("features is a dict, but preprocess names the module's inputs. Pass a list of its columns.")
+def _require_no_encoding(options: ColumnOptions) -> None:
     normalizes = not (checks.is_auto(options.normalize) or options.normalize == "none")
     for name in ["normalize"] * normalizes + [
         option for option in ("categorical", "hash_features") if getattr(options, option)
     ]:
         raise ValueError(f"{name} does not apply with preprocess, which gets the raw columns. Do that in the function.")
+
+
+def _preprocessed(schema: pa.Schema, names: list[str], function: Preprocess) -> Preprocessed:
     features = [RawColumn.for_type(name, schema.field(name).type) for name in names]
     return Preprocessed(
         features=features, normalizer=NoNormalizer(), augments=augments(function), unpads=True, function=function

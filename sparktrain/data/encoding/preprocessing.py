@@ -6,7 +6,7 @@ import hashlib
 import inspect
 import pickle
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -24,7 +24,8 @@ Preprocess = Callable[..., Any]
 Arrays = dict[str, np.ndarray | Sequences]
 ROWS_IN_A_CALL = 256
 _MOST_SUSPECTS = 8
-PACKED = "raw rows"  # The one input of rows that wait in a shard to be augmented.
+PACKED = "raw rows"  # The input of rows that wait in a shard to be augmented.
+RAW = "preprocess"  # The key of the function's columns, where ``features`` is a dict.
 _one_at_a_time = threading.RLock()  # Tokenizers fail when threads share them.
 
 
@@ -60,9 +61,11 @@ class Preprocessed(Input):
     def summarize(self, columns: list[Any], weights: np.ndarray | None = None) -> InputSummary:
         return super().summarize(columns[: len(self.features)])
 
-    def tried_on(self, columns: list[pa.Array]) -> Preprocessed:
-        """The fitted input."""
+    def tried_on(self, columns: list[pa.Array], taken: Collection[str]) -> Preprocessed:
+        """The fitted input. The other inputs have the ``taken`` names."""
         arrays = self._arrays(columns)
+        for name in (name for name in arrays if name in taken):
+            raise DataError(f"preprocess gives an array {name!r}, and features has that key too. Rename one of them.")
         if not _are_equal(arrays, self._arrays(columns)):
             raise DataError(
                 "preprocess gives other arrays each time for the same rows, so predictions would be random. To "
@@ -99,6 +102,10 @@ class Preprocessed(Input):
         by_column = zip(*(pickle.loads(row.tobytes()) for row in minibatch.features[PACKED]), strict=True)
         values = {column.column: column.joined(own) for column, own in zip(self.features, by_column, strict=True)}
         features, masks = named(list(self.arrays), self._tensors(self._called(values, random)))
+        features, masks = (
+            own | {name: array for name, array in others.items() if name != PACKED}
+            for own, others in ((features, minibatch.features), (masks, minibatch.features_masks))
+        )
         return replace(minibatch, features=features, features_masks=masks)
 
     def _values(self, columns: list[pa.Array]) -> dict[str, Any]:

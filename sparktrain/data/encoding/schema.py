@@ -78,6 +78,7 @@ class Needs(NamedTuple):
     token_weight: float = 1.0  # Of a word of free text, beside a category's 1.
     preprocess: Preprocess | None = None
     normalizes_itself: bool = False
+    may_have_own_loss: bool = False  # It then needs no label.
     shared_ids: Sequence[Sequence[str]] = ()  # Groups of its named inputs that index one table.
     monotone: Mapping[str, int] | None = None  # The direction in which its outputs must follow those columns.
 

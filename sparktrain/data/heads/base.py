@@ -74,6 +74,10 @@ class Head(ABC):
     @abstractmethod
     def prediction_type(self) -> pa.DataType: ...
 
+    @property
+    def probability_type(self) -> pa.DataType:
+        return pa.list_(pa.float64())
+
     @abstractmethod
     def read(self, table: pa.RecordBatch) -> Any:
         """Check the labels, and give them a compact form."""
@@ -105,6 +109,9 @@ class Head(ABC):
     @property
     def loss(self) -> Loss:
         raise TypeError(f"A built-in model cannot learn the labels {list(self.columns)}.")
+
+    def require_predictions(self) -> None:  # noqa: B027
+        """Refuse to predict, if the model gives a row nothing."""
 
     def typical(self, losses: np.ndarray) -> float:
         """The level of some rows' losses, by which a network judges how noisy its labels are."""

@@ -13,7 +13,10 @@ from sparktrain.data.heads.losses import classification
 from sparktrain.data.symbolic import Array
 from sparktrain.metrics.classification import MOST_RANKED_CLASSES, ClassificationTotals
 from sparktrain.metrics.regression import RegressionTotals
+from sparktrain.metrics.tokens import TokenTotals
 from sparktrain.serialization import storable
+
+MOST_PROBABILITIES = 2**15  # In a row. ``transform`` holds those of ten thousand rows at once.
 
 
 @storable
@@ -23,6 +26,7 @@ class TensorLabels(Head):
 
     tensor: TensorColumn
     task: str
+    width: int = 0  # How many scores the module gives each element.
 
     @property
     def columns(self) -> list[str]:  # type: ignore[override]
@@ -47,6 +51,17 @@ class TensorLabels(Head):
             kind = pa.list_(kind)
         return kind
 
+    @property
+    def has_probabilities(self) -> bool:  # type: ignore[override]
+        return self.task == "classification" and 0 < self.width * self.places <= MOST_PROBABILITIES
+
+    @property
+    def probability_type(self) -> pa.DataType:
+        kind = pa.list_(pa.float64())
+        for _ in range(self.tensor.depth):
+            kind = pa.list_(kind)
+        return kind
+
     def read(self, table: pa.RecordBatch) -> np.ndarray | Sequences:
         array = table.column(self.tensor.column)
         self.tensor.require_type(array.type)
@@ -64,15 +79,23 @@ class TensorLabels(Head):
     def encode(self, values: np.ndarray | Sequences) -> np.ndarray | Sequences:
         return self.tensor.tensor(values)
 
-    def predict(self, outputs: Array, exposures: Array = None, thresholds: Thresholds = None) -> Array:
-        """The outputs get a last axis, which has the classes or just one value."""
+    def _by_element(self, outputs: Array) -> Array:
+        """Give the outputs the labels' axes and a last one, which has the classes or just one value."""
         if not self.is_ragged:
-            outputs = outputs.reshape(-1, *self.tensor.shape, np.prod(outputs.shape[1:]) // self.tensor.width)
-        elif outputs.ndim == self.tensor.depth + 1:
-            outputs = outputs[..., None]
+            return outputs.reshape(-1, *self.tensor.shape, np.prod(outputs.shape[1:]) // self.tensor.width)
+        return outputs[..., None] if outputs.ndim == self.tensor.depth + 1 else outputs
+
+    def predict(self, outputs: Array, exposures: Array = None, thresholds: Thresholds = None) -> Array:
+        outputs = self._by_element(outputs)
         return outputs[..., 0].astype(np.float64) if self.task == "regression" else classification.best_class(outputs)
 
-    def totals(self, scored: Scored) -> RegressionTotals | ClassificationTotals:
+    def probabilities(self, outputs: Array) -> Array:
+        logits = self._by_element(outputs).astype(np.float64)
+        if logits.shape[-1] == 1:
+            return classification.sigmoid(logits * np.array([-1.0, 1.0]))
+        return np.exp(classification.log_softmax(logits))
+
+    def totals(self, scored: Scored) -> RegressionTotals | ClassificationTotals | TokenTotals:
         """Each element that is not masked counts as a row."""
         labels, mask = scored.labels, scored.mask
         weights = np.broadcast_to(scored.weights.reshape(-1, *[1] * (labels.ndim - 1)), labels.shape)
@@ -83,8 +106,9 @@ class TensorLabels(Head):
             return RegressionTotals.of(outputs.astype(np.float64), labels[:, None].astype(np.float64), weights)
         kept = labels != scored.ignored
         outputs, labels, weights = outputs[kept], np.rint(labels[kept]).astype(np.int64), weights[kept]
-        is_ranked = outputs.shape[1] <= MOST_RANKED_CLASSES  # Otherwise only the largest counts, which softmax keeps.
-        return ClassificationTotals.of(classification.probabilities(outputs) if is_ranked else outputs, labels, weights)
+        if outputs.shape[1] > MOST_RANKED_CLASSES:
+            return TokenTotals.of(outputs, labels, weights)
+        return ClassificationTotals.of(classification.probabilities(outputs), labels, weights)
 
 
 # For outputs of which nothing is known, such as those of a module that has several.

@@ -11,8 +11,9 @@ import numpy as np
 import pyarrow as pa
 
 from sparktrain.data import arrow
+from sparktrain.data.dataset import Rows
 from sparktrain.data.encoding.encoder import Block, Encoder, Summary
-from sparktrain.data.encoding.preprocessing import ROWS_IN_A_CALL
+from sparktrain.data.encoding.preprocessing import PACKED, ROWS_IN_A_CALL
 from sparktrain.data.heads.queries import queries_of
 from sparktrain.data.shards.checksums import Checksums
 from sparktrain.data.shards.hold_out import Findings, HoldOut, Keys
@@ -43,6 +44,7 @@ class Contents(NamedTuple):
     rows: dict[str, np.ndarray]
     checksums: dict[str, Checksums]
     sums: np.ndarray | float = 0.0  # Of the training rows' features.
+    places: int = 0  # In the training rows' first input whose rows differ in length.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,6 +107,7 @@ def write_shards(
     counts = {split: encoder.count_by_class() for split in SPLITS}
     indexers = {split: QueryIndexer(encoder.labels[0]) for split in SPLITS}
     sums: np.ndarray | float = 0.0
+    places = 0
     for split, key, block in _pieces(encoder, _split(hold_out, chunks)):
         try:
             encoded = encoder.encode(block, for_training=split == "train", for_shard=True)
@@ -115,6 +118,7 @@ def write_shards(
             indexers[split].add(key, encoded)
         counts[split] += encoder.count_by_class(encoded)
         sums += encoder.sums(encoded) if split == "train" else 0.0
+        places += _places(encoded) if split == "train" else 0
     for split, writer in writers.items():
         writer.close(indexers[split].index())
     if hold_out and hold_out.by and np.isin(indexers["validation"].hashes, indexers["train"].hashes).any():
@@ -122,7 +126,12 @@ def write_shards(
             f"Splitting by {hold_out.by.column!r} would hold out only a part of some queries in {encoder.query!r}. "
             "Split by a column that has one value in each query, or pass a fraction."
         )
-    return Contents(counts, {split: writer.checksums for split, writer in writers.items()}, sums)
+    return Contents(counts, {split: writer.checksums for split, writer in writers.items()}, sums, places)
+
+
+def _places(rows: Rows) -> int:
+    masks = getattr(rows, "features_masks", {})
+    return next((len(mask.values) for name, mask in masks.items() if name != PACKED), 0)
 
 
 def _split(hold_out: HoldOut | None, chunks: Iterable[Chunk]) -> Iterator[Chunk]:

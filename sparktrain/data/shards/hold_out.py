@@ -200,16 +200,18 @@ def _column_keys(
     encoder: Encoder, block: Block, inputs: list[list[Any]], cells: list[Matrix], salt: int
 ) -> Iterator[tuple[Key, np.ndarray]]:
     """The key of each column of single values, and of each of a vector's first elements."""
-    if encoder.preprocessed:
-        return
-    columns = zip(encoder.given_features, chain.from_iterable(block.inputs), chain.from_iterable(inputs), strict=True)
-    for place, (column, values, stable) in enumerate(columns):
+    raw = int(encoder.preprocessed is not None)  # Those columns are hashed as one, and give no keys.
+    features = chain.from_iterable(part.features for part in encoder.inputs[raw:])
+    columns = zip(
+        features, *(chain.from_iterable(own[raw:]) for own in (block.inputs, inputs)), cells[raw:], strict=True
+    )
+    for place, (column, values, stable, own_cells) in enumerate(columns, len(block.inputs[0]) * raw):
         if column.kind == "time":
             yield Key("time", column.column, place), row_hashes.in_order(values)
         elif isinstance(stable, pa.Array):
-            yield Key("groups", column.column, place if stable is values else None), scramble(cells[place][:, 0], salt)
+            yield Key("groups", column.column, place if stable is values else None), scramble(own_cells[:, 0], salt)
         elif stable is values and column.kind != "tensor":
-            for element, hashes in enumerate(_elements(cells[place])):
+            for element, hashes in enumerate(_elements(own_cells)):
                 yield Key("groups", column.column, place, element), scramble(hashes, salt)
 
 

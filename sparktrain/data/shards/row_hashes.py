@@ -14,6 +14,7 @@ from sparktrain.data import arrow
 from sparktrain.data.columns.tensors import Sequences
 from sparktrain.data.dataset import Matrix
 from sparktrain.data.encoding.encoder import Block, Encoder
+from sparktrain.data.encoding.preprocessing import Preprocessed
 from sparktrain.data.indexing import ranges
 from sparktrain.data.shards import checksums
 from sparktrain.data.sql_types.collations import keys_of
@@ -24,10 +25,10 @@ from sparktrain.randomness import scramble
 
 def stable_values(encoder: Encoder, batch: pa.RecordBatch, block: Block) -> list[list[Any]]:
     """Each input's columns, in a form that is the same before and after the encoder is fitted."""
-    if encoder.preprocessed:
-        return [[pa.array(encoder.preprocessed.pickled(block.inputs[0]), pa.large_binary())]]
     return [
-        [
+        [pa.array(part.pickled(columns), pa.large_binary())]
+        if isinstance(part, Preprocessed)
+        else [
             _collated(feature.stable(array, values), getattr(feature, "collation", None))
             for feature, array, values in zip(part.features, part.raw(batch), columns, strict=True)
         ]

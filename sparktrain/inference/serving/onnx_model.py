@@ -35,8 +35,8 @@ def inputs_for(encoder: Encoder, batch: pa.RecordBatch) -> dict[str, np.ndarray]
         for tensor, values in zip(part.arrays.values(), part.encoded(part.read(batch)), strict=True):
             ports = tensor.graph_input().ports
             fed |= {port.name: array for port, array in zip(ports, fed_tensor(ports, values), strict=True)}
-        return fed
-    for feature in [*encoder.features, *_exposure(encoder)]:
+    features = [own for plain in encoder.plain_inputs.values() for own in plain.features if not own.is_left_out]
+    for feature in [*features, *_exposure(encoder)]:
         column = feature.graph_input()
         fed |= dict(zip((port.name for port in column.ports), column.feed(batch[feature.column]), strict=True))
     return fed

@@ -59,7 +59,8 @@ class BarrierExchange(Generic[Part]):
         self._context: SparkContext = shards.context
         self._shards, self._algorithm, self._options, self._stats = shards, algorithm, options, stats
         self._slots = slots
-        self._work = shards.cluster.share(shipment.wrap((job, algorithm)))
+        with job.model.without_trained_values():
+            self._work = shards.cluster.share(shipment.wrap((job, algorithm)))
         self._stage: BarrierStage | None = None
         self._since_snapshot: list[Round] = []
         self._rounds_in_a_span, self._latest_round = 1, 0

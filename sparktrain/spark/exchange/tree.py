@@ -38,7 +38,8 @@ class TreeExchange:
 
     def __init__(self, shards: Shards, job: Job, algorithm: Averaging, shipment: Shipment, depth: int) -> None:
         self._cluster, self._shards, self._algorithm, self._depth = shards.cluster, shards, algorithm, depth
-        data = shipment.dumps(job)
+        with job.model.without_trained_values():
+            data = shipment.dumps(job)
         self._job: Shared[Any] = shards.cluster.share(Pickled(data))
         self._run_id = job.run_id
 
@@ -117,12 +118,18 @@ class TreeExchange:
             update = TableUpdate(run_id=run_id, version=tables.version, rows=rows, is_whole=is_whole, cipher=cipher)
             return partial(task, update)
 
+        merge = partial(_merge_beside, self._job, merge)
         return self._shards.aggregate(with_tables(not tables.version), empty, merge, tree, partial(with_tables, True))
 
     def _share(self, value: R, until: ExitStack) -> Shared[R]:
         shared = self._cluster.share(value)
         until.callback(shared.destroy)
         return shared
+
+
+def _merge_beside(job: Shared[Job], merge: Callable[[R, R], R], one: R, other: R) -> R:
+    """Merge two values. A Python worker forgets each broadcast that a task does not name, so this names the job."""
+    return merge(one, other)
 
 
 def _train(
@@ -148,7 +155,7 @@ def _train(
 def _validate(
     job: Shared[Job], shared: Shared[State], update: TableUpdate | None, worker: int, shards: Mapping[str, Shard]
 ) -> Evaluation:
-    with tasks.task_threads(job.value.model):
-        replica = Replica(job.value, worker, tasks.task_gpu())
+    with tasks.task_threads(job.value.model), job.value.network(tasks.task_gpu()) as network:
+        replica = Replica(job.value, worker, tasks.task_gpu(), network)
         replica.follow(update.open() if update else Tables({}))
         return replica.validate(shared.value, shards)

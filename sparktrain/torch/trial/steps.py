@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -19,8 +20,10 @@ from sparktrain.torch.base import ModuleModel
 from sparktrain.torch.devices import CPU
 from sparktrain.torch.network import TorchNetwork, inputs_of, labels_of
 from sparktrain.torch.padding import USE_THE_MASK
-from sparktrain.torch.trial import checks, matrices
-from sparktrain.torch.trial.padding import ignored_tokens
+from sparktrain.torch.trial import checks, matrices, work
+from sparktrain.torch.trial.padding import ignored_tokens, resized
+from sparktrain.torch.trial.weights import replaced_weights, without_zeros
+from sparktrain.torch.unlabelled import UnlabelledNetwork
 
 _MOST_OUTPUT_VALUES = 2**24  # In one call while scoring.
 
@@ -29,6 +32,7 @@ def try_out(model: ModuleModel, kind: type[TorchNetwork], signature: Signature, 
     """Run the model's private module on the sample, refuse a mismatch, and write the findings into the model."""
     features = inputs_of(sample)
     model.ignores_masks, model.hidden_matrices, model.pad_tokens, model.sees_padding = False, [], {}, False
+    model.language, model.scoring_rows = None, ModuleModel.scoring_rows
     with checks.explained(features, signature):
         _shape_lazy_layers(model.module, features)
         if not modules.trained_parameters(model.module):
@@ -36,27 +40,33 @@ def try_out(model: ModuleModel, kind: type[TorchNetwork], signature: Signature, 
         _take_out_tables(model, signature)
         network = kind(model, signature, CPU)
         network.initialize(generator(seed, "initialize"))
-        with checks.NoIndicesFromNormalized(signature, features):
+        with checks.NoIndicesFromNormalized(signature, features), torch.no_grad():
             if tables.vocabulary_sizes(signature) and isinstance(features, MultiDataSet):
                 model.id_inputs = _id_inputs(model, network, signature, features)
-            outputs = network.forward(features)
+            network.outputs(features)
         model.readings = network.readings(sample)
         with torch.enable_grad():
             model.hidden_matrices = matrices.hidden(network.module, network.outputs(features).values())
-        for name, head in (signature.heads or {"": signature}).items():
-            checks.require_width(name, head, outputs[name] if name else outputs)
+        if not (is_unlabelled := isinstance(network, UnlabelledNetwork)):
+            _measure_outputs(model, signature, sample, network.forward(features))
         network.score(sample)
         with torch.enable_grad():
-            strays = modules.stray_parameters(network.mean_loss(network.outputs(features), sample), network.module)
+            loss = network.mean_loss(network.outputs(features), sample)
+            strays = modules.stray_parameters(loss, network.module)
         if isinstance(features, MultiDataSet) and features.features_masks:
             network.attach(network.first_tables(generator(seed, "tables")))
-            tokens = ignored_tokens(network.module, network.run, features)
+            tokens = ignored_tokens(network.module, network.run, features, holds_labels=is_unlabelled)
             model.pad_tokens, model.sees_padding = tokens or {}, tokens is None
         runs_by_length = model.sees_padding and model.preprocess is None  # A function's rows may all have one length.
         if runs_by_length:
             network.require_separable(is_training=True)
+        if isinstance(network, UnlabelledNetwork):
+            _try_own_loss(model, network, sample, loss)
+        if model.micro_batch_size:
+            checks.require_same_in_parts(network, sample, is_rounded=bool(model.autocast))
+        model.products = work.products(network.module, network.outputs, sample)
     checks.report_strays(strays, model.module)
-    model.scoring_rows = _scoring_rows(signature, sample, outputs)
+    model.scoring_rows = min(model.scoring_rows, model.micro_batch_size or model.scoring_rows)
     if runs_by_length:
         warnings.warn(
             f"Padding the input {next(iter(features.features_masks))!r} changes the module's outputs, so it runs "
@@ -90,7 +100,7 @@ def _id_inputs(model: ModuleModel, network: TorchNetwork, signature: Signature, 
     They can if all are row tables of just the input's size, which no input with other ids indexes.
     """
     sizes, table_sizes = tables.vocabulary_sizes(signature), model.table_sizes
-    indexed = tables.indexed_by_ids(network.module, network.forward, features, sizes)
+    indexed = tables.indexed_by_ids(network.module, network.outputs, features, sizes)
     leaders = {name: group[0] for group in model.shared_ids for name in group}
     uses = Counter(table for _, table in {(leaders.get(name, name), own) for name in indexed for own in indexed[name]})
     found = []
@@ -100,9 +110,33 @@ def _id_inputs(model: ModuleModel, network: TorchNetwork, signature: Signature, 
     return found
 
 
-def _scoring_rows(signature: Signature, sample: Rows, outputs: Outputs) -> int:
-    """How many rows to score at once. A language model gives a whole vocabulary of logits for each token."""
-    values = 0
-    for name, head in (signature.heads or {}).items():
-        values += max(head.head.places, 1) * outputs[name].size // labels_of(sample)[name].size
-    return max(min(_MOST_OUTPUT_VALUES // max(values, 1), ModuleModel.scoring_rows), 1)
+def _measure_outputs(model: ModuleModel, signature: Signature, sample: Rows, outputs: Outputs) -> None:
+    """Check their widths, and choose how many rows to score at once. A token may get a whole vocabulary's logits."""
+    for name, head in (signature.heads or {"": signature}).items():
+        checks.require_width(name, head, outputs[name] if name else outputs)
+    heads = signature.heads or {}
+    model.output_widths = {name: outputs[name].size // labels_of(sample)[name].size for name in heads}
+    values = sum(max(head.head.places, 1) * model.output_widths[name] for name, head in heads.items())
+    model.scoring_rows = max(min(_MOST_OUTPUT_VALUES // max(values, 1), ModuleModel.scoring_rows), 1)
+
+
+def _try_own_loss(model: ModuleModel, network: UnlabelledNetwork, sample: Any, loss: torch.Tensor) -> None:
+    if not loss.requires_grad:
+        raise DataError(
+            "The module's loss has no gradient. Compute it from the parameters, without detach() or item()."
+        )
+    samples = [sample]
+    if masks := getattr(sample, "features_masks", None):  # The sample's own rows may have no token to predict.
+        longer = max(mask.shape[1] for mask in masks.values()) + 1
+        samples += [resized(sample, length, length) for length in (min(longer, 8), longer)]
+    shapes = set()
+    with replaced_weights(network.module, without_zeros):
+        for rows in samples:
+            with suppress(Exception) if rows is not sample else nullcontext():  # A module may refuse a length.
+                model.language = model.language or network.language(rows)
+                shapes |= {network.forward(inputs_of(rows)).shape[1:]} if model.output is not None else set()
+    if len(shapes) > 1 or any(len(shape) > 1 for shape in shapes):
+        raise DataError(
+            f"With label=None, output must pick one vector of a fixed length for each row, but a row's has the shape "
+            f"{max(shapes)}. Pool or flatten it in an output function."
+        )

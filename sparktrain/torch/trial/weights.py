@@ -27,3 +27,8 @@ def replaced_weights(module: nn.Module, replacement: Callable[[torch.Tensor], to
     finally:
         for parameter, values in originals:
             parameter.data = values
+
+
+def without_zeros(weights: torch.Tensor) -> torch.Tensor:
+    """Noise for a layer that starts at zero, which would hide what the module computes once it is trained."""
+    return weights if weights.any() else torch.randn_like(weights) / 10
