@@ -36,8 +36,7 @@ spark = SparkSession.builder.config("spark.ui.showConsoleProgress", "false").get
 table = pd.read_csv(sys.argv[1], sep="\t", names=["label", "text"], quoting=3)
 train, test = spark.createDataFrame(table[table.index % 5 > 0]), spark.createDataFrame(table[::5])
 
-optimizer = st.AdamW(learning_rate=st.WarmUp(st.LinearDecay(3e-3 if is_lora else 2e-4)), clip_norm=1.0)
-master = st.ParameterAveragingTrainingMaster(num_workers=2, batch_size=16, averaging_frequency=47, optimizer=optimizer)
+master = st.ParameterAveragingTrainingMaster(num_workers=2)
 fitted = master.fit(TorchModel(build, preprocess=tokenize), train, epochs=1)
 metrics = fitted.evaluate(test)
 print(f"Test accuracy: {metrics['accuracy']:.4f}\nTest auc: {metrics['auc']:.4f}")

@@ -344,7 +344,9 @@ def test_a_module_reaches_a_process_once_and_its_rounds_hold_only_what_is_traine
     module.arrival, model = Arrival(tmp_path / "arrivals"), TorchModel(module, micro_batch_size=4)
     options = {"num_workers": 8, "batch_size": 10, "averaging_frequency": 2, "repartition": False}
     options["optimizer"] = optim.RMSprop(module.parameters(), lr=1e-3, momentum=0.5)
-    fitted = master(callbacks=[Started()], **options).fit(model, frame := frame_of(cluster, X, Y, 8), epochs=1)
+    fitted = master(callbacks=[Started()], **options).fit(
+        model, frame := frame_of(cluster, X, Y, sizes=[50] * 8), epochs=1
+    )
     processes = (tmp_path / "arrivals").read_text().split()
     assert len(fitted.rounds) == 3 and len(processes) == len(set(processes)) >= 2
     assert fitted.state.parameters.size == 600 * 3 + 3

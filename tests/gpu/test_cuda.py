@@ -4,17 +4,21 @@ import copy
 import pickle
 import warnings
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from pytorch.test_embeddings import IDS, Product
+from pytorch.test_optimizers import GROUPS, by_group, net, one_cycle
 from pytorch.test_torch_model import NAMED, TASKS, Awkward, Tagger, sequences
+from pytorch.test_unlabelled import IDS as TOKENS
+from pytorch.test_unlabelled import Bigrams
 from support import Crash, blobs, ratings, wrapper
 from torch import nn
 
 import sparktrain as st
-from sparktrain.torch import TorchModel
+from sparktrain.torch import TorchModel, TorchOptimizer
 from sparktrain.torch.devices import StagedRows
 from sparktrain.training.worker import train_round
 
@@ -291,3 +295,24 @@ def test_a_transformer_follows_a_plain_loop(adapters):
     trained = fitted.to_torch().state_dict()
     torch.testing.assert_close(trained, module.cpu().state_dict(), rtol=0, atol=1e-4)
     assert max((trained[name] - each).abs().max() for name, each in start.items()) > 3e-3
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        st.AdamW(learning_rate=0.01, epsilon=1e-4, clip_norm=0.5, groups=GROUPS),
+        st.SGD(momentum=0.9, weight_decay=0.1, groups=GROUPS),
+        TorchOptimizer(partial(by_group, eps=1e-4, fused=True), scheduler=one_cycle, clip_norm=0.5),
+        TorchOptimizer(partial(by_group, kind=torch.optim.Adagrad, eps=1e-4)),
+    ],
+)
+def test_groups_torchs_optimizers_and_micro_batches(optimizer):
+    on_both(net, options={"optimizer": optimizer, "averaging_frequency": 2}, model={"micro_batch_size": 4})
+
+
+def test_a_language_model_has_the_cpus_perplexity():
+    options, columns = {"optimizer": st.SGD(learning_rate=0.1)}, {"features": {"input_ids": "ids"}, "label": None}
+    on_gpu, _ = on_both(
+        Bigrams, {"ids": TOKENS}, options, {"micro_batch_size": 4}, validation={"ids": TOKENS}, **columns
+    )
+    assert on_gpu.history[1]["val_perplexity"] < on_gpu.history[0]["val_perplexity"]

@@ -6,7 +6,17 @@ from support import ROOT, run_example, run_python
 
 SUITES = {
     f"docs/{page}.md": pytest.mark.ecosystem
-    for page in ("histories", "ids", "keras", "monitoring", "notebooks", "pipelines", "ranking", "recipes")
+    for page in (
+        "fine-tuning",
+        "histories",
+        "ids",
+        "keras",
+        "monitoring",
+        "notebooks",
+        "pipelines",
+        "ranking",
+        "recipes",
+    )
 }
 SUITES |= dict.fromkeys(["README.md", "docs/tutorial.md"], pytest.mark.smoke)
 
