@@ -47,6 +47,7 @@ ADDED_ATTRIBUTES: dict[str, Node] = {
         "language": None,
         "output_widths": {},
         "products": 0.0,
+        "splits_by_length": False,
     },
     "KerasModel": {"_is_float16": False},
 }

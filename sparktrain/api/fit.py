@@ -103,8 +103,7 @@ def fit(request: Request[A], backend: Backend, make_exchange: Callable[[Job, A],
 def _prepare(checked: Checked[A], backend: Backend) -> _Prepared:
     """Prove that the workers can run the fit, and settle whether they compile its loops."""
     options = checked.options
-    objects = {"The model": checked.model.without_weights(), **options.users_objects()}
-    objects |= own_metrics.users_objects(checked.metrics)
+    objects = options.users_objects() | own_metrics.users_objects(checked.metrics)
     slots, obstacle = backend.prepare_workers(checked.model, objects, options.kernels)
     if obstacle is None:
         return _Prepared(slots=slots, kernels={"kernels": "numpy" if options.kernels == "numpy" else "numba"})

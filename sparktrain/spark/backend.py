@@ -26,6 +26,7 @@ from sparktrain.spark import frames, tasks
 from sparktrain.spark.exchange.fallback import FallbackExchange
 from sparktrain.spark.exchange.tree import TreeExchange
 from sparktrain.spark.session import capacity
+from sparktrain.spark.session.cluster import is_connect
 from sparktrain.spark.session.detect import cluster_of, shard_classes
 from sparktrain.spark.session.shipping import Shipment
 from sparktrain.spark.session.slots import SlotRequirement
@@ -77,7 +78,12 @@ class SparkBackend:
             self._barrier.require(self._cluster, least)
         with self._stats.timed("check_executors"):
             self._shipment = Shipment(self._cluster)
-            obstacle = self._shipment.check(users_objects, kernels)
+            # A module's libraries load while the rows are read, and ``check_model`` does the rest. Under Connect,
+            # a task unpickles it before it could wait for them.
+            if model.is_users_code and not is_connect(self._cluster.session):
+                obstacle = self._shipment.check(users_objects, kernels, model.without_weights())
+            else:
+                obstacle = self._shipment.check({"The model": model.without_weights(), **users_objects}, kernels)
         self._is_compiled = kernels != "numpy" and obstacle is None
         self._most_workers = capacity.auto_workers(self._cluster, None)  # The check has waited for an executor.
         if self._barrier and options.repartition and options.num_workers == "auto":
@@ -107,7 +113,7 @@ class SparkBackend:
         return self._ingested.scan(hold_out)
 
     def check_model(self, model: Model) -> None:
-        if model.is_users_code:  # A function may only now have built the module.
+        if model.is_users_code:
             self._shipment.check({"The model": model.without_weights()})
 
     def fill(self, encoder: Encoder, hold_out: HoldOut | None, workers: int) -> list[Contents]:

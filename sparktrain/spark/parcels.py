@@ -48,7 +48,7 @@ class _InAFile:
             self._path.write_bytes(memory)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return np.fromfile, (str(self._path), "u1")
+        return np.memmap, (str(self._path), "u1", "c")  # Copied on write, and so never read as a whole.
 
 
 def through(folder: Path | None, value: object) -> Any:

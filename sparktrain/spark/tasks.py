@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
@@ -19,7 +19,7 @@ from threadpoolctl import ThreadpoolController
 from sparktrain.data.shards.scratch import Cipher, Spool
 from sparktrain.errors import DataError, TrainingError
 from sparktrain.models.base import Model
-from sparktrain.spark import latency, shortages
+from sparktrain.spark import latency, preloading, shortages
 
 
 def task_context() -> TaskContext:
@@ -62,9 +62,18 @@ def task_threads(model: Model | None = None) -> Iterator[None]:
     """Give BLAS, and the model, as many threads as the task has CPUs."""
     latency.shorten()
     threads = max(1, int(task_context().cpus()))
-    blas = _prepare_process("torch" in sys.modules).limit(limits=threads, user_api="blas")
+    # Listing the loaded libraries can deadlock with a thread that is loading one.
+    blas = _prepare_process("torch" in sys.modules and not preloading.is_running()).limit(
+        limits=threads, user_api="blas"
+    )
     with blas, nullcontext() if model is None else model.limit_threads(threads):
         yield
+
+
+def preload(modules: Sequence[str]) -> None:
+    """Have this process import those modules while it runs its next tasks."""
+    _prepare_process(False)
+    preloading.start(modules)
 
 
 @cache

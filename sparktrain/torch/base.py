@@ -64,6 +64,7 @@ class ModuleModel(Model):
         self.sees_padding = False
         self.language: Language | None = None
         self.output_widths: dict[str, int] = {}  # By name, how many scores each element of an array of labels gets.
+        self.splits_by_length = False  # A minibatch may run in parts, to save padding.
         self.products = 0.0  # The multiplications for a row, or for a place in one.
 
         # The sparse embeddings. Once they are named here, the module holds only placeholders for them.

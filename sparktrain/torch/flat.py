@@ -118,7 +118,7 @@ class FlatNetwork(Network):
         if state is None:
             own = to_tensor(optimizer.initial_state(np.empty(len(self._tensor), np.float32)), self.device)
         else:
-            own = torch.tensor(state, device=self.device)
+            own = to_tensor(state.copy() if self.device.type == "cpu" else state, self.device)
         if isinstance(optimizer, TorchRule):
             return RuleUpdater(optimizer, self._trained, self._spans, own, is_first=state is None or not len(state))
         return TorchUpdater(optimizer, self._tensor, own, self._spans, self.hidden_matrices)

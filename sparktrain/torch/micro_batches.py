@@ -2,23 +2,34 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
 
-from sparktrain.data.dataset import MultiDataSet, Rows, from_arrays, to_arrays
+from sparktrain.data.dataset import Rows, from_arrays, to_arrays
 from sparktrain.torch.padding import lengths_of
 
 
-def split(rows: Rows, most: int | None) -> Iterator[Rows]:
-    """Cut the rows into parts of at most that many. Rows of like length go together, and lose the padding they can."""
-    if most is None or len(rows) <= most:
-        yield rows
+def split(rows: Rows, most: int | None, call_cost: float = math.inf) -> Iterator[Rows]:
+    """Cut the rows into parts of at most that many. Rows of like length go together, and lose the padding they can.
+
+    A further cut is made wherever it saves more than ``call_cost`` places of padding.
+    """
+    most, masks = most or len(rows), list(getattr(rows, "features_masks", {}).values())
+    if not masks or (len(rows) <= most and call_cost == math.inf):
+        yield from [rows] if len(rows) <= most else (rows[start : start + most] for start in range(0, len(rows), most))
         return
-    masks = list(rows.features_masks.values()) if isinstance(rows, MultiDataSet) else []
-    order = np.argsort(-lengths_of(masks[0]), kind="stable") if masks else None
-    for start in range(0, len(rows), most):
-        yield rows[start : start + most] if order is None else _trimmed(rows[order[start : start + most]])
+    order = np.argsort(-(lengths := lengths_of(masks[0])), kind="stable")
+    parts = [own for at in range(0, len(rows), most) for own in _cut(order[at : at + most], lengths, call_cost)]
+    yield from [rows] if len(parts) == 1 else (_trimmed(rows[part]) for part in parts)
+
+
+def _cut(order: np.ndarray, lengths: np.ndarray, call_cost: float) -> list[np.ndarray]:
+    saved = (lengths[order[0]] - lengths[order]) * np.arange(len(order), 0, -1)
+    if saved[best := saved.argmax()] <= call_cost:
+        return [order]
+    return _cut(order[:best], lengths, call_cost) + _cut(order[best:], lengths, call_cost)
 
 
 def _trimmed(rows: Rows) -> Rows:

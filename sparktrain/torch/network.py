@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -28,6 +29,7 @@ from sparktrain.torch.trial import readings
 from sparktrain.torch.updater import TorchGradient
 
 _ID_DROPOUT = 0.01
+_PLACES_IN_A_CALL, _PRODUCTS_IN_A_CALL = 64, 5e7  # Its cost in passes over the weights, and in Python.
 
 
 class TorchNetwork(FlatNetwork):
@@ -94,9 +96,9 @@ class TorchNetwork(FlatNetwork):
         self._clear_gradients()
         if self._id_inputs and isinstance(minibatch, MultiDataSet):
             minibatch = replace(minibatch, features=minibatch.features | self._with_unknown(minibatch.features))
-        parts, total = list(micro_batches.split(minibatch, self.most_rows(minibatch))), None
+        total = None
         with torch.enable_grad():
-            for part in parts:
+            for part in self.parts(minibatch):
                 with ExitStack() as streams:
                     for stream in self._streams:
                         streams.enter_context(stream.as_default())
@@ -106,6 +108,14 @@ class TorchNetwork(FlatNetwork):
                 total = loss.detach() if total is None else total + loss.detach()
         assert total is not None
         return total, self._gather_gradients()
+
+    def parts(self, rows: Rows) -> Iterator[Rows]:
+        """The micro-batches. On a CPU, padding costs as much as values do, and a further call costs little."""
+        saves_padding = self._model.splits_by_length and self.device == CPU
+        call_cost = (
+            _PLACES_IN_A_CALL + _PRODUCTS_IN_A_CALL / max(self._model.products, 1) if saves_padding else math.inf
+        )
+        return micro_batches.split(rows, self.most_rows(rows), call_cost)
 
     def most_rows(self, rows: Rows) -> int | None:
         """How many of those rows may run at once."""

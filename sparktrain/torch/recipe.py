@@ -19,7 +19,7 @@ _HIGHEST_RATE, _WORKERS_AT_THAT_RATE = 0.003, 8
 _PRETRAINED_STEP, _GAIN_OF_ADAPTERS, _GAIN_OF_NEW_PARTS = 1 / 3, 30, 10
 _PRETRAINED_BATCH, _MOST_PRETRAINED_EPOCHS = 32, 3
 # In multiplications of a forward pass: a round's cost for each trained weight, and what any fit may spend on rounds.
-_ROUND_COST, _ALLOWANCE, _SHARE_FOR_ROUNDS = 250, 1e10, 0.05
+_ROUND_COST, _ALLOWANCE, _SHARE_FOR_ROUNDS = 600, 2e10, 0.05
 
 
 class ModuleRecipe(Recipe):

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from sparktrain.data.dataset import Matrix, MultiDataSet, Rows
 from sparktrain.errors import DataError
 from sparktrain.models.base import Outputs
-from sparktrain.torch import calling, losses, micro_batches
+from sparktrain.torch import calling, losses
 from sparktrain.torch.base import Language
 from sparktrain.torch.calling import ByHead
 from sparktrain.torch.devices import to_tensor
@@ -75,7 +75,7 @@ class UnlabelledNetwork(TorchNetwork):
         with torch.no_grad():
             if self._model.language is None:
                 return np.zeros((0, 2)), float(self.mean_loss(self.outputs(inputs_of(rows)), rows)) * len(rows)
-            parts = micro_batches.split(rows, self.most_rows(rows))
+            parts = self.parts(rows)
             loss = float(sum(self.mean_loss(self.outputs(inputs_of(part)), part, rows) for part in parts))
         tokens = int(self._tokens(rows))
         return np.array([[loss * tokens, tokens]]), loss * len(rows)

@@ -62,7 +62,8 @@ class TorchUpdater(Updater):
         return self.parameters.new_empty((rows, 0 if self._adam else len(self.parameters)))
 
     def export_state(self) -> np.ndarray:
-        return to_array(self.state / self._units if self._adam else self.state)
+        state = to_array(self.state)  # NumPy fills a large new array faster than torch does, as it takes huge pages.
+        return state / to_array(self._units) if self._adam else state
 
     def step(self, gradient: Any, rate: float, count: int) -> None:
         clip(list(gradient.values()), self.optimizer.clip_norm)

@@ -353,3 +353,40 @@ def test_a_module_reaches_a_process_once_and_its_rounds_hold_only_what_is_traine
     parts = [pd.DataFrame(part, columns=frame.columns) for part in frame.rdd.glom().collect()]
     on_threads = wrapper(**options).fit(model, parts, epochs=1)
     np.testing.assert_allclose(fitted.flat_parameters, on_threads.flat_parameters, atol=1e-5)
+
+
+SLOW_LIBRARY = """
+import os, time
+import torch
+
+for _ in range(600 if "SPARK_LOCAL_DIRS" in os.environ else 0):  # On an executor.
+    if os.path.exists({flag!r}):
+        break
+    time.sleep(0.1)
+else:
+    assert "SPARK_LOCAL_DIRS" not in os.environ, "no row was read during the import"
+
+class Net(torch.nn.Linear):
+    pass
+"""
+
+
+def test_a_modules_libraries_load_while_the_rows_are_read(cluster, tmp_path, monkeypatch):
+    from sparktrain.torch import TorchModel
+
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "slow_library.py").write_text(SLOW_LIBRARY.format(flag=(flag := str(tmp_path / "read"))))
+    monkeypatch.syspath_prepend(folder)
+    model = TorchModel(__import__("slow_library").Net(4, 3))
+
+    def noting(row):
+        open(flag, "a").close()
+        return row
+
+    plain = frame_of(cluster, X, Y)
+    frame = cluster.createDataFrame(plain.rdd.map(noting), plain.schema)
+    with pytest.raises(st.TrainingError, match="The model needs the module 'slow_library'"):
+        brief_master().fit(model, frame, epochs=1)
+    assert not os.path.exists(flag)
+    cluster.sparkContext.addPyFile(str(folder / "slow_library.py"))
+    assert brief_master().fit(model, frame, epochs=1).history[0]["examples"] == len(X)

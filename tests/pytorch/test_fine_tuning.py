@@ -13,6 +13,7 @@ from torch import nn
 
 import sparktrain as st
 from sparktrain.torch import TorchModel, pretraining
+from sparktrain.torch.network import TorchNetwork
 from sparktrain.training.worker import train_round
 
 X, Y = blobs(600, width=32, classes=3)
@@ -199,3 +200,26 @@ def test_on_spark_preprocess_combines_with_encoded_columns(spark):
     )
     fitted = trainer.fit(TorchModel(Both, preprocess=text_and_table), frame, features=MIXED, epochs=3)
     assert fitted.transform(frame).where("prediction != label").count() == 0
+
+
+def test_hugging_faces_models_run_long_and_short_rows_apart_and_take_the_same_step(monkeypatch):
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 9, "hidden_size": 192, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.BertConfig(**sizes, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    module, shapes, run = transformers.BertForSequenceClassification(config), [], TorchNetwork.run
+    table = {"ids": [[1 + row % 7] * (60 if row == 3 else 2 + row % 2) for row in range(10)], "label": [0, 1] * 5}
+
+    def noting(self, features, **mode):
+        shapes.extend([features.features["input_ids"].shape] * mode.get("is_training", False))
+        return run(self, features, **mode)
+
+    def fit(**options):
+        trainer = wrapper(num_workers=1, optimizer=st.SGD(learning_rate=0.1))
+        return trainer.fit(TorchModel(module, **options), table, features={"input_ids": "ids"}, epochs=1)
+
+    monkeypatch.setattr(TorchNetwork, "run", noting)
+    apart, whole = fit(), fit(loss=lambda logits, labels: nn.functional.cross_entropy(logits, labels))
+    assert shapes == [(1, 60), (9, 3), (10, 60)]  # The user's own loss may compare the rows.
+    np.testing.assert_allclose(apart.flat_parameters, whole.flat_parameters, atol=1e-6)

@@ -19,7 +19,7 @@ from importlib import resources
 from importlib.machinery import SourceFileLoader
 from importlib.util import MAGIC_NUMBER
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -85,14 +85,17 @@ class Shipment:
         with _lock:
             cluster.add_package(*_package())
 
-    def check(self, objects: Mapping[str, object], kernels: str = "numpy") -> str | None:
+    def check(self, objects: Mapping[str, object], kernels: str = "numpy", model: object = None) -> str | None:
         """Prove in one job that the executors can load the objects, each under the words that name it in an error.
 
         Unless ``kernels`` are NumPy's, they also get theirs ready, and it gives the reason if one of them cannot.
+        Of ``model``, it only proves that its libraries are installed. The executors go on to import those.
         """
+        self._checked("The model", model)
+        libraries = _libraries_of(model)
         while True:
             pickles = {name: self._checked(name, value) for name, value in objects.items()}
-            answers = _probe(self._cluster, pickles, kernels)
+            answers = _probe(self._cluster, pickles, kernels, libraries)
             if not (problems := [answer for answer in answers if isinstance(answer, tuple)]):
                 return next((answer for answer in answers if isinstance(answer, str)), None)
             self._solve(*problems[0])
@@ -162,7 +165,23 @@ def _is_users_own(module: ModuleType) -> bool:
     return file.endswith(".py") and not is_installed
 
 
-def _probe(cluster: Cluster, pickles: Mapping[str, bytes], kernels: str) -> list[_Problem | str | None]:
+def _libraries_of(value: object) -> list[str]:
+    """The installed modules that the value's pickle names."""
+    names: dict[str, None] = {}
+
+    class Recorder(cloudpickle.CloudPickler):
+        def persistent_id(self, thing: object) -> None:
+            if isinstance(thing, ModuleType | type | FunctionType):
+                names[thing.__name__ if isinstance(thing, ModuleType) else thing.__module__] = None
+
+    Recorder(io.BytesIO()).dump(value)
+    files = {name: getattr(sys.modules.get(name), "__file__", None) or "" for name in names}
+    return [name for name, file in files.items() if "-packages" in file and name != "__main__"]
+
+
+def _probe(
+    cluster: Cluster, pickles: Mapping[str, bytes], kernels: str, preloaded: list[str]
+) -> list[_Problem | str | None]:
     libraries = LOWEST_VERSIONS | (_TO_ENCRYPT if cluster.encrypts else {})
     version, numpy_version, shared = VERSION, np.__version__, cluster.share(pickles)
 
@@ -183,17 +202,22 @@ def _probe(cluster: Cluster, pickles: Mapping[str, bytes], kernels: str) -> list
             importlib.import_module("sparktrain.spark.exchange.tree")
             if (theirs := sys.modules["sparktrain"].__version__) != version:
                 return name, None, f"it has sparktrain {theirs}, and the driver {version}. Match them.", sys.executable
+            importlib.import_module("sparktrain.spark.preloading").finish()
             importlib.import_module("sparktrain.spark.session.packages").unmount_all()
             if (theirs := sys.modules["numpy"].__version__).split(".")[0] != numpy_version.split(".")[0]:
                 return name, None, f"it has NumPy {theirs}, and the driver {numpy_version}. Match them.", sys.executable
             for name in shared.value:
                 pickle.loads(shared.value[name])
+            name = "sparktrain"
+            importlib.import_module("sparktrain.spark.latency").shorten()
+            compiled = importlib.import_module("sparktrain.kernels.library")
+            obstacle = kernels != "numpy" and compiled.obstacle(waits=kernels == "numba")
+            if preloaded:
+                name = "The model"
+                importlib.import_module("sparktrain.spark.tasks").preload(preloaded)
         except Exception as error:
             missing = error.name if isinstance(error, ModuleNotFoundError) else None
             return name, missing, f"{type(error).__name__}: {error}", sys.executable
-        importlib.import_module("sparktrain.spark.latency").shorten()
-        compiled = importlib.import_module("sparktrain.kernels.library")
-        obstacle = kernels != "numpy" and compiled.obstacle(waits=kernels == "numba")
         return f"on an executor, {obstacle}" if obstacle else None
 
     try:

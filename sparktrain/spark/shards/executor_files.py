@@ -21,7 +21,7 @@ from sparktrain.data.shards.scratch import PRIVATE, Cipher
 from sparktrain.data.shards.shard import Shard
 from sparktrain.errors import DataError
 from sparktrain.kernels import library
-from sparktrain.spark import latency, shortages, tasks
+from sparktrain.spark import latency, preloading, shortages, tasks
 from sparktrain.spark.session.cluster import Shared
 
 R = TypeVar("R")
@@ -60,6 +60,7 @@ class ShardFiles:
         return run_folder(self.run_id, worker) / str(worker)
 
     def fill(self, worker: int, chunks: Iterable[bytes]) -> list[Handle]:
+        preloading.finish()
         folder = self.folder(worker)
         if folder.exists():
             drain(chunks)
@@ -96,6 +97,7 @@ class ShardFiles:
         return Contents(rows, {split: {} for split in SPLITS})
 
     def open(self, worker: int, chunks: Iterable[bytes] | None) -> dict[str, Shard] | None:
+        preloading.finish()
         if chunks is not None:
             (handle,) = self.fill(worker, chunks)
             if handle.error is not None:

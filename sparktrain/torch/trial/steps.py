@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections import Counter
 from contextlib import nullcontext, suppress
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 
 from sparktrain.data.dataset import Matrix, MultiDataSet, Rows
+from sparktrain.data.encoding.schema import by_name
 from sparktrain.errors import DataError
 from sparktrain.models.base import Outputs
 from sparktrain.models.signature import Signature
@@ -25,6 +27,7 @@ from sparktrain.torch.trial.padding import ignored_tokens, resized
 from sparktrain.torch.trial.weights import replaced_weights, without_zeros
 from sparktrain.torch.unlabelled import UnlabelledNetwork
 
+_OF_TOKENS = re.compile("For(Sequence|Token)Classification|For(Causal|Masked)LM|LMHeadModel")
 _MOST_OUTPUT_VALUES = 2**24  # In one call while scoring.
 
 
@@ -64,6 +67,7 @@ def try_out(model: ModuleModel, kind: type[TorchNetwork], signature: Signature, 
             _try_own_loss(model, network, sample, loss)
         if model.micro_batch_size:
             checks.require_same_in_parts(network, sample, is_rounded=bool(model.autocast))
+        model.splits_by_length = _has_independent_rows(model, is_unlabelled)
         model.products = work.products(network.module, network.outputs, sample)
     checks.report_strays(strays, model.module)
     model.scoring_rows = min(model.scoring_rows, model.micro_batch_size or model.scoring_rows)
@@ -74,6 +78,22 @@ def try_out(model: ModuleModel, kind: type[TorchNetwork], signature: Signature, 
             "parameter of forward with its name and _mask.",
             stacklevel=6,
         )
+
+
+def _is_torchs(value: object) -> bool:
+    return type(value).__module__.startswith("torch.nn.")
+
+
+def _has_independent_rows(model: ModuleModel, is_unlabelled: bool) -> bool:
+    """Whether no row affects another's loss, also in training. That is known of Hugging Face's models of tokens."""
+    own_losses = [loss for loss in by_name(model.loss).values() if not (loss is None or _is_torchs(loss))]
+    if own_losses or callable(model.output) or model.sees_padding or (is_unlabelled and model.language is None):
+        return False
+    layers = list(model.module.modules())
+    if any(isinstance(layer, nn.modules.batchnorm._BatchNorm) or layer._forward_hooks for layer in layers):
+        return False
+    are_known = all(type(layer).__module__.startswith(("torch.", "transformers.", "peft.")) for layer in layers)
+    return are_known and any(_OF_TOKENS.search(type(layer).__name__) for layer in layers)
 
 
 def _shape_lazy_layers(module: nn.Module, features: Matrix | MultiDataSet) -> None:
