@@ -109,7 +109,7 @@ class FlatNetwork(Network):
         layers = [{name: seen(own) for name, own in vars(layer).items()} for layer in self.module.modules()]
         unsaved = [seen(own) for name, own in self.module.named_buffers() if name not in self._model.buffer_names]
         flags = [(id(own), own.requires_grad, len(own._backward_hooks or ())) for own in self.module.parameters()]
-        return [layer | {"training": None} for layer in layers], unsaved, flags
+        return layers, unsaved, flags
 
     def own_copy(self, objects: T) -> T:
         return cloning.redirected(objects, self._copies)

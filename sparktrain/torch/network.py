@@ -53,6 +53,10 @@ class TorchNetwork(FlatNetwork):
         while self._unattached:
             self._unattached.pop(0).attach()
 
+    def private_state(self) -> object:
+        self._set_mode(is_training=False)  # A module may note its mode in attributes of its own.
+        return super().private_state()
+
     def _seed_streams(self, seed: int) -> None:
         """Seed a stream for the device, and one for the CPU, on which transformers draw to skip layers."""
         self._streams = [RandomStream(device, seed) for device in dict.fromkeys([self.device, CPU])]

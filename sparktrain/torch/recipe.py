@@ -16,7 +16,7 @@ from sparktrain.torch import pretraining
 from sparktrain.torch.base import ModuleModel
 
 _HIGHEST_RATE, _WORKERS_AT_THAT_RATE = 0.003, 8
-_PRETRAINED_STEP, _GAIN_OF_ADAPTERS, _GAIN_OF_NEW_PARTS = 1 / 3, 30, 10
+_PRETRAINED_STEP, _GAIN_OF_ADAPTERS, _GAIN_OF_NEW_PARTS = 0.5, 20, 10
 _PRETRAINED_BATCH, _MOST_PRETRAINED_EPOCHS = 32, 3
 # In multiplications of a forward pass: a round's cost for each trained weight, and what any fit may spend on rounds.
 _ROUND_COST, _ALLOWANCE, _SHARE_FOR_ROUNDS = 600, 2e10, 0.05
@@ -77,7 +77,8 @@ class ModuleRecipe(Recipe):
         """Adam moves each weight by about the rate. This bounds the length of its step over all pretrained weights."""
         if (found := self.pretrained) is None:
             return math.inf
-        return two_digits(_PRETRAINED_STEP / math.sqrt(found.size) * (_GAIN_OF_ADAPTERS if found.is_frozen else 1))
+        gain = math.sqrt(min(self.sizes.workers, 2)) * (_GAIN_OF_ADAPTERS if found.is_frozen else 1)
+        return two_digits(_PRETRAINED_STEP * gain / math.sqrt(found.size))
 
     def peak_rate(self, budget: Budget, is_under_muon: bool) -> float:
         growth = math.sqrt(max(self.sizes.workers / _WORKERS_AT_THAT_RATE, 1)) if is_under_muon else 1

@@ -19,14 +19,14 @@ from sparktrain.training.worker import train_round
 X, Y = blobs(600, width=32, classes=3)
 
 
-def body(width=256):
+def body(width=512):
     return nn.Sequential(nn.Linear(32, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU())
 
 
 @cache
 def pretrained():
     torch.manual_seed(0)
-    module = nn.Sequential(body(), nn.Linear(256, 8))
+    module = nn.Sequential(body(), nn.Linear(512, 8))
     optimizer = torch.optim.Adam(module.parameters(), 1e-3)
     for _ in range(100):
         x = torch.randn(64, 32)
@@ -55,13 +55,13 @@ def test_no_usual_initialization_passes_for_pretraining(initialize, width):
 
 
 def test_pretrained_layers_get_a_low_rate_and_new_ones_the_usual():
-    size = 32 * 256 + 256 * 256
-    new, _ = chosen(nn.Sequential(body(), nn.Linear(256, 3)))
+    size = 512 * 512
+    new, _ = chosen(nn.Sequential(body(), nn.Linear(512, 3)))
     assert new.learning_rate.learning_rate.learning_rate == 0.003 and new.groups is None
-    module = nn.Sequential(copy.deepcopy(pretrained()), nn.Linear(256, 3))
+    module = nn.Sequential(copy.deepcopy(pretrained()), nn.Linear(512, 3))
     tuned, fitted = chosen(module)
     rate, (group,) = tuned.learning_rate.learning_rate.learning_rate, tuned.groups
-    assert rate == pytest.approx(1 / 3 / size**0.5, rel=0.05)
+    assert rate == pytest.approx(0.5 * 2**0.5 / size**0.5, rel=0.05)
     assert group.names == ("1.*",) and group.rate_factor * rate == pytest.approx(0.003, rel=0.05)
     assert fitted.evaluate((X, Y))["accuracy"] > 0.95
     module[0].requires_grad_(False)
@@ -69,11 +69,11 @@ def test_pretrained_layers_get_a_low_rate_and_new_ones_the_usual():
 
 
 def test_a_loaded_model_is_judged_by_its_saved_weights_and_not_by_the_module_that_takes_them(tmp_path):
-    _, fitted = chosen(nn.Sequential(copy.deepcopy(pretrained()), nn.Linear(256, 3)))
+    _, fitted = chosen(nn.Sequential(copy.deepcopy(pretrained()), nn.Linear(512, 3)))
     fitted.save(tmp_path / "model")
-    loaded = st.load(tmp_path / "model", module=nn.Sequential(body(), nn.Linear(256, 3)))
+    loaded = st.load(tmp_path / "model", module=nn.Sequential(body(), nn.Linear(512, 3)))
     further = st.ParallelWrapper(num_workers=2, progress=False).fit(loaded, (X, Y), epochs=5)
-    assert max(each["learning_rate"] for each in further.rounds) < 0.0013
+    assert max(each["learning_rate"] for each in further.rounds) < 0.0015
 
 
 class Wide(nn.Module):
@@ -111,11 +111,19 @@ class Counting(nn.Linear):
         return super().forward(x) * (1 + self.calls)
 
 
+class NotesItsMode(nn.Linear):
+    """As Hugging Face's models do."""
+
+    def train(self, mode=True):
+        self.mode = "training" if mode else "inference"
+        return super().train(mode)
+
+
 class OnHost(st.DataSet):
     dense_bytes = None
 
 
-@pytest.mark.parametrize("kind", [nn.Linear, Counting])
+@pytest.mark.parametrize("kind", [nn.Linear, NotesItsMode, Counting])
 def test_a_process_keeps_its_network_unless_a_round_changes_what_no_state_holds(kind):
     trainer = wrapper(num_workers=1, optimizer=st.Adam())
     module = nn.Sequential(nn.Dropout(), nn.BatchNorm1d(32), kind(32, 3))
