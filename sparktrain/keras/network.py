@@ -16,8 +16,8 @@ from sparktrain.keras.module import KerasModule
 from sparktrain.optim.base import Optimizer, Updater
 from sparktrain.torch.calling import ByHead, for_head
 from sparktrain.torch.devices import make_current, to_tensor, to_tensors
-from sparktrain.torch.network import TorchNetwork, labels_of
-from sparktrain.torch.updater import TorchGradient
+from sparktrain.torch.networks.network import TorchNetwork, labels_of
+from sparktrain.torch.optim.updater import TorchGradient
 
 
 def name_of(loss: object) -> str:

@@ -26,7 +26,6 @@ from sparktrain.spark import frames, tasks
 from sparktrain.spark.exchange.fallback import FallbackExchange
 from sparktrain.spark.exchange.tree import TreeExchange
 from sparktrain.spark.session import capacity
-from sparktrain.spark.session.cluster import is_connect
 from sparktrain.spark.session.detect import cluster_of, shard_classes
 from sparktrain.spark.session.shipping import Shipment
 from sparktrain.spark.session.slots import SlotRequirement
@@ -78,9 +77,8 @@ class SparkBackend:
             self._barrier.require(self._cluster, least)
         with self._stats.timed("check_executors"):
             self._shipment = Shipment(self._cluster)
-            # A module's libraries load while the rows are read, and ``check_model`` does the rest. Under Connect,
-            # a task unpickles it before it could wait for them.
-            if model.is_users_code and not is_connect(self._cluster.session):
+            # A module's libraries load while the rows are read, and ``check_model`` does the rest.
+            if model.is_users_code and self._cluster.can_preload:
                 obstacle = self._shipment.check(users_objects, kernels, model.without_weights())
             else:
                 obstacle = self._shipment.check({"The model": model.without_weights(), **users_objects}, kernels)

@@ -16,7 +16,7 @@ from sparktrain.data.heads.classes import ClassLabels
 from sparktrain.data.heads.targets import Targets
 from sparktrain.data.heads.tensors import UNKNOWN_HEAD
 from sparktrain.data.shards.survey import Survey
-from sparktrain.models.base import Model, Network
+from sparktrain.models.base import Model, Network, named_views
 from sparktrain.models.linear import LinearRegression, LogisticRegression
 from sparktrain.models.signature import Signature
 from sparktrain.optim.base import Optimizer, SparseGradient
@@ -79,7 +79,7 @@ def check_gradient(model: Model, minibatch: Rows, *, tolerance: float = 0.02, se
         network.load(network.export()._replace(parameters=parameters, buffers=buffers))
         network.start_round(generator(seed, "worker"))  # The same dropout each time.
         loss, gradient = network.loss_and_gradient(rows)
-        return float(loss) + network.penalty(), _dense(gradient, len(parameters))
+        return float(loss) + network.penalty(), _dense(gradient, network)
 
     (loss, gradient), errors, first = at(start), {}, 0
     for name, view in [(name, view) for name, view in network.named_parameters.items() if view.size]:
@@ -98,13 +98,16 @@ def check_gradient(model: Model, minibatch: Rows, *, tolerance: float = 0.02, se
     return float(errors[worst])
 
 
-def _dense(gradient: Any, size: int) -> np.ndarray:
-    whole = np.zeros(size)
+def _dense(gradient: Any, network: Network) -> np.ndarray:
+    whole = np.zeros(len(network.flat_parameters))
     if isinstance(gradient, SparseGradient):
         whole[gradient.indices] = gradient.values
+    elif isinstance(gradient, dict):
+        views = named_views(whole, {name: (own.size,) for name, own in network.named_parameters.items()})
+        for name, values in gradient.items():
+            views[name][:] = np.asarray(values)
     else:
-        for where in getattr(gradient, "slices", [slice(None)]):
-            whole[where] = np.asarray(getattr(gradient, "values", gradient)[where])
+        whole[:] = gradient
     return whole
 
 

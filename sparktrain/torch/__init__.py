@@ -4,6 +4,6 @@ from sparktrain.errors import needing
 
 with needing("torch", "sparktrain.torch"):
     from sparktrain.torch.model import TorchModel
-    from sparktrain.torch.optimizer import TorchOptimizer
+    from sparktrain.torch.optim.optimizer import TorchOptimizer
 
 __all__ = ["TorchModel", "TorchOptimizer"]

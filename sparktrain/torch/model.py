@@ -35,11 +35,11 @@ from sparktrain.torch.copying import cloning
 from sparktrain.torch.devices import CPU, RandomStream, choose_device
 from sparktrain.torch.export.module import rescale
 from sparktrain.torch.export.outputs import rescalings
-from sparktrain.torch.network import TorchNetwork
+from sparktrain.torch.networks.network import TorchNetwork
+from sparktrain.torch.networks.unlabelled import UnlabelledNetwork
 from sparktrain.torch.recipe import ModuleRecipe
 from sparktrain.torch.trial.steps import try_out
 from sparktrain.torch.trial.weights import replaced_weights
-from sparktrain.torch.unlabelled import UnlabelledNetwork
 from sparktrain.torch.wrappers import uncompiled_name
 
 _SIZES = "vocabulary_sizes"

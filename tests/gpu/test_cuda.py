@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import torch
 from pytorch.test_embeddings import IDS, Product
-from pytorch.test_optimizers import GROUPS, by_group, net, one_cycle
 from pytorch.test_torch_model import NAMED, TASKS, Awkward, Tagger, sequences
+from pytorch.test_torch_optimizers import GROUPS, by_group, net, one_cycle
 from pytorch.test_unlabelled import IDS as TOKENS
 from pytorch.test_unlabelled import Bigrams
 from support import Crash, blobs, ratings, wrapper

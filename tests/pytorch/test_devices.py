@@ -10,7 +10,7 @@ from support import blobs, planned, wrapper
 
 import sparktrain as st
 from sparktrain.torch import TorchModel, devices
-from sparktrain.torch.network import TorchNetwork
+from sparktrain.torch.networks.network import TorchNetwork
 from sparktrain.training.worker import Replica
 
 X, Y = blobs(40)

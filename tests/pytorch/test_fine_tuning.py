@@ -13,7 +13,7 @@ from torch import nn
 
 import sparktrain as st
 from sparktrain.torch import TorchModel, pretraining
-from sparktrain.torch.network import TorchNetwork
+from sparktrain.torch.networks.network import TorchNetwork
 from sparktrain.training.worker import train_round
 
 X, Y = blobs(600, width=32, classes=3)

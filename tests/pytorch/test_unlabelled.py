@@ -11,7 +11,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import sparktrain as st
-from sparktrain.torch import TorchModel, unlabelled
+from sparktrain.torch import TorchModel
+from sparktrain.torch.networks import unlabelled
 
 ONE = {"num_workers": 1, "shuffle_limit": 0, "optimizer": st.SGD(learning_rate=0.1)}
 X = blobs(60)[0]

@@ -26,6 +26,7 @@ _ROWS_IN_A_BATCH = 10_000  # As in a UDF.
 
 
 class ClassicCluster(Cluster):
+    can_preload = True
     how_to_ship = "ship its .py or .zip file with spark.sparkContext.addPyFile(path) or spark-submit --py-files."
     where_paths_are = ""
 

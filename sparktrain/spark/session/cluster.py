@@ -32,6 +32,7 @@ class Shared(Protocol, Generic[V]):
 
 
 class Cluster(ABC):
+    can_preload: bool  # A task can wait for imports on another thread before it unpickles what is shared.
     how_to_ship: str
     where_paths_are: str  # For errors. It is empty where a path means the same to this process as to Spark.
 

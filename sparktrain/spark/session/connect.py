@@ -39,6 +39,7 @@ _artifacts: set[tuple[str, str]] = set()  # By session.
 
 
 class ConnectCluster(Cluster):
+    can_preload = False
     how_to_ship = "ship its .py or .zip file with spark.addArtifacts(path, pyfile=True)."
     where_paths_are = " on the Connect server"
 

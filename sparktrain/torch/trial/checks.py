@@ -15,9 +15,10 @@ from torch.overrides import TorchFunctionMode
 from sparktrain.data.dataset import Matrix, MultiDataSet, Rows
 from sparktrain.errors import DataError
 from sparktrain.models.signature import Signature
-from sparktrain.torch import micro_batches, modules, tables
+from sparktrain.torch import modules, tables
 from sparktrain.torch.devices import CPU, to_tensor
-from sparktrain.torch.network import TorchNetwork, inputs_of
+from sparktrain.torch.networks import micro_batches
+from sparktrain.torch.networks.network import TorchNetwork, inputs_of
 
 _CASTS = ("to", "long", "int", "short", "type", "type_as", "as_tensor")
 

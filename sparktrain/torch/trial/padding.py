@@ -13,7 +13,7 @@ from sparktrain.data.dataset import MultiDataSet
 from sparktrain.torch.calling import ByHead
 from sparktrain.torch.devices import CPU
 from sparktrain.torch.losses import IGNORED
-from sparktrain.torch.padding import with_pad_tokens
+from sparktrain.torch.networks.padding import with_pad_tokens
 from sparktrain.torch.tables import Table
 from sparktrain.torch.trial.weights import replaced_weights, without_zeros
 

@@ -20,12 +20,12 @@ from sparktrain.randomness import generator
 from sparktrain.torch import calling, modules, tables
 from sparktrain.torch.base import ModuleModel
 from sparktrain.torch.devices import CPU
-from sparktrain.torch.network import TorchNetwork, inputs_of, labels_of
-from sparktrain.torch.padding import USE_THE_MASK
+from sparktrain.torch.networks.network import TorchNetwork, inputs_of, labels_of
+from sparktrain.torch.networks.padding import USE_THE_MASK
+from sparktrain.torch.networks.unlabelled import UnlabelledNetwork
 from sparktrain.torch.trial import checks, matrices, work
 from sparktrain.torch.trial.padding import ignored_tokens, resized
 from sparktrain.torch.trial.weights import replaced_weights, without_zeros
-from sparktrain.torch.unlabelled import UnlabelledNetwork
 
 _OF_TOKENS = re.compile("For(Sequence|Token)Classification|For(Causal|Masked)LM|LMHeadModel")
 _MOST_OUTPUT_VALUES = 2**24  # In one call while scoring.

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from sparktrain.data.dataset import Rows
-from sparktrain.torch.network import inputs_of
+from sparktrain.torch.networks.network import inputs_of
 from sparktrain.torch.tables import Table
 from sparktrain.torch.trial.padding import resized
 

@@ -15,7 +15,7 @@ from torch import nn
 
 from sparktrain.optim.base import Optimizer, Step, Updater
 from sparktrain.torch.devices import to_array
-from sparktrain.torch.updater import clip
+from sparktrain.torch.optim.updater import clip
 
 _STEP = "step"  # The key of a parameter's count of steps, in every optimizer of torch's.
 Key = tuple[int, str, int | None]  # A group, one of its settings, and any place in that.

@@ -20,8 +20,8 @@ from sparktrain.torch import calling, losses
 from sparktrain.torch.base import Language
 from sparktrain.torch.calling import ByHead
 from sparktrain.torch.devices import to_tensor
-from sparktrain.torch.network import TorchNetwork, inputs_of
-from sparktrain.torch.padding import USE_THE_MASK
+from sparktrain.torch.networks.network import TorchNetwork, inputs_of
+from sparktrain.torch.networks.padding import USE_THE_MASK
 
 LOSS = "loss"  # Its key among the outputs. What the option ``output`` picks is under ``None``.
 _MOST_LOGITS = {"cpu": 2**25, "cuda": 2**29}  # Of a language model, in one call.

@@ -19,14 +19,15 @@ from sparktrain.data.shards.shard import Shard
 from sparktrain.errors import DataError
 from sparktrain.models.base import Outputs
 from sparktrain.models.signature import Signature
-from sparktrain.torch import calling, losses, micro_batches, modules, padding, tables
+from sparktrain.torch import calling, losses, modules, tables
 from sparktrain.torch.base import ModuleModel
 from sparktrain.torch.calling import ByHead, for_head
 from sparktrain.torch.devices import CPU, RandomStream, StagedRows, make_current, to_tensor, to_tensors
 from sparktrain.torch.export import onnx
-from sparktrain.torch.flat import FlatNetwork
+from sparktrain.torch.networks import micro_batches, padding
+from sparktrain.torch.networks.flat import FlatNetwork
+from sparktrain.torch.optim.updater import TorchGradient
 from sparktrain.torch.trial import readings
-from sparktrain.torch.updater import TorchGradient
 
 _ID_DROPOUT = 0.01
 _PLACES_IN_A_CALL, _PRODUCTS_IN_A_CALL = 64, 5e7  # Its cost in passes over the weights, and in Python.

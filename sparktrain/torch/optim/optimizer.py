@@ -18,7 +18,7 @@ from sparktrain import checks
 from sparktrain.models.base import Model, OptimizerOfModule
 from sparktrain.torch import modules
 from sparktrain.torch.base import ModuleModel
-from sparktrain.torch.rule import Settings, TorchRule, plain_attributes
+from sparktrain.torch.optim.rule import Settings, TorchRule, plain_attributes
 
 _OF_STEPS = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
 

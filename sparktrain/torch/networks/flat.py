@@ -18,8 +18,8 @@ from sparktrain.torch import modules, tables
 from sparktrain.torch.base import ModuleModel
 from sparktrain.torch.copying import cloning
 from sparktrain.torch.devices import make_current, to_array, to_tensor
-from sparktrain.torch.rule import RuleUpdater, TorchRule
-from sparktrain.torch.updater import TorchGradient, TorchUpdater
+from sparktrain.torch.optim.rule import RuleUpdater, TorchRule
+from sparktrain.torch.optim.updater import TorchGradient, TorchUpdater
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from sparktrain.data.dataset import Rows, from_arrays, to_arrays
-from sparktrain.torch.padding import lengths_of
+from sparktrain.torch.networks.padding import lengths_of
 
 
 def split(rows: Rows, most: int | None, call_cost: float = math.inf) -> Iterator[Rows]:

@@ -1,0 +1,1 @@
+"""Optimizers on tensors: sparktrain's own, and those of ``torch.optim``."""
