@@ -6,6 +6,7 @@ Run it once for each release, with that release's sparktrain on the path. The fo
 import json
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +45,19 @@ def torch_model():
     from sparktrain.torch import TorchModel
 
     return TorchModel(lambda inputs, classes: nn.Sequential(nn.Linear(inputs, 3), nn.BatchNorm1d(3), nn.Linear(3, 2)))
+
+
+def autoencoder():
+    from torch import nn
+
+    from sparktrain.torch import TorchModel
+
+    class Autoencoder(nn.Linear):
+        def forward(self, x):
+            code = super().forward(x)
+            return code, (code @ self.weight - x).square().mean()
+
+    return TorchModel(lambda: Autoencoder(2, 1), output=0)
 
 
 def keras_model():
@@ -86,6 +100,7 @@ CASES = {
         {"label": None, "features": ["user", "item", "colour"], "order": "at"},
     ),
     "torch": (torch_model, {"label": "kind", "features": ["age", "colour"]}),
+    "autoencoder": (autoencoder, {"label": None, "features": ["days", "spent"]}),
     "keras": (keras_model, {"label": "three", "features": ["days", "spent"]}),
 }
 
@@ -97,6 +112,8 @@ class Pause(st.Callback):
 
 def fit(name, callbacks=(), **arguments):
     wrapper = st.ParallelWrapper(num_workers=2, callbacks=callbacks, progress=False, collect_training_stats=False)
+    if name == "autoencoder":
+        wrapper = replace(wrapper, optimizer=st.Adam(groups=[st.ParameterGroup("bias", rate_factor=3)]))
     return wrapper.fit(CASES[name][0](), rows(300, 0), epochs=2, **CASES[name][1], **arguments)
 
 

@@ -31,7 +31,7 @@ def assert_answers(found, expected, tolerance=1e-5):
 
 @pytest.mark.parametrize(("name", "folder", "expected"), stored([*releases.CASES, "parameter-server"]))
 def test_a_model_predicts_as_it_did_also_when_saved_again(name, folder, expected, tmp_path):
-    model = releases.CASES[name][0]() if name in ("torch", "keras") else None
+    model = releases.CASES[name][0]() if name in ("torch", "autoencoder", "keras") else None
     fitted = st.load(next(folder.glob("round-*"), folder), module=model)
     fitted.save(tmp_path / "again")
     row = releases.rows(6, 1).iloc[0].to_dict()
