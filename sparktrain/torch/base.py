@@ -65,6 +65,7 @@ class ModuleModel(Model):
         self.language: Language | None = None
         self.output_widths: dict[str, int] = {}  # By name, how many scores each element of an array of labels gets.
         self.splits_by_length = False  # A minibatch may run in parts, to save padding.
+        self.last_layer: tuple[str, float] | None = None  # Its name if it trains, and the sum of its inputs' sizes.
         self.products = 0.0  # The multiplications for a row, or for a place in one.
 
         # The sparse embeddings. Once they are named here, the module holds only placeholders for them.

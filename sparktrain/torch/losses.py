@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.modules.loss import _Loss
 
+from sparktrain.errors import DataError
 from sparktrain.torch.wrappers import uncompiled
 
 Loss = Callable[..., Tensor] | None  # ``None`` is the task's default.
@@ -134,7 +135,7 @@ def mean_loss(losses: Tensor, weights: Tensor | None) -> Tensor:
     if weights is None:
         return losses.mean() if losses.dim() else losses
     if not losses.dim() or len(losses) != len(weights):
-        raise ValueError("The rows are weighted, but the loss gives one number for all. Return a loss for each row.")
+        raise DataError("The rows are weighted, but the loss gives one number for all. Return a loss for each row.")
     return (losses.reshape(len(weights), -1).mean(dim=1) * weights).mean()
 
 

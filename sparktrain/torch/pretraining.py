@@ -32,7 +32,8 @@ def of(module: nn.Module, values: Mapping[str, np.ndarray]) -> Pretraining:
         if parameter.dim() > 1:
             matrices = by_child[name.partition(".")[0]]
             sides = sorted((len(parameter), parameter.numel() // max(len(parameter), 1)))
-            if name not in embeddings and sides[0] >= _LEAST_SIDE and sides[1] < _THINNEST * sides[0]:
+            is_thin = sides[0] < _LEAST_SIDE or sides[1] >= _THINNEST * sides[0]
+            if not (name in embeddings or is_thin or is_adapter(name)):
                 matrix = values[name] if name in values else parameter.detach().numpy()
                 matrices.append(_Matrix(matrix.size, _peak_over_noise(matrix) > _ABOVE_NOISE, parameter.requires_grad))
     old = [matrix for matrices in by_child.values() if _are_pretrained(matrices) for matrix in matrices]
@@ -44,6 +45,11 @@ def of(module: nn.Module, values: Mapping[str, np.ndarray]) -> Pretraining:
         is_frozen=not _are_pretrained([matrix for matrix in old if matrix.is_trained]),
         new_parts=[f"{child}.*" for child in new if any(name.startswith(f"{child}.") for name in trained)],
     )
+
+
+def is_adapter(name: str) -> bool:
+    """Whether it names a part of LoRA's, which at a high rank is not thin."""
+    return "lora_" in name
 
 
 class _Matrix(NamedTuple):

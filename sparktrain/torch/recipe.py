@@ -17,7 +17,7 @@ from sparktrain.torch.base import ModuleModel
 
 _HIGHEST_RATE, _WORKERS_AT_THAT_RATE = 0.003, 8
 _PRETRAINED_STEP, _GAIN_OF_ADAPTERS, _GAIN_OF_NEW_PARTS = 0.5, 20, 10
-_PRETRAINED_BATCH, _MOST_PRETRAINED_EPOCHS = 32, 3
+_HEADS_STEP, _PRETRAINED_BATCH, _MOST_PRETRAINED_EPOCHS = 0.5, 32, 3
 # In multiplications of a forward pass: a round's cost for each trained weight, and what any fit may spend on rounds.
 _ROUND_COST, _ALLOWANCE, _SHARE_FOR_ROUNDS = 600, 2e10, 0.05
 
@@ -67,9 +67,13 @@ class ModuleRecipe(Recipe):
         optimizer, found = super().optimizer(budget, outer), self.pretrained
         if found is None:
             return optimizer
-        gain = min(two_digits(_HIGHEST_RATE / self._safe_rate), _GAIN_OF_NEW_PARTS)
-        has_groups = found.new_parts and not found.is_frozen and gain > 1
-        groups = [ParameterGroup(found.new_parts, rate_factor=gain)] if has_groups else None
+        names, wanted = found.new_parts, _HIGHEST_RATE
+        if found.is_frozen:  # Adapters learn only through the head, which is slow to start if its inputs are small.
+            layer, size = self.model.last_layer or ("", math.inf)
+            names = [f"{layer}.*"] if layer and not pretraining.is_adapter(layer) else []
+            wanted = _HEADS_STEP / size
+        gain = min(two_digits(wanted / min(self._safe_rate, _HIGHEST_RATE)), _GAIN_OF_NEW_PARTS)
+        groups = [ParameterGroup(names, rate_factor=gain)] if names and gain > 1 else None
         return replace(optimizer, groups=groups, clip_norm=1.0 if self._is_fine_tuned else None)
 
     @property

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
@@ -68,6 +69,28 @@ def test_pretrained_layers_get_a_low_rate_and_new_ones_the_usual():
     assert chosen(module)[0] == new
 
 
+class Faint(nn.Module):
+    def forward(self, x):
+        return x.tanh() / 20
+
+
+def test_a_head_on_frozen_layers_gets_a_higher_rate_if_its_inputs_are_small():
+    module = nn.Sequential(copy.deepcopy(pretrained()).requires_grad_(False), Faint(), nn.Linear(512, 3))
+    optimizer, fitted = chosen(module)
+    assert optimizer.groups == (st.ParameterGroup("2.*", rate_factor=10),)
+    _, usual = chosen(module, optimizer=replace(optimizer, groups=None))
+    assert fitted.evaluate((X, Y))["loss"] < usual.evaluate((X, Y))["loss"] / 2
+
+
+def test_trained_adapters_of_a_high_rank_are_not_taken_for_the_pretrained_layers():
+    import peft
+
+    module = peft.get_peft_model(copy.deepcopy(pretrained()), peft.LoraConfig(r=64, target_modules=["2"]))
+    for weights in (own for own in module.parameters() if own.requires_grad):
+        weights.data += torch.outer(*map(torch.randn, weights.shape))
+    assert pretraining.of(module, {})[:2] == (512 * 512, True)
+
+
 def test_a_loaded_model_is_judged_by_its_saved_weights_and_not_by_the_module_that_takes_them(tmp_path):
     _, fitted = chosen(nn.Sequential(copy.deepcopy(pretrained()), nn.Linear(512, 3)))
     fitted.save(tmp_path / "model")
@@ -111,6 +134,20 @@ class Counting(nn.Linear):
         return super().forward(x) * (1 + self.calls)
 
 
+class CountingUnseen(nn.Linear):
+    """It counts where neither an attribute's identity nor a tensor's version shows it."""
+
+    def __init__(self, inputs, outputs, place):
+        super().__init__(inputs, outputs)
+        self.place, self.notes = place, {"calls": [0]}
+        self.register_buffer("calls", torch.zeros(()), persistent=False)
+
+    def forward(self, x):
+        self.notes["calls"][0] += self.training and self.place == "dict"
+        self.calls.data.add_(self.training and self.place == "data")
+        return super().forward(x) * (1 + self.notes["calls"][0] + self.calls.item())
+
+
 class NotesItsMode(nn.Linear):
     """As Hugging Face's models do."""
 
@@ -123,8 +160,30 @@ class OnHost(st.DataSet):
     dense_bytes = None
 
 
-@pytest.mark.parametrize("kind", [nn.Linear, NotesItsMode, Counting])
-def test_a_process_keeps_its_network_unless_a_round_changes_what_no_state_holds(kind):
+def small_bert(inputs, outputs):
+    import transformers
+
+    sizes = {"vocab_size": 9, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return transformers.BertForSequenceClassification(transformers.BertConfig(**sizes, num_labels=outputs))
+
+
+class AroundBert(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.bert = small_bert(inputs, outputs)
+
+    def forward(self, x):
+        return self.bert(inputs_embeds=x.view(-1, 4, 8)).logits
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_kept"),
+    [
+        *((kind, True) for kind in (nn.Linear, NotesItsMode, AroundBert, partial(CountingUnseen, place=None))),
+        *((kind, False) for kind in (Counting, *(partial(CountingUnseen, place=own) for own in ("dict", "data")))),
+    ],
+)
+def test_a_process_keeps_its_network_unless_a_round_changes_what_no_state_holds(kind, is_kept):
     trainer = wrapper(num_workers=1, optimizer=st.Adam())
     module = nn.Sequential(nn.Dropout(), nn.BatchNorm1d(32), kind(32, 3))
     fitted = trainer.fit(TorchModel(module), (X, Y), epochs=1)
@@ -133,9 +192,29 @@ def test_a_process_keeps_its_network_unless_a_round_changes_what_no_state_holds(
     run = partial(train_round, job, fitted.state, job.schedule.rounds(1)[0], 0, {"train": OnHost(X, Y)})
     first, kept = pickle.loads(pickle.dumps(run())), job.idle.get(None)
     again = run()
-    assert job.idle.get(None) is kept and (kept is None) == (kind is Counting)
+    assert job.idle.get(None) is kept and (kept is not None) == is_kept
     for name in ("parameters", "buffers", "updater_state"):
         np.testing.assert_array_equal(getattr(first, name), getattr(again, name))
+
+
+class WithTeacher(nn.Module):
+    def __init__(self, update):
+        super().__init__()
+        self.student, self.update = nn.Linear(32, 3), update
+        self.teacher = copy.deepcopy(self.student).requires_grad_(False)
+
+    def forward(self, x):
+        if self.training:
+            self.update(self.teacher.weight, self.student.weight.detach())
+        return self.student(x) + self.teacher(x)
+
+
+@pytest.mark.parametrize(
+    "update", [lambda old, new: old.data.lerp_(new, 0.01), lambda old, new: setattr(old, "data", (old + new) / 2)]
+)
+def test_a_frozen_parameter_that_the_module_updates_is_refused(update):
+    with pytest.raises(st.DataError, match=r"changed the frozen parameter teacher\.weight.*register_buffer"):
+        wrapper().fit(TorchModel(WithTeacher(update)), (X, Y), epochs=1)
 
 
 def text_and_table(columns, random=None):

@@ -112,6 +112,29 @@ def test_micro_batches_are_refused_for_a_loss_that_they_would_change():
         wrapper().fit(TorchModel(net(), loss=summed, task="classification", micro_batch_size=2), (X, Y))
 
 
+@pytest.mark.parametrize("size", [1, 4])
+def test_micro_batches_are_refused_for_class_weights_that_the_first_rows_do_not_show(size):
+    def weighted(outputs, labels):
+        return nn.functional.cross_entropy(outputs, labels, weight=torch.tensor([1.0, 8, 8]))
+
+    labels = np.where(np.arange(60) % 5 == 4, np.arange(60) % 2 + 1, 0)
+    with pytest.raises(st.DataError, match=r"micro_batch_size would change the loss.*class_weight"):
+        wrapper().fit(TorchModel(net(), loss=weighted, task="classification", micro_batch_size=size), (X, labels))
+
+
+def test_a_loss_with_noise_in_it_may_run_in_micro_batches():
+    def noisy(outputs, labels):
+        return nn.functional.cross_entropy(outputs + torch.randn_like(outputs), labels)
+
+    fitted = wrapper().fit(TorchModel(net(), loss=noisy, task="classification", micro_batch_size=4), (X, Y), epochs=9)
+    assert fitted.history[-1]["loss"] < fitted.history[0]["loss"]
+
+
+def test_a_schedulers_class_is_not_given_the_number_of_steps_for_another_parameter():
+    with pytest.raises(TypeError, match="may not be the number of steps"):
+        TorchOptimizer(optim.SGD(net().parameters()), scheduler=optim.lr_scheduler.ExponentialLR)
+
+
 def test_two_parameters_that_get_one_gradient_each_take_their_own_step():
     class Twins(nn.Module):
         def __init__(self):

@@ -159,6 +159,34 @@ def test_two_towers_learn_from_the_other_rows_of_a_minibatch():
         wrapper().fit(TorchModel(Towers, micro_batch_size=4), pairs, **columns)
 
 
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_language_models_first_rows_may_have_no_token_to_learn_or_no_other(reverse):
+    def only_long_rows(columns):
+        ids = (arrays := tokens(columns))["input_ids"]
+        return {**arrays, "labels": [row if len(row) > 9 else [-100] * len(row) for row in ids]}
+
+    table, long = {"text": sorted(TEXTS, key=len, reverse=reverse)}, [row for row in IDS if len(row) > 9]
+    fitted = wrapper(**ONE).fit(TorchModel(gpt(), preprocess=only_long_rows), table, label=None, epochs=1)
+    expected = token_losses(fitted.to_torch(), long)
+    assert fitted.evaluate(table)["perplexity"] == pytest.approx(math.exp(expected.mean()), rel=1e-4)
+
+
+def test_a_trained_prompt_has_a_perplexity_over_all_the_tokens():
+    import peft
+
+    module = peft.get_peft_model(gpt(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
+    model, table = TorchModel(module, preprocess=tokens, micro_batch_size=3), {"text": TEXTS}
+    fitted = wrapper(**ONE).fit(model, table, label=None, epochs=1)
+    trained, rows = fitted.to_torch(), [torch.tensor(row)[None] for row in IDS]
+    total = sum(trained(input_ids=row, labels=row).loss.item() * row.numel() for row in rows)
+    assert fitted.evaluate(table)["perplexity"] == pytest.approx(math.exp(total / sum(map(len, IDS))), rel=1e-4)
+
+
+def test_a_column_named_label_does_not_become_a_feature_unasked():
+    with pytest.raises(ValueError, match="the column 'label' would be a feature"):
+        wrapper().fit(TorchModel(Autoencoder()), blobs(60), label=None)
+
+
 class CountsPadding(Bigrams):
     def forward(self, input_ids):
         return F.cross_entropy(self.next(input_ids).mT, input_ids.roll(1, 1).clamp(min=0))

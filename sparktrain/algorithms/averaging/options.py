@@ -57,6 +57,8 @@ class AveragingOptions(AlgorithmOptions[Averaging]):
             from sparktrain.torch import TorchOptimizer
 
             self.optimizer = TorchOptimizer(cast(Any, self.optimizer))
+        if callable(self.optimizer) and not isinstance(self.optimizer, type):
+            raise TypeError("optimizer is a function. If it makes one of torch's, pass TorchOptimizer(function).")
         if getattr(self.outer_optimizer, "groups", None):
             raise ValueError("groups is for the workers' optimizer. Leave it out of the outer_optimizer.")
         for name in ("outer_optimizer",) if isinstance(self.optimizer, OptimizerOfModule) else self.RULES:

@@ -48,6 +48,8 @@ def named_heads(schema: pa.Schema, options: ColumnOptions, needs: Needs) -> Mapp
     if needs.task == NoLabels.task:
         return no_heads(schema, options)
     if options.label is None and needs.may_have_own_loss:
+        if options.features is None and "label" in schema.names:
+            raise ValueError("With label=None the column 'label' would be a feature. Drop it, or pass features=.")
         return {}
     if options.label is None and needs.takes_named_tensors:
         raise ValueError("label=None is for a TorchModel without loss=, whose module returns its loss. Name the label.")

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from itertools import pairwise, starmap
+from itertools import chain, pairwise, starmap
 from types import MappingProxyType
 from typing import TypeVar
 
 import numpy as np
 import torch
 
+from sparktrain.errors import DataError
 from sparktrain.models.base import Network, Values, named_views
 from sparktrain.optim.base import Optimizer, Updater
 from sparktrain.optim.matrices import Matrices
@@ -18,6 +19,7 @@ from sparktrain.torch import modules, tables
 from sparktrain.torch.base import ModuleModel
 from sparktrain.torch.copying import cloning
 from sparktrain.torch.devices import make_current, to_array, to_tensor
+from sparktrain.torch.networks import fingerprints
 from sparktrain.torch.optim.rule import RuleUpdater, TorchRule
 from sparktrain.torch.optim.updater import TorchGradient, TorchUpdater
 
@@ -51,8 +53,13 @@ class FlatNetwork(Network):
             model.code,
         )
         self._trained = modules.trained_parameters(self.module)
+        self._frozen: dict[str, bytes] = {}  # As they were before the first step.
         edges = np.cumsum([0, *(view.numel() for view in self._views.values())]).tolist()
         self._spans = dict(zip(shapes, starmap(slice, pairwise(edges)), strict=True))
+
+    def start_round(self, random: np.random.Generator) -> None:
+        super().start_round(random)
+        self._frozen = self._frozen or fingerprints.of_frozen(self.module)
 
     def initialize(self, random: np.random.Generator) -> None:
         for name, view in self._views.items():
@@ -87,6 +94,7 @@ class FlatNetwork(Network):
 
     def export(self) -> Values:
         self._retie()
+        self._require_frozen()
         floats, counters = ([buffer.detach().cpu().numpy().ravel() for buffer in kind] for kind in self._buffers())
         return Values(
             to_array(self._tensor),
@@ -95,21 +103,16 @@ class FlatNetwork(Network):
         )
 
     def private_state(self) -> object:
-        """What the module holds besides its saved tensors, as far as a glance at each layer's attributes shows."""
+        saved = [*self.module.parameters(), *chain(*self._buffers())]
+        return None if self._tables else fingerprints.of_objects((self.module, self._code), saved)
 
-        def seen(value: object) -> object:
-            if isinstance(value, torch.Tensor):
-                return id(value), value._version
-            if isinstance(value, dict | list | set):
-                return id(value), len(value)
-            return value if isinstance(value, bool | int | float | str | None) else id(value)
-
-        if self._tables:
-            return None
-        layers = [{name: seen(own) for name, own in vars(layer).items()} for layer in self.module.modules()]
-        unsaved = [seen(own) for name, own in self.module.named_buffers() if name not in self._model.buffer_names]
-        flags = [(id(own), own.requires_grad, len(own._backward_hooks or ())) for own in self.module.parameters()]
-        return layers, unsaved, flags
+    def _require_frozen(self) -> None:
+        for name, values in fingerprints.of_frozen(self.module).items() if self._frozen else ():
+            if values != self._frozen.get(name, values):
+                raise DataError(
+                    f"Training changed the frozen parameter {name}, but frozen parameters are shared and never "
+                    "averaged. Hold what the module updates itself, such as a moving average, with register_buffer."
+                )
 
     def own_copy(self, objects: T) -> T:
         return cloning.redirected(objects, self._copies)

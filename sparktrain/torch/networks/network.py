@@ -46,11 +46,13 @@ class TorchNetwork(FlatNetwork):
         self._call = calling.caller(self.module, device, ignores_masks=model.ignores_masks)
         self._is_training: bool | None = None
         self._kept_in_eval = modules.frozen_in_eval(self.module)
+        self._are_parts_checked = False
         self._seed_streams(0)
 
     def start_round(self, random: np.random.Generator) -> None:
         super().start_round(random)
         self._seed_streams(int(random.integers(2**63)))
+        self._are_parts_checked = False
         while self._unattached:
             self._unattached.pop(0).attach()
 
@@ -101,6 +103,9 @@ class TorchNetwork(FlatNetwork):
         self._clear_gradients()
         if self._id_inputs and isinstance(minibatch, MultiDataSet):
             minibatch = replace(minibatch, features=minibatch.features | self._with_unknown(minibatch.features))
+        if not self._are_parts_checked:  # Two rows and the first weights may not show that rows affect each other.
+            self.require_same_in_parts(minibatch)
+            self._are_parts_checked = True
         total = None
         with torch.enable_grad():
             for part in self.parts(minibatch):
@@ -121,6 +126,26 @@ class TorchNetwork(FlatNetwork):
             _PLACES_IN_A_CALL + _PRODUCTS_IN_A_CALL / max(self._model.products, 1) if saves_padding else math.inf
         )
         return micro_batches.split(rows, self.most_rows(rows), call_cost)
+
+    def require_same_in_parts(self, rows: Rows) -> None:
+        """Refuse micro-batches for a loss that they change, as parts of two sizes show. A random loss shows nothing."""
+        if not (size := self._model.micro_batch_size) or self._model.language or self._model.splits_by_length:
+            return
+
+        @torch.no_grad()
+        def in_parts(most: int) -> float:
+            parts = micro_batches.split(rows, most)
+            return float(sum(self.mean_loss(self.outputs(inputs_of(part)), part, rows) for part in parts))
+
+        size = max(min(size, len(rows)), 2)
+        large, small = in_parts(size), in_parts(size // 2)
+        rounding = 5e-2 if self._model.autocast else 1e-4 if self.device == CPU else 2e-3
+        if abs(large - small) > rounding * abs(large) + 1e-6 and math.isclose(in_parts(size), large, rel_tol=1e-6):
+            raise DataError(
+                f"micro_batch_size would change the loss: it is {large:.5g} in parts of {size} rows, and {small:.5g} "
+                f"in parts of {size // 2}. It needs a plain mean over rows that do not affect each other. Pass any "
+                "class weights as class_weight, or leave micro_batch_size out and lower batch_size."
+            )
 
     def most_rows(self, rows: Rows) -> int | None:
         """How many of those rows may run at once."""

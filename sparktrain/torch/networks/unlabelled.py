@@ -48,7 +48,8 @@ class UnlabelledNetwork(TorchNetwork):
         return {**outputs, LOSS: _loss_in(returned, rows)}
 
     def require_separable(self, is_training: bool) -> None:
-        raise DataError(f"The rows differ in length, and padding changes the module's own loss. {USE_THE_MASK}")
+        picked = "" if self._output is None else " or what output picks"
+        raise DataError(f"The rows differ in length, and padding changes the module's own loss{picked}. {USE_THE_MASK}")
 
     def readings(self, rows: Rows) -> dict[str | None, list[str]]:
         return {}
@@ -99,15 +100,15 @@ class UnlabelledNetwork(TorchNetwork):
         returned, found = self.call(self._padded(sample)), dict[Language, float]()
         loss, inputs = _loss_in(returned, len(sample)), self._with_labels(sample).features
         tensors = [leaf for leaf in tree_leaves(returned) if isinstance(leaf, torch.Tensor) and leaf.dim() == 3]
-        for name, logits, shift in ((name, logits, shift) for name in inputs for logits in tensors for shift in (1, 0)):
+        names = sorted(inputs, key=lambda name: name != "labels")  # In these rows, they may equal another input.
+        for name, logits, shift in ((name, logits, shift) for name in names for logits in tensors for shift in (1, 0)):
             tokens = to_tensor(inputs[name], self.device)
             if tokens.is_floating_point() or tokens.dim() != 2 or tokens.max() >= logits.shape[2] or loss.dim():
                 continue
             targets = self.targets(sample, language := Language(name, shift, logits.shape[2]))
-            if (
-                logits.shape[1] in (tokens.shape[1], targets.shape[1])
-                and targets[targets != losses.IGNORED].ge(0).all()
-            ):
+            if logits.shape[1] > tokens.shape[1]:  # A trained prompt goes before the tokens.
+                logits = logits[:, -targets.shape[1] - 1 :]
+            if logits.shape[1] >= targets.shape[1] and targets[targets != losses.IGNORED].ge(0).all():
                 own = F.cross_entropy(logits[:, : targets.shape[1]].flatten(0, 1).float(), targets.flatten())
                 found[language] = float((own / loss - 1).abs().nan_to_num(1))
         return min((own for own in found if found[own] < 1e-5), key=found.__getitem__, default=None)

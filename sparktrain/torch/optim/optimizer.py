@@ -32,7 +32,7 @@ class TorchOptimizer(OptimizerOfModule):
             second parameter also gets the number of the fit's steps, or of its epochs.
         interval: Whether the scheduler advances after each ``"step"`` or each ``"epoch"``. For a function of two
             parameters, ``OneCycleLR`` and ``CyclicLR``, it is ``"step"`` by default.
-        clip_norm: Scale the gradient down whenever its Euclidean norm is above this.
+        clip_norm: Scale the gradient down whenever its Euclidean norm over all trained parameters is above this.
 
     Example:
         >>> from torch import nn, optim
@@ -65,6 +65,11 @@ class TorchOptimizer(OptimizerOfModule):
         if not (scheduler is None or callable(scheduler) or getattr(scheduler, "optimizer", None) is optimizer):
             raise ValueError("scheduler is not that optimizer's. Pass its own, or a function that makes one from it.")
         self._takes_total = callable(scheduler) and _required_parameters(scheduler) == 2
+        if self._takes_total and getattr(scheduler, "__module__", "").startswith(("torch.", "transformers.")):
+            raise TypeError(
+                "The scheduler's second parameter may not be the number of steps. Give it its value in a function, "
+                "such as scheduler=lambda optimizer, steps: CosineAnnealingLR(optimizer, steps)."
+            )
         if scheduler is not None and interval is None and not (self._takes_total or isinstance(scheduler, _OF_STEPS)):
             raise ValueError('A scheduler may count steps or epochs. Pass interval="step" or interval="epoch".')
         self._optimizer, self._scheduler = optimizer, scheduler

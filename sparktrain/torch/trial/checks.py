@@ -12,13 +12,11 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from sparktrain.data.dataset import Matrix, MultiDataSet, Rows
+from sparktrain.data.dataset import Matrix, MultiDataSet
 from sparktrain.errors import DataError
 from sparktrain.models.signature import Signature
 from sparktrain.torch import modules, tables
 from sparktrain.torch.devices import CPU, to_tensor
-from sparktrain.torch.networks import micro_batches
-from sparktrain.torch.networks.network import TorchNetwork, inputs_of
 
 _CASTS = ("to", "long", "int", "short", "type", "type_as", "as_tensor")
 
@@ -77,19 +75,6 @@ def require_width(name: str, head: Signature, outputs: np.ndarray) -> None:
         raise DataError(
             f"The module's output {name + ' ' if name else ''}has the shape {outputs.shape[1:]} for each row, but the "
             f"training rows have {wanted}. Give it one value for each, or check task= and the label column."
-        )
-
-
-def require_same_in_parts(network: TorchNetwork, sample: Rows, *, is_rounded: bool) -> None:
-    """Refuse micro-batches for a loss that they would change."""
-    with torch.no_grad():
-        whole = float(network.mean_loss(network.outputs(inputs_of(sample)), sample))
-        parts = micro_batches.split(sample, 1)
-        summed = float(sum(network.mean_loss(network.outputs(inputs_of(part)), part, sample) for part in parts))
-    if abs(summed - whole) > (5e-2 if is_rounded else 1e-4) * abs(whole) + 1e-6:
-        raise DataError(
-            f"micro_batch_size would change the loss: two rows give {whole:.5g} together, and {summed:.5g} apart. It "
-            "needs a mean over rows or tokens that do not affect each other. Leave it out, or lower batch_size."
         )
 
 

@@ -6,8 +6,10 @@ import re
 import warnings
 from collections import Counter
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -17,7 +19,7 @@ from sparktrain.errors import DataError
 from sparktrain.models.base import Outputs
 from sparktrain.models.signature import Signature
 from sparktrain.randomness import generator
-from sparktrain.torch import calling, modules, tables
+from sparktrain.torch import calling, losses, modules, tables
 from sparktrain.torch.base import ModuleModel
 from sparktrain.torch.devices import CPU
 from sparktrain.torch.networks.network import TorchNetwork, inputs_of, labels_of
@@ -33,6 +35,7 @@ _MOST_OUTPUT_VALUES = 2**24  # In one call while scoring.
 
 def try_out(model: ModuleModel, kind: type[TorchNetwork], signature: Signature, sample: Rows, seed: int) -> None:
     """Run the model's private module on the sample, refuse a mismatch, and write the findings into the model."""
+    sample = _with_labels_everywhere(sample) if kind is UnlabelledNetwork else sample
     features = inputs_of(sample)
     model.ignores_masks, model.hidden_matrices, model.pad_tokens, model.sees_padding = False, [], {}, False
     model.language, model.scoring_rows = None, ModuleModel.scoring_rows
@@ -65,10 +68,10 @@ def try_out(model: ModuleModel, kind: type[TorchNetwork], signature: Signature, 
             network.require_separable(is_training=True)
         if isinstance(network, UnlabelledNetwork):
             _try_own_loss(model, network, sample, loss)
-        if model.micro_batch_size:
-            checks.require_same_in_parts(network, sample, is_rounded=bool(model.autocast))
+        network.require_same_in_parts(sample)
         model.splits_by_length = _has_independent_rows(model, is_unlabelled)
         model.products = work.products(network.module, network.outputs, sample)
+        model.last_layer = work.last_layer(network.module, network.outputs, sample)
     checks.report_strays(strays, model.module)
     model.scoring_rows = min(model.scoring_rows, model.micro_batch_size or model.scoring_rows)
     if runs_by_length:
@@ -78,6 +81,18 @@ def try_out(model: ModuleModel, kind: type[TorchNetwork], signature: Signature, 
             "parameter of forward with its name and _mask.",
             stacklevel=6,
         )
+
+
+def _with_labels_everywhere(sample: Rows) -> Rows:
+    """Replace the class that a loss skips, since a mean over no token at all is NaN and shows nothing."""
+    if not isinstance(sample, MultiDataSet):
+        return sample
+    filled = {
+        name: np.where(own == losses.IGNORED, np.indices(own.shape).sum(0) % 2, own).astype(own.dtype)
+        for name, own in sample.features.items()
+        if own.dtype.kind == "i"
+    }
+    return replace(sample, features=sample.features | filled)
 
 
 def _is_torchs(value: object) -> bool:
