@@ -12,14 +12,14 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 import transformers
-from common import DATA, race, report, start_spark
+from common import DATA, report, start_spark
 from pyspark.ml.torch.distributor import TorchDistributor
 from pyspark.sql import SparkSession
 from sklearn.metrics import roc_auc_score
@@ -29,7 +29,7 @@ import sparktrain as st
 from sparktrain.torch import TorchModel
 
 ENCODER, LANGUAGE_MODEL, TOKENS = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2", 48
-BATCH, RATE, AUC, SIZES = 32, 2e-4, 0.995, (250, 500, 1000, 2000, 4459)
+BATCH, RATE, SEEDS, AUC, SIZES = 32, 2e-4, 5, 0.995, (250, 500, 1000, 2000, 4459)
 Targets = dict[str, bool]
 
 
@@ -92,13 +92,19 @@ def against_a_loop(spark: SparkSession) -> Targets:
     (train, test), module, tokenize = messages(), classifier(), tokenizing(ENCODER)
     model, frame = TorchModel(module, preprocess=tokenize), spark.createDataFrame(train[:2000]).cache()
     ours(model, spark.createDataFrame(train[:64]))
-    runners = {
-        "loop": lambda: loop(copy.deepcopy(module), tokenize, train[:2000], BATCH),
-        "ours": partial(ours, model, frame),
-    }
-    seconds, trained = race(runners, 2)
-    show_phases(trained["ours"])
-    own, theirs = auc(trained["ours"].to_torch(), tokenize, test), auc(trained["loop"], tokenize, test)
+    seconds, scores = {"loop": 0.0, "ours": 0.0}, {"loop": [], "ours": []}
+    for seed, name in product(range(SEEDS), seconds):  # One seed's AUC is too noisy to compare.
+        torch.manual_seed(seed)
+        began = time.perf_counter()
+        if name == "loop":
+            trained = loop(copy.deepcopy(module), tokenize, train[:2000], BATCH)
+        else:
+            trained = (fitted := ours(model, frame, seed=seed)).to_torch()
+        seconds[name] += (took := time.perf_counter() - began) / SEEDS
+        scores[name].append(auc(trained, tokenize, test))
+        print(f"  {name}: {took:.1f} s, AUC {scores[name][-1]:.4f}", flush=True)
+    show_phases(fitted)
+    own, theirs = np.mean(scores["ours"]), np.mean(scores["loop"])
     ratio = seconds["ours"] / seconds["loop"]
     return {
         f"an epoch takes {ratio:.2f} times the plain loop's {seconds['loop']:.0f} s, and at most 1.2": ratio <= 1.2,
