@@ -65,7 +65,7 @@ class TorchOptimizer(OptimizerOfModule):
         if not (scheduler is None or callable(scheduler) or getattr(scheduler, "optimizer", None) is optimizer):
             raise ValueError("scheduler is not that optimizer's. Pass its own, or a function that makes one from it.")
         self._takes_total = callable(scheduler) and _required_parameters(scheduler) == 2
-        if self._takes_total and getattr(scheduler, "__module__", "").startswith(("torch.", "transformers.")):
+        if self._takes_total and str(getattr(scheduler, "__module__", "")).startswith(("torch.", "transformers.")):
             raise TypeError(
                 "The scheduler's second parameter may not be the number of steps. Give it its value in a function, "
                 "such as scheduler=lambda optimizer, steps: CosineAnnealingLR(optimizer, steps)."
