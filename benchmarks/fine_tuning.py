@@ -12,14 +12,14 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from itertools import product
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 import transformers
-from common import DATA, report, start_spark
+from common import DATA, race, report, start_spark
 from pyspark.ml.torch.distributor import TorchDistributor
 from pyspark.sql import SparkSession
 from sklearn.metrics import roc_auc_score
@@ -92,19 +92,19 @@ def against_a_loop(spark: SparkSession) -> Targets:
     (train, test), module, tokenize = messages(), classifier(), tokenizing(ENCODER)
     model, frame = TorchModel(module, preprocess=tokenize), spark.createDataFrame(train[:2000]).cache()
     ours(model, spark.createDataFrame(train[:64]))
-    seconds, scores = {"loop": 0.0, "ours": 0.0}, {"loop": [], "ours": []}
-    for seed, name in product(range(SEEDS), seconds):  # One seed's AUC is too noisy to compare.
+    times, scores = [], []
+    for seed in range(SEEDS):  # One seed's AUC is too noisy to compare.
         torch.manual_seed(seed)
-        began = time.perf_counter()
-        if name == "loop":
-            trained = loop(copy.deepcopy(module), tokenize, train[:2000], BATCH)
-        else:
-            trained = (fitted := ours(model, frame, seed=seed)).to_torch()
-        seconds[name] += (took := time.perf_counter() - began) / SEEDS
-        scores[name].append(auc(trained, tokenize, test))
-        print(f"  {name}: {took:.1f} s, AUC {scores[name][-1]:.4f}", flush=True)
-    show_phases(fitted)
-    own, theirs = np.mean(scores["ours"]), np.mean(scores["loop"])
+        runners = {
+            "loop": lambda: loop(copy.deepcopy(module), tokenize, train[:2000], BATCH),
+            "ours": partial(ours, model, frame, seed=seed),
+        }
+        took, trained = race(runners, 1)
+        times.append(took)
+        scores.append([auc(each, tokenize, test) for each in (trained["ours"].to_torch(), trained["loop"])])
+        print("  AUC: ours {:.4f}, loop {:.4f}".format(*scores[-1]), flush=True)
+    show_phases(trained["ours"])
+    seconds, (own, theirs) = pd.DataFrame(times).mean(), np.mean(scores, axis=0)
     ratio = seconds["ours"] / seconds["loop"]
     return {
         f"an epoch takes {ratio:.2f} times the plain loop's {seconds['loop']:.0f} s, and at most 1.2": ratio <= 1.2,

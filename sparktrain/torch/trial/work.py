@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from sparktrain.data.dataset import MultiDataSet, Rows
+from sparktrain.data.dataset import Matrix, MultiDataSet, Rows
 from sparktrain.torch.networks.network import inputs_of
 from sparktrain.torch.tables import Table
 from sparktrain.torch.trial.padding import resized
@@ -26,9 +26,7 @@ def products(module: nn.Module, run: Callable[..., object], sample: Rows) -> flo
 
     Each of a layer's matrices counts once for each vector that the layer gives, and each at least once for a row.
     """
-    features, places, counts = inputs_of(sample), 1, dict[nn.Module, float]()
-    if getattr(features, "features_masks", None):
-        features, places = resized(features, _PLACES, _PLACES), _PLACES
+    (features, places), counts = _at_one_length(sample), dict[nn.Module, float]()
     sizes = {
         layer: sum(weights.numel() for weights in layer.parameters(recurse=False) if weights.dim() > 1)
         for layer in module.modules()
@@ -53,9 +51,7 @@ def last_layer(module: nn.Module, run: Callable[..., object], sample: Rows) -> t
 
     Adam moves each of that layer's outputs by up to the rate times this sum.
     """
-    features, calls = inputs_of(sample), list[tuple[str, float]]()
-    if getattr(features, "features_masks", None):
-        features = resized(features, _PLACES, _PLACES)
+    (features, _), calls = _at_one_length(sample), list[tuple[str, float]]()
 
     def note(name: str, layer: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
         calls.append((name, float(inputs[0].abs().sum(-1).mean())))
@@ -72,6 +68,14 @@ def last_layer(module: nn.Module, run: Callable[..., object], sample: Rows) -> t
         if name and size > 0 and module.get_parameter(f"{name}.weight").requires_grad:
             return name, size
     return None
+
+
+def _at_one_length(sample: Rows) -> tuple[Matrix | MultiDataSet, int]:
+    """The sample's inputs, and how many places each row then has."""
+    features = inputs_of(sample)
+    return (
+        (resized(features, _PLACES, _PLACES), _PLACES) if getattr(features, "features_masks", None) else (features, 1)
+    )
 
 
 def _made_up(values: Any) -> np.ndarray:
